@@ -1,0 +1,78 @@
+"""One kernel's launches for one graph, with every formula worked out. Plain data, so it can cross processes."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from umd.graph import Graph
+
+Define = bool | int | float | str | tuple[int, ...]
+ScalarType = Literal["i32", "u32", "i64", "f32"]
+
+
+class Source(Struct, frozen=True):
+    """HIP C++ to compile. Quoted includes are found beside the file, then among the built-in headers."""
+
+    path: Path
+    entry: str
+    defines: tuple[tuple[str, Define], ...] = ()
+
+
+class CodeObject(Struct, frozen=True):
+    """An AMD code object that was compiled ahead of time."""
+
+    path: Path
+    entry: str
+
+
+class Pointer(Struct, frozen=True):
+    """A tensor's address, or null when an optional operand is absent."""
+
+    name: str
+    uid: int | None
+
+
+class Workspace(Struct, frozen=True):
+    """The address of the plan's scratch memory."""
+
+    name: str
+
+
+class Scalar(Struct, frozen=True):
+    """A number, or a fixed-length array of them passed by value."""
+
+    name: str
+    type: ScalarType
+    value: int | float | tuple[int, ...]
+
+
+class RuntimeScalar(Struct, frozen=True):
+    """The value of a pass-by-value tensor, which the caller gives at each execution."""
+
+    name: str
+    type: ScalarType
+    uid: int
+
+
+Argument = Pointer | Workspace | Scalar | RuntimeScalar
+
+
+class Launch(Struct, frozen=True):
+    code: Source | CodeObject
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_mem_bytes: int = 0
+    arguments: tuple[Argument, ...] = ()
+
+
+class Recipe(Struct, frozen=True):
+    """What a plan is made from. `launches` is empty when the graph's outputs are."""
+
+    engine: str
+    kernel: str
+    graph: Graph
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+    # Pairs of (output uid, input uid) that may be given the very same memory.
+    in_place: frozenset[tuple[int, int]] = frozenset()

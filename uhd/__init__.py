@@ -1,0 +1,1 @@
+"""Which candidate is best: features, models and training."""
