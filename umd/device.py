@@ -1,0 +1,27 @@
+"""What an expression can read as `$device`."""
+
+from msgspec import Struct
+
+
+class DeviceFacts(Struct, frozen=True, kw_only=True, cache_hash=True):
+    """A field that is None reads as unknown."""
+
+    arch: str | None = None
+    cu_count: int | None = None
+    warp_size: int | None = None
+    lds_size: int | None = None
+    total_global_mem: int | None = None
+    memory_bus_width: int | None = None
+    memory_clock_rate: int | None = None
+    peak_memory_bandwidth: float | None = None
+    max_threads_per_block: int | None = None
+    max_block_z: int | None = None
+    max_grid_x: int | None = None
+    max_grid_y: int | None = None
+    max_grid_z: int | None = None
+    # AMD limits grid times block in each dimension.
+    max_grid_threads: int | None = None
+
+    @property
+    def multi_processor_count(self) -> int | None:
+        return self.cu_count
