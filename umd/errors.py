@@ -11,10 +11,15 @@ class GraphError(UkdError):
     """A graph cannot be read, built or written."""
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """The end of a message that offers the nearest choice, or nothing when none is near."""
+def nearest(word: str, choices: Iterable[str]) -> str | None:
     import difflib
 
     by_folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.casefold()[:100], by_folded, n=1)
-    return f'; did you mean "{by_folded[nearest[0]]}"?' if nearest else ""
+    close = difflib.get_close_matches(word.casefold()[:100], by_folded, n=1)
+    return by_folded[close[0]] if close else None
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The end of a message that offers the nearest choice, or nothing when none is near."""
+    choice = nearest(word, choices)
+    return f'; did you mean "{choice}"?' if choice else ""
