@@ -1,0 +1,56 @@
+"""The `ukd` command. Each subcommand is a module that parses, calls and renders."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import typer
+
+from ingestor.cli.common import UNUSABLE_INPUT, say
+from umd.errors import UkdError
+
+# Each is the module of that name, whose typer function is `command`.
+COMMANDS = (
+    "new",
+    "check",
+    "match",
+    "select",
+    "run",
+    "compile",
+    "verify",
+    "diff",
+    "autotune",
+    "train",
+    "list",
+    "devices",
+    "ops",
+    "schema",
+    "convert",
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_overview)
+    # Importing only the command that runs keeps start-up short.
+    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
+        app.command(name)(import_module(f"{__name__}.{name}").command)
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(arguments, prog_name="ukd")
+    except (UkdError, OSError, MemoryError) as error:
+        say(_message(error), to_stderr=True)
+        sys.exit(UNUSABLE_INPUT)
+
+
+def _overview() -> None:
+    """Check, explain, run, test and tune GPU kernels that are described in JSON."""
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"error: {error.filename}: {error.strerror}"
+    message = str(error) or "out of memory"
+    return message if ": error: " in message.partition("\n")[0] else f"error: {message}"

@@ -1,0 +1,1 @@
+"""Every measured figure comes from here. `python -m benchmarks` runs them all."""

@@ -1,0 +1,83 @@
+"""The options and the printing that commands share."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from umd.errors import UkdError
+
+if TYPE_CHECKING:
+    from ingestor.library import Library
+
+NO = 1
+UNUSABLE_INPUT = 2
+
+GraphFile = Annotated[
+    Path, typer.Argument(metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Roots = Annotated[
+    list[Path] | None, typer.Option("--descriptors", "-d", metavar="DIR", help="Add a folder of descriptors.")
+]
+NoBuiltin = Annotated[bool, typer.Option("--no-builtin", help="Leave out the built-in engines.")]
+DeviceName = Annotated[
+    str | None,
+    typer.Option(
+        "--device", help="cpu, hip:N, cuda:N, or a target such as gfx942. Default: the best one present."
+    ),
+]
+EngineName = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="Prefer this engine.")]
+Knobs = Annotated[list[str] | None, typer.Option("--knob", metavar="F=V", help="Set a knob.")]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def open_library(roots: list[Path] | None, no_builtin: bool, device: str | None = None) -> "Library":
+    """Says on stderr what was quarantined, so that a missing engine is never a mystery."""
+    from ingestor.library import Library
+
+    library = Library(*roots or (), builtin=not no_builtin, device=device)
+    if errors := [fault for fault in library.diagnostics if fault.severity == "error"]:
+        rest = f"\nand {len(errors) - 1} more; run `ukd check` for all" if len(errors) > 1 else ""
+        say(f"{errors[0]}{rest}", to_stderr=True)
+    return library
+
+
+def parse_settings(settings: list[str] | None) -> dict[str, Any]:
+    """Reads `name=value` pairs. A value is JSON where it can be, and text otherwise."""
+    parsed = {}
+    for setting in settings or ():
+        name, equals, text = setting.partition("=")
+        if not equals:
+            raise UkdError(f"expected NAME=VALUE, found {setting!r}")
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            value = text
+        parsed[name] = tuple(value) if isinstance(value, list) else value
+    return parsed
+
+
+def say(text: object = "", *, to_stderr: bool = False) -> None:
+    """Prints text from any file safely: it can neither drive the terminal nor be read as markup."""
+    stream = sys.stderr if to_stderr else sys.stdout
+    shown = _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    print(shown.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+
+
+def say_json(document: object) -> None:
+    """Takes structs and UUIDs too. Infinities and NaN become null, as JSON has none."""
+    print(json.dumps(json.loads(msgspec.json.encode(document, enc_hook=str)), indent=2))
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns that never wrap, so that names can be copied and lines searched."""
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))

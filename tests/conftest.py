@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+REPOSITORY = Path(__file__).parents[1]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keeps the user's own cache and settings out of the tests, and out of the processes that they start."""
+    for name in ("UKD_PATH", "UKD_DISABLE"):
+        os.environ.pop(name, None)
+    os.environ["UKD_CACHE"] = str(REPOSITORY / ".pytest_cache" / "ukd")
+    os.environ["UKD_DEVICE"] = "cpu"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(os.environ.get("UKD_SHARED_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"hipDNN's sample data is not in {folder}")
+    return folder
+
+
+@pytest.fixture
+def ukd(capsys):
+    """Runs the command line in this process. Gives the exit status, and all that it printed."""
+    from ingestor.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return stopped.value.code, printed.out + printed.err
+
+    return run
