@@ -1,0 +1,283 @@
+"""Builds a graph in a few lines. Only this part of the package knows what some ops mean."""
+
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from msgspec import structs
+
+from umd.errors import GraphError, did_you_mean
+from umd.graph.layout import LAYOUTS, Ints, dense_strides, permuted_rank
+from umd.graph.model import Graph, Node, repeated_uid
+from umd.graph.registry import (
+    TABLES,
+    VALUE_ARMS,
+    checked,
+    checked_attributes,
+    enum_value,
+    flatten_edge,
+    integer,
+    integers,
+    require_op,
+)
+from umd.graph.spec import Edge
+from umd.graph.tensor import Tensor
+
+Layout = str | Sequence[int]
+PerAxis = int | Sequence[int]
+Edges = Mapping[str, Tensor | Sequence[Tensor] | None]
+
+_TENSOR = TABLES["TensorAttributes"]
+_TENSOR_OPTIONS = Tensor.__struct_fields__[Tensor.__struct_fields__.index("value") + 1 :]
+_ARMS = {
+    "FLOAT": "Float32Value",
+    "HALF": "Float16Value",
+    "BFLOAT16": "BFloat16Value",
+    "DOUBLE": "Float64Value",
+    "INT32": "Int32Value",
+    "INT64": "Int64Value",
+    "BOOLEAN": "BoolValue",
+}
+
+
+class GraphBuilder:
+    """Results of ops are virtual, and of the intermediate type, until `output` is called on them.
+
+    A layout is an alias such as "nhwc", "contiguous" or "channels_last", or the axes, outermost first.
+    """
+
+    def __init__(
+        self, name: str = "", *, dtype: str = "FLOAT", compute: str = "FLOAT", intermediate: str = "FLOAT"
+    ) -> None:
+        self._name = name
+        self._dtype, self._compute, self._intermediate = map(_data_type, (dtype, compute, intermediate))
+        self._tensors: dict[int, Tensor] = {}
+        self._nodes: list[Node] = []
+        self._next_uid = 0
+
+    def tensor(
+        self,
+        name: str,
+        dims: Sequence[int],
+        dtype: str | None = None,
+        *,
+        layout: Layout = "contiguous",
+        strides: Sequence[int] | None = None,
+        uid: int | None = None,
+        virtual: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        """Adds a tensor, dense in `layout` unless it has `strides`. Options are other fields of `Tensor`."""
+        for option in options.keys() - _TENSOR_OPTIONS:
+            raise GraphError(f'a tensor has no option "{option}"{did_you_mean(option, _TENSOR_OPTIONS)}')
+        while self._next_uid in self._tensors:
+            self._next_uid += 1
+        dims = checked(_TENSOR["dims"], dims)
+        tensor = Tensor(
+            self._next_uid if uid is None else integer(uid),
+            checked(_TENSOR["name"], name),
+            _data_type(dtype) if dtype else self._intermediate if virtual else self._dtype,
+            dims,
+            _strides(dims, layout, strides),
+            bool(virtual),
+            **{option: checked(_TENSOR[option], value) for option, value in options.items()},
+        )
+        if self._tensors.setdefault(tensor.uid, tensor) is not tensor:
+            raise repeated_uid(self._tensors[tensor.uid], tensor)
+        return tensor
+
+    def constant(self, name: str, value: float, dtype: str = "FLOAT") -> Tensor:
+        """Adds a scalar that the graph itself holds. For an 8-bit type, the value is its bits, 0 to 255."""
+        arm = _ARMS.get(_data_type(dtype), "Float8Value")
+        value = checked(VALUE_ARMS[arm], value)
+        return self._replace(self.tensor(name, (1,), dtype), value_type=arm, value=value)
+
+    def output(
+        self,
+        tensor: Tensor,
+        name: str | None = None,
+        dtype: str | None = None,
+        *,
+        layout: Layout | None = None,
+        strides: Sequence[int] | None = None,
+        alignment: int | None = None,
+    ) -> Tensor:
+        """Makes a result one that the caller receives. What is not given stays as it was inferred."""
+        tensor = self._tensors[tensor.uid]
+        keeps_strides = layout is None and strides is None
+        return self._replace(
+            tensor,
+            virtual=False,
+            name=name or tensor.name,
+            dtype=_data_type(dtype) if dtype else self._dtype if tensor.virtual else tensor.dtype,
+            strides=tensor.strides if keeps_strides else _strides(tensor.dims, layout or (), strides),
+            alignment=tensor.alignment if alignment is None else integer(alignment),
+        )
+
+    def node(
+        self,
+        op: str,
+        inputs: Edges,
+        outputs: Edges,
+        *,
+        name: str = "",
+        compute: str | None = None,
+        **attributes: Any,
+    ) -> Node:
+        """Adds a node of any op, between tensors that are already there."""
+        spec = require_op(op)
+        node = Node(
+            name or f"{spec.opcode}_{len(self._nodes)}",
+            spec.opcode,
+            _data_type(compute) if compute else self._compute,
+            _uids(f"{spec.opcode} has no input", spec.inputs, inputs),
+            _uids(f"{spec.opcode} has no output", spec.outputs, outputs),
+            checked_attributes(spec, attributes),
+        )
+        self._nodes.append(node)
+        return node
+
+    def conv(
+        self,
+        x: Tensor,
+        w: Tensor,
+        *,
+        padding: PerAxis = 0,
+        post_padding: PerAxis | None = None,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        mode: str = "CROSS_CORRELATION",
+    ) -> Tensor:
+        """A forward convolution, whose groups follow from the dims. The result has the layout of x."""
+        if x.rank != w.rank or x.rank < 3:
+            raise GraphError(f"conv needs an x and a w of one rank, 3 or more: {_dims_of(x, w)}")
+        channels, per_group = x.dims[1], w.dims[1]
+        groups = channels // per_group if per_group else 1
+        if groups == 0 or groups * per_group != channels or w.dims[0] % groups:
+            raise GraphError(f"the channels do not divide into whole groups: {_dims_of(x, w)}")
+        axes = x.rank - 2
+        window = {
+            "pre_padding": _per_axis("padding", padding, axes, 0),
+            "post_padding": _per_axis(
+                "post_padding", padding if post_padding is None else post_padding, axes, 0
+            ),
+            "stride": _per_axis("stride", stride, axes, 1),
+            "dilation": _per_axis("dilation", dilation, axes, 1),
+        }
+        extents = [
+            (size + pre + post - spacing * (taps - 1) - 1) // step + 1
+            for size, taps, pre, post, step, spacing in zip(
+                x.dims[2:], w.dims[2:], *window.values(), strict=True
+            )
+        ]
+        if min(extents) < 1:
+            raise GraphError(f"the filter is larger than the padded input: {_dims_of(x, w)}")
+        y = self._result("y", (x.dims[0], w.dims[0], *extents), x.stride_order)
+        self.node("convolution_fwd", {"x": x, "w": w}, {"y": y}, conv_mode=mode, **window)
+        return y
+
+    def pointwise(self, operation: str, *operands: Tensor, **attributes: Any) -> Tensor:
+        """Operands broadcast as in NumPy. The result has the layout of the first one of its full size."""
+        if not 1 <= len(operands) <= 3:
+            raise GraphError(f"pointwise takes 1 to 3 operands, not {len(operands)}")
+        dims = _broadcast([operand.dims for operand in operands], operands)
+        order = next((operand.stride_order for operand in operands if operand.dims == dims), "contiguous")
+        result = self._result("out_0", dims, order)
+        inputs = {f"in_{index}": operand for index, operand in enumerate(operands)}
+        self.node("pointwise", inputs, {"out_0": result}, operation=operation, **attributes)
+        return result
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.pointwise("ADD", a, b)
+
+    def relu(
+        self,
+        x: Tensor,
+        *,
+        lower_clip: float | None = None,
+        upper_clip: float | None = None,
+        slope: float | None = None,
+    ) -> Tensor:
+        return self.pointwise(
+            "RELU_FWD", x, relu_lower_clip=lower_clip, relu_upper_clip=upper_clip, relu_lower_clip_slope=slope
+        )
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Axes before the last two broadcast."""
+        if min(a.rank, b.rank) < 2 or a.dims[-1] != b.dims[-2]:
+            raise GraphError(f"matmul needs dims that end in M, K and K, N: {_dims_of(a, b)}")
+        batch = _broadcast([a.dims[:-2], b.dims[:-2]], (a, b))
+        c = self._result("c", (*batch, a.dims[-2], b.dims[-1]), "contiguous")
+        self.node("matmul", {"a": a, "b": b}, {"c": c})
+        return c
+
+    def build(self, **settings: Any) -> Graph:
+        """Settings are other fields of `Graph`, such as `preferred_engine_id`."""
+        nodes, tensors = tuple(self._nodes), dict(self._tensors)
+        graph = Graph(self._name, tensors, nodes, self._compute, self._intermediate, self._dtype, **settings)
+        if nodes and not graph.outputs:
+            raise GraphError("every result is virtual: call output() on those that the caller receives")
+        return graph
+
+    def _result(self, edge: str, dims: Ints, layout: Layout) -> Tensor:
+        return self.tensor(f"{edge}_of_{len(self._nodes)}", dims, layout=layout, virtual=True)
+
+    def _replace(self, tensor: Tensor, **changes: Any) -> Tensor:
+        changed = self._tensors[tensor.uid] = structs.replace(tensor, **changes)
+        return changed
+
+
+def _data_type(name: str) -> str:
+    return enum_value("DataType", name)
+
+
+def _dims_of(*tensors: Tensor) -> str:
+    return ", ".join(f"{tensor.name or tensor.label} is {list(tensor.dims)}" for tensor in tensors)
+
+
+def _strides(dims: Ints, layout: Layout, strides: Sequence[int] | None) -> Ints:
+    return integers(dense_strides(dims, _axis_order(layout, len(dims))) if strides is None else strides)
+
+
+def _axis_order(layout: Layout, rank: int) -> Ints:
+    axes = tuple(range(rank))
+    aliases = LAYOUTS | {"contiguous": axes, "channels_last": axes[:1] + axes[2:] + axes[1:2]}
+    order = aliases.get(layout.lower()) if isinstance(layout, str) else integers(layout)
+    if order is None:
+        raise GraphError(f'"{layout}" is not a layout{did_you_mean(str(layout), aliases)}')
+    if permuted_rank(order) != rank:
+        raise GraphError(f"the layout {layout!r} is not an order of {rank} axes")
+    return order
+
+
+def _per_axis(name: str, value: PerAxis, axes: int, least: int) -> Ints:
+    values = integers(value if isinstance(value, Sequence) else [value] * axes)
+    if len(values) != axes or min(values) < least:
+        raise GraphError(f"{name} must be one integer or {axes}, each {least} or more; found {value!r}")
+    return values
+
+
+def _broadcast(shapes: Sequence[Ints], tensors: Sequence[Tensor]) -> Ints:
+    sizes = [set(axis) - {1} or {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(axis) > 1 for axis in sizes):
+        raise GraphError(f"the dims do not broadcast: {_dims_of(*tensors)}")
+    return tuple(axis.pop() for axis in reversed(sizes))
+
+
+def _uids(complaint: str, edges: dict[str, Edge], given: Edges) -> dict[str, int]:
+    for name in given.keys() - edges.keys():
+        raise GraphError(f'{complaint} "{name}"{did_you_mean(name, edges)}')
+    uids = {}
+    for name, edge in edges.items():
+        match given.get(name):
+            case Tensor(uid=uid) if not edge.vector:
+                uids[name] = uid
+            case [*tensors] if edge.vector:
+                uids |= flatten_edge(edge, [tensor.uid for tensor in tensors])
+            case None if edge.optional:
+                pass
+            case _:
+                raise GraphError(
+                    f'the edge "{name}" needs {"a list of tensors" if edge.vector else "a tensor"}'
+                )
+    return uids

@@ -1,0 +1,273 @@
+"""Reads and writes hipDNN's JSON graphs."""
+
+import json
+import math
+import uuid
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from umd import jsonc
+from umd.errors import GraphError, did_you_mean
+from umd.graph.model import Graph, Node, check_counts, node_label, repeated_uid
+from umd.graph.registry import (
+    ENUMS,
+    JSON_SPELLINGS,
+    OPS,
+    TABLES,
+    VALUE_ARMS,
+    checked,
+    edge_value,
+    flatten_edge,
+    integer,
+    integers,
+)
+from umd.graph.spec import Attribute, Edge, Op
+from umd.graph.tensor import Tensor
+
+_GRAPH, _NODE, _TENSOR = TABLES["Graph"], TABLES["Node"], TABLES["TensorAttributes"]
+_GROUPS = ("inputs", "outputs", "parameters", "attributes")
+_DATA_TYPES = ("compute_data_type", "intermediate_data_type", "io_data_type")
+_VERSION_PARTS = ("major", "minor", "patch")
+_TENSOR_OPTIONS = (
+    "is_runtime_pass_by_value",
+    "ragged_offset_tensor_uid",
+    "alignment",
+    "ragged_offset_multiplier",
+)
+_OPS_BY_TABLE = {op.table: op for op in OPS.values()}
+_NODE_KEYS = {
+    op.table: {"name", "type", "compute_data_type", *_GROUPS, *op.attributes}
+    | {edge.field for edge in (op.inputs | op.outputs).values()}
+    for op in OPS.values()
+}
+# JSON has no infinity, but any reader makes one of this on the way to 32 bits.
+_BEYOND_FLOAT32 = 1e39
+
+
+def read_text(data: bytes) -> Graph:
+    try:
+        document = jsonc.parse(data)
+    except jsonc.JsonError as error:
+        raise GraphError(f"line {error.line}: {error}") from None
+    return read(document)
+
+
+def read(document: object) -> Graph:
+    members = _object(document)
+    for key in ("nodes", "tensors"):
+        if not isinstance(members.get(key), list):
+            raise GraphError(f'not a hipDNN graph: it has no list of "{key}"')
+    _refuse_misspellings(members, _GRAPH.keys())
+    check_counts(len(members["nodes"]), len(members["tensors"]))
+    compute, intermediate, io = (checked(_GRAPH[key], members.get(key)) for key in _DATA_TYPES)
+    tensors: dict[int, Tensor] = {}
+    for index, item in enumerate(members["tensors"]):
+        try:
+            tensor = _read_tensor(_object(item), intermediate, io)
+        except GraphError as error:
+            name = f' ("{item["name"]}")' if _name_of(item) else ""
+            raise GraphError(f"tensors[{index}]{name}: {error}") from None
+        if tensors.setdefault(tensor.uid, tensor) is not tensor:
+            raise repeated_uid(tensors[tensor.uid], tensor)
+    nodes = []
+    for index, item in enumerate(members["nodes"]):
+        try:
+            nodes.append(_read_node(_object(item), compute))
+        except GraphError as error:
+            raise GraphError(f"{node_label(index, _name_of(item))}: {error}") from None
+    return Graph(
+        checked(_GRAPH["name"], members.get("name")),
+        tensors,
+        tuple(nodes),
+        compute,
+        intermediate,
+        io,
+        checked(_GRAPH["preferred_engine_id"], members.get("preferred_engine_id")),
+        checked(_GRAPH["is_override_shape_enabled"], members.get("is_override_shape_enabled")),
+        _read_version(members.get("min_required_engine_api_version")),
+        _read_id(members.get("id")),
+    )
+
+
+def _object(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise GraphError(f"expected a JSON object, found {'null' if value is None else type(value).__name__}")
+    return value
+
+
+def _name_of(item: object) -> str | None:
+    name = item.get("name") if isinstance(item, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _refuse_misspellings(members: Mapping[str, Any], known: Collection[str]) -> None:
+    """Like hipDNN, we pass over keys that we do not know; but not one that looks meant for a missing key."""
+    for key in list(members.keys() - known)[:16]:
+        missing = (name for name in known if name not in members)
+        if members[key] is not None and (hint := did_you_mean(str(key), missing)):
+            raise GraphError(f'"{key}" is not a key here{hint}')
+
+
+def _read_version(stamp: object) -> tuple[int, int, int] | None:
+    if stamp is None:
+        return None
+    try:
+        major, minor, patch = (integer(_object(stamp).get(part, 0), "I") for part in _VERSION_PARTS)
+    except GraphError as error:
+        raise GraphError(f"min_required_engine_api_version: {error}") from None
+    return major, minor, patch
+
+
+def _read_id(text: object) -> bytes | None:
+    try:
+        return None if text is None else uuid.UUID(text if isinstance(text, str) else "").bytes
+    except ValueError:
+        raise GraphError("id: expected a UUID string") from None
+
+
+def _read_tensor(members: dict[str, Any], intermediate: str, io: str) -> Tensor:
+    _refuse_misspellings(members, _TENSOR.keys())
+    for key in ("uid", "dims", "strides"):
+        if members.get(key) is None:
+            raise GraphError(f'"{key}" is missing')
+    uid, name, dtype, dims, strides, virtual, *options = [
+        checked(_TENSOR[key], members.get(key))
+        for key in ("uid", "name", "data_type", "dims", "strides", "virtual", *_TENSOR_OPTIONS)
+    ]
+    if dtype == "UNSET":
+        dtype = intermediate if virtual else io
+    return Tensor(uid, name, dtype, dims, strides, virtual, *_read_constant(members), *options)
+
+
+def _read_constant(members: dict[str, Any]) -> tuple[str | None, float | None]:
+    arm, value = members.get("value_type"), members.get("value")
+    if arm is None or arm == "NONE":
+        if value is not None:
+            raise GraphError('"value" needs a "value_type", such as "Float32Value"')
+        return None, None
+    if not isinstance(arm, str) or arm not in VALUE_ARMS:
+        raise GraphError(f"value_type: expected one of {', '.join(VALUE_ARMS)}")
+    if value is None:
+        raise GraphError('"value" is missing')
+    return arm, checked(VALUE_ARMS[arm], value)
+
+
+def _read_node(members: dict[str, Any], compute: str) -> Node:
+    table = members.get("type")
+    if not isinstance(table, str):
+        raise GraphError('"type" must name the op, as "PointwiseAttributes" does')
+    if not (op := _OPS_BY_TABLE.get(table)):
+        raise GraphError(f'"{table[:80]}" is not a type of node{did_you_mean(table, _OPS_BY_TABLE)}')
+    fields = _merge_groups(members)
+    _refuse_misspellings(fields, _NODE_KEYS[table])
+    own_compute = checked(_NODE["compute_data_type"], fields.get("compute_data_type"))
+    return Node(
+        checked(_NODE["name"], members.get("name")),
+        op.opcode,
+        compute if own_compute == "UNSET" else own_compute,
+        _read_edges(op.inputs, fields),
+        _read_edges(op.outputs, fields),
+        {name: checked(attribute, fields.get(name)) for name, attribute in op.attributes.items()},
+    )
+
+
+def _merge_groups(members: dict[str, Any]) -> dict[str, Any]:
+    """Published files disagree on which object holds a field."""
+    fields = dict(members)
+    for group in _GROUPS:
+        inner = members.get(group)
+        if inner is None:
+            continue
+        if not isinstance(inner, dict):
+            raise GraphError(f'"{group}" must be a JSON object')
+        for key, value in inner.items():
+            earlier = fields.get(key)
+            if earlier is None:
+                fields[key] = value
+            elif value is not None and value != earlier:
+                raise GraphError(f'"{key}" is given twice, with different values')
+    return fields
+
+
+def _read_edges(edges: dict[str, Edge], fields: dict[str, Any]) -> dict[str, int]:
+    uids = {}
+    for name, edge in edges.items():
+        value = fields.get(edge.field)
+        if value is None:
+            if not edge.optional:
+                raise GraphError(f'"{edge.field}" is missing')
+            continue
+        try:
+            uids |= flatten_edge(edge, integers(value)) if edge.vector else {name: integer(value)}
+        except GraphError as error:
+            raise GraphError(f"{edge.field}: {error}") from None
+    return uids
+
+
+def write_text(graph: Graph) -> str:
+    """One tensor or node a line, which keeps a graph on a screen and its diffs short."""
+    document = {
+        key: _write_value(_GRAPH[key], getattr(graph, key))
+        for key in ("name", *_DATA_TYPES, "preferred_engine_id", "is_override_shape_enabled")
+        if getattr(graph, key) is not None
+    }
+    if stamp := graph.min_required_engine_api_version:
+        document["min_required_engine_api_version"] = dict(zip(_VERSION_PARTS, stamp, strict=True))
+    if graph.id:
+        document["id"] = str(uuid.UUID(bytes=graph.id))
+    lists = {
+        "tensors": [_write_tensor(tensor) for tensor in graph.tensors.values()],
+        "nodes": [_write_node(node, graph.op_of(index)) for index, node in enumerate(graph.nodes)],
+    }
+    members = [f'  "{key}": {_dumps(value)}' for key, value in document.items()]
+    for key, items in lists.items():
+        members.append(f'  "{key}": [' + ",".join(f"\n    {_dumps(item)}" for item in items) + "\n  ]")
+    return "{\n" + ",\n".join(members) + "\n}\n"
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _write_value(field: Attribute, value: Any) -> Any:
+    if value is None:
+        return None
+    if field.enum:
+        number = ENUMS[field.enum].index(value)
+        return number if field.json_integer else JSON_SPELLINGS[field.enum][number]
+    if field.kind == "float32" and math.isinf(value):
+        return math.copysign(_BEYOND_FLOAT32, value)
+    return list(value) if isinstance(value, bytes) else value
+
+
+def _write_tensor(tensor: Tensor) -> dict[str, Any]:
+    members = {
+        "uid": tensor.uid,
+        "name": tensor.name,
+        "data_type": _write_value(_TENSOR["data_type"], tensor.dtype),
+        "dims": tensor.dims,
+        "strides": tensor.strides,
+        "virtual": tensor.virtual,
+    }
+    if arm := tensor.value_type:
+        members |= {"value_type": arm, "value": _write_value(VALUE_ARMS[arm], tensor.value)}
+    return members | {
+        key: value for key in _TENSOR_OPTIONS if (value := getattr(tensor, key)) != _TENSOR[key].default
+    }
+
+
+def _write_node(node: Node, op: Op) -> dict[str, Any]:
+    members = {
+        "name": node.name,
+        "type": op.table,
+        "compute_data_type": _write_value(_NODE["compute_data_type"], node.compute_data_type),
+    }
+    fields = [
+        *((edge.json_group, edge.field, edge_value(edge, node.inputs)) for edge in op.inputs.values()),
+        *((edge.json_group, edge.field, edge_value(edge, node.outputs)) for edge in op.outputs.values()),
+        *((a.json_group, a.name, _write_value(a, node.attributes[a.name])) for a in op.attributes.values()),
+    ]
+    for group, key, value in fields:
+        if value is not None or not op.json_omits_unset:
+            (members.setdefault(group, {}) if group else members)[key] = value
+    return members

@@ -1,0 +1,76 @@
+"""Element types, and the small floating-point formats."""
+
+import math
+import struct
+from typing import NamedTuple
+
+DTYPE_BITS = {
+    "DOUBLE": 64,
+    "INT64": 64,
+    "FLOAT": 32,
+    "INT32": 32,
+    "HALF": 16,
+    "BFLOAT16": 16,
+    "UINT8": 8,
+    "INT8": 8,
+    "BOOLEAN": 8,
+    "FP8_E4M3": 8,
+    "FP8_E5M2": 8,
+    "FP8_E8M0": 8,
+    "FP8_E4M3_FNUZ": 8,
+    "FP8_E5M2_FNUZ": 8,
+    "FP6_E2M3": 6,
+    "FP6_E3M2": 6,
+    "FP4_E2M1": 4,
+    "INT4": 4,
+}
+DTYPE_BYTES = {dtype: bits // 8 for dtype, bits in DTYPE_BITS.items() if bits >= 8}
+
+_FLOAT32 = struct.Struct("<f")
+
+
+class _Float8(NamedTuple):
+    mantissa_bits: int
+    bias: int
+    nans: tuple[int, ...]
+    infinities: tuple[int, ...] = ()
+
+
+_SIGNED_FLOAT8 = {
+    "FP8_E4M3": _Float8(3, 7, nans=(0x7F, 0xFF)),
+    "FP8_E5M2": _Float8(2, 15, nans=(0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF), infinities=(0x7C, 0xFC)),
+    "FP8_E4M3_FNUZ": _Float8(3, 8, nans=(0x80,)),
+    "FP8_E5M2_FNUZ": _Float8(2, 16, nans=(0x80,)),
+}
+
+
+def round_to_float32(value: float) -> float:
+    """To nearest even, as a C cast does: what is too large becomes infinite."""
+    if isinstance(value, int) and (excess := value.bit_length() - 53) > 0:
+        # A double would round once already; a sticky last bit keeps what the second rounding needs.
+        value = (value >> excess | bool(value % (1 << excess))) << excess
+    try:
+        return float(_FLOAT32.unpack(_FLOAT32.pack(float(value)))[0])
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def decode_byte(byte: int, dtype: str) -> float | None:
+    """The number that these eight bits stand for, or None if the type is not eight bits wide."""
+    if form := _SIGNED_FLOAT8.get(dtype):
+        if byte in form.nans:
+            return math.nan
+        exponent, mantissa = divmod(byte & 0x7F, 1 << form.mantissa_bits)
+        significand = mantissa / (1 << form.mantissa_bits) + (exponent > 0)
+        size = math.inf if byte in form.infinities else math.ldexp(significand, max(exponent, 1) - form.bias)
+        return -size if byte & 0x80 else size
+    match dtype:
+        case "FP8_E8M0":
+            return math.nan if byte == 0xFF else math.ldexp(1, byte - 127)
+        case "INT8":
+            return float(byte - 256 if byte & 0x80 else byte)
+        case "UINT8":
+            return float(byte)
+        case "BOOLEAN":
+            return float(byte != 0)
+    return None

@@ -1,0 +1,83 @@
+"""A tensor, and the values that matchers derive from it."""
+
+import math
+
+from msgspec import Struct
+
+from umd.graph import layout
+from umd.graph.lazy import lazy
+from umd.graph.numbers import DTYPE_BYTES, decode_byte, round_to_float32
+
+DEFAULT_ALIGNMENT = 16
+
+
+class Tensor(Struct, frozen=True, dict=True):
+    """Dims are logical whatever the layout, and strides count elements."""
+
+    uid: int
+    name: str
+    dtype: str
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    virtual: bool = False
+    # A constant: the name of its arm, such as "Float32Value", and what that arm stores.
+    value_type: str | None = None
+    value: float | None = None
+    is_runtime_pass_by_value: bool = False
+    ragged_offset_tensor_uid: int | None = None
+    alignment: int = DEFAULT_ALIGNMENT
+    ragged_offset_multiplier: int = 1
+
+    @lazy
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @lazy
+    def numel(self) -> int:
+        return math.prod(self.dims)
+
+    @lazy
+    def span(self) -> int:
+        """Elements from the lowest address to the highest, inclusive; 0 for a tensor with none."""
+        span = 1
+        for size, stride in zip(self.dims, self.strides, strict=True):
+            span += (size - 1) * abs(stride)
+        return 0 if 0 in self.dims else span
+
+    @lazy
+    def stride_order(self) -> tuple[int, ...]:
+        """The axes, outermost first."""
+        return layout.stride_order(self.strides)
+
+    @lazy
+    def packed(self) -> bool:
+        """Dense in some order of the axes."""
+        return layout.is_dense(self.dims, self.strides, layout.stride_order(self.strides))
+
+    @lazy
+    def element_bytes(self) -> int | None:
+        """None for a type that is unset, or narrower than a byte."""
+        return DTYPE_BYTES.get(self.dtype)
+
+    @lazy
+    def ragged(self) -> bool:
+        return self.ragged_offset_tensor_uid is not None
+
+    @lazy
+    def value_f32(self) -> float | None:
+        """The constant as a 32-bit float, or None without one."""
+        if self.value is None:
+            return None
+        if self.value_type == "Float8Value":
+            return decode_byte(int(self.value), self.dtype)
+        return round_to_float32(self.value)
+
+    @property
+    def label(self) -> str:
+        """How messages name it."""
+        return f'tensor "{self.name}" (uid {self.uid})' if self.name else f"tensor {self.uid}"
+
+    def has_layout(self, order: tuple[int, ...]) -> bool:
+        """Dense in this order of the axes, outermost first. False if that is no order of its axes."""
+        dims = self.dims
+        return layout.permuted_rank(order) == len(dims) and layout.is_dense(dims, self.strides, order)
