@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 from umd.errors import GraphError
-from umd.graph.model import MAX_BYTES, MAX_RANK, Graph, Node, check_counts, node_label, repeated_uid
+from umd.graph.model import MAX_BYTES, Graph, Node, check_counts, node_label, repeated_uid
 from umd.graph.registry import ENUMS, OPS, TABLES, VALUE_ARMS, flatten_edge
 from umd.graph.spec import Attribute, Edge, Op
 from umd.graph.tensor import Tensor
@@ -19,10 +19,15 @@ from umd.graph.tensor import Tensor
 CONTAINER_IDENTIFIER = b"HDGP"
 # Offsets may share a string or vector. Beyond this many extra elements, a small file is posing as a huge one.
 MAX_SHARED_ELEMENTS = 1 << 20
+# The limits on tensors and nodes already bound what this short can add up to, so it is not counted.
+SHORT_TEXT = 255
+SHORT_VECTOR = 8
 
 Unpack = Callable[[bytes, int], tuple[Any, ...]]
 
-_LONGS = [struct.Struct(f"<4x{count}q").unpack_from for count in range(MAX_RANK + 1)]
+VERSION = struct.Struct("<3I")
+_UINT = struct.Struct("<I").unpack_from
+_INT = struct.Struct("<i").unpack_from
 _ARMS = dict(enumerate(((name, struct.Struct("<" + arm.code)) for name, arm in VALUE_ARMS.items()), 1))
 
 
@@ -35,6 +40,19 @@ class _EnumNames(dict[int, str]):
         raise GraphError(f"{number} is not a {self.enum} that this version of ukd knows")
 
 
+class _VectorReaders(dict[int, Unpack]):
+    """By length, for one type of element."""
+
+    def __init__(self, code: str) -> None:
+        self.code = code
+        self.update({count: self[count] for count in range(SHORT_VECTOR + 1)})
+
+    def __missing__(self, count: int) -> Unpack:
+        return struct.Struct(f"<4x{count}{self.code}").unpack_from
+
+
+_VECTORS = {code: _VectorReaders(code) for code in "bhHiIq"}
+_LONGS, _UINTS = _VECTORS["q"], _VECTORS["I"]
 _ENUM_NAMES = {enum: _EnumNames(enum) for enum in ENUMS}
 _DATA_TYPES = _ENUM_NAMES["DataType"]
 
@@ -143,8 +161,167 @@ def read(data: bytes) -> Graph:
     if len(data) > MAX_BYTES:
         raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return _Reader(_unwrap(data) if data[4:8] == CONTAINER_IDENTIFIER else data).graph()
+        if data[4:8] == CONTAINER_IDENTIFIER:
+            data = _Reader(data).contained_graph()
+        return _Reader(data).graph()
     except (struct.error, IndexError):
         raise GraphError("the buffer is truncated or corrupt: an offset leads outside it") from None
     except UnicodeDecodeError:
         raise GraphError("the buffer is corrupt: a string is not UTF-8") from None
+
+
+class _Reader:
+    __slots__ = ("allowance", "data")
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.allowance = len(data) + MAX_SHARED_ELEMENTS
+
+    def contained_graph(self) -> bytes:
+        (table,) = _UINT(self.data, 0)
+        unpack, defaults, pick, blob_at, _ = _container_reader(self.vtable(table))
+        blob, _ = pick(unpack(self.data, table) + defaults)
+        if not blob:
+            raise GraphError("the container holds no graph")
+        return self.blob(table + blob_at + blob)
+
+    def graph(self) -> Graph:
+        data = self.data
+        (table,) = _UINT(data, 0)
+        unpack, defaults, pick, name_at, tensors_at, nodes_at = _graph_reader(self.vtable(table))
+        name, tensors, nodes, compute, intermediate, io, engine, overrides, stamp, id_ = pick(
+            unpack(data, table) + defaults
+        )
+        if not (tensors and nodes):
+            raise GraphError("not a hipDNN graph: the buffer has no list of tensors, or none of nodes")
+        compute, intermediate, io = _DATA_TYPES[compute], _DATA_TYPES[intermediate], _DATA_TYPES[io]
+        tensors += table + tensors_at
+        nodes += table + nodes_at
+        check_counts(_UINT(data, nodes)[0], _UINT(data, tensors)[0])
+        return Graph(
+            self.text(table + name_at + name) if name else "",
+            self.tensors(tensors, intermediate, io),
+            self.nodes(nodes, compute),
+            compute,
+            intermediate,
+            io,
+            engine,
+            overrides,
+            stamp and VERSION.unpack(stamp),
+            id_,
+        )
+
+    def tensors(self, entry: int, intermediate: str, io: str) -> dict[int, Tensor]:
+        data = self.data
+        tensors: dict[int, Tensor] = {}
+        for offset in self.vector(entry, _UINTS):
+            entry += 4
+            table = entry + offset
+            unpack, defaults, pick, name_at, dims_at, strides_at, value_at = _tensor_reader(
+                self.vtable(table)
+            )
+            uid, name, dtype, dims, strides, virtual, arm, value, by_value, ragged, alignment, multiplier = (
+                pick(unpack(data, table) + defaults)
+            )
+            arm, value = self.constant(arm, value and table + value_at + value) if arm else (None, None)
+            tensor = Tensor(
+                uid,
+                self.text(table + name_at + name) if name else "",
+                _DATA_TYPES[dtype] if dtype else intermediate if virtual else io,
+                self.vector(table + dims_at + dims, _LONGS) if dims else (),
+                self.vector(table + strides_at + strides, _LONGS) if strides else (),
+                virtual,
+                arm,
+                value,
+                by_value,
+                ragged,
+                alignment,
+                multiplier,
+            )
+            if uid in tensors:
+                raise repeated_uid(tensors[uid], tensor)
+            tensors[uid] = tensor
+        return tensors
+
+    def constant(self, arm: int, at: int) -> tuple[str, float]:
+        if arm not in _ARMS or not at:
+            raise GraphError(f"a tensor's constant is missing, or of a kind ({arm}) that ukd does not know")
+        name, layout = _ARMS[arm]
+        return name, layout.unpack_from(self.data, at)[0]
+
+    def nodes(self, entry: int, compute: str) -> tuple[Node, ...]:
+        data = self.data
+        nodes: list[Node] = []
+        for offset in self.vector(entry, _UINTS):
+            entry += 4
+            table = entry + offset
+            unpack, defaults, pick, name_at, fields_at = _node_reader(self.vtable(table))
+            name, dtype, tag, fields = pick(unpack(data, table) + defaults)
+            name = self.text(table + name_at + name) if name else ""
+            dtype = _DATA_TYPES[dtype] if dtype else compute
+            if tag > len(OPS):
+                nodes.append(Node(name, f"unknown op {tag}", dtype, {}, {}, {}))
+            elif tag and fields:
+                nodes.append(self.node(name, dtype, tag, table + fields_at + fields))
+            else:
+                raise GraphError(f"{node_label(len(nodes), name)} has no op")
+        return tuple(nodes)
+
+    def node(self, name: str, dtype: str, tag: int, table: int) -> Node:
+        op, unpack, reads, writes, defaults, scalars, enums, vectors = _op_reader(tag, self.vtable(table))
+        values = (*unpack(self.data, table), 0)
+        # In Python 3.11 these loops are quicker than comprehensions.
+        inputs, outputs, attributes = {}, {}, defaults.copy()
+        for key, index in reads:
+            inputs[key] = values[index]
+        for key, index in writes:
+            outputs[key] = values[index]
+        for key, index in scalars:
+            attributes[key] = values[index]
+        for key, index, names in enums:
+            attributes[key] = names[values[index]]
+        for field, index, offset in vectors:
+            at = table + offset + values[index]
+            if type(field) is Edge:
+                uids = inputs if field.name in op.inputs else outputs
+                uids |= flatten_edge(field, self.vector(at, _LONGS))
+            elif field.kind == "ints":
+                attributes[field.name] = self.vector(at, _VECTORS[field.code])
+            else:
+                attributes[field.name] = self.text(at) if field.kind == "string" else self.blob(at)
+        return Node(name, op.opcode, dtype, inputs, outputs, attributes)
+
+    def vtable(self, table: int) -> bytes:
+        data = self.data
+        start = table - _INT(data, table)[0]
+        if start < 0:
+            raise IndexError
+        return data[start : start + data[start]]
+
+    def text(self, at: int) -> str:
+        data = self.data
+        (size,) = _UINT(data, at)
+        if size > SHORT_TEXT:
+            self.charge(at, size)
+        if data[at + 4 + size]:
+            raise GraphError("the buffer is corrupt: a string has no terminator")
+        return data[at + 4 : at + 4 + size].decode()
+
+    def vector(self, at: int, readers: "_VectorReaders") -> tuple[int, ...]:
+        data = self.data
+        (count,) = _UINT(data, at)
+        if count > SHORT_VECTOR:
+            self.charge(at, count)
+        return readers[count](data, at)
+
+    def blob(self, at: int) -> bytes:
+        (size,) = _UINT(self.data, at)
+        self.charge(at, size)
+        return self.data[at + 4 : at + 4 + size]
+
+    def charge(self, at: int, count: int) -> None:
+        if at + 4 + count > len(self.data):
+            raise IndexError
+        self.allowance -= count
+        if self.allowance < 0:
+            raise GraphError("the buffer is corrupt: its offsets lead to far more data than it holds")
