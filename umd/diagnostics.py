@@ -50,6 +50,8 @@ class Document:
     def __init__(self, file: str, data: bytes) -> None:
         self.file = file
         self.data = data
+        # Without "schema", a file is in the form of hipDNN's loader.
+        self.has_schema = True
 
     @property
     def folder(self) -> Path:

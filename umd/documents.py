@@ -42,6 +42,9 @@ class Header(Strict, kw_only=True):
         """Why the file cannot be read, when it is in a form of hipDNN's that we know and do not take."""
         return None
 
+    def check(self, place: Place, faults: list[Diagnostic]) -> None:
+        """Adds the faults that types cannot express and that need no other file."""
+
 
 Descriptor = TypeVar("Descriptor", bound=Header)
 
@@ -67,9 +70,7 @@ def read(file: str | Path) -> Document:
             data = stream.read(1 << 16)
             return Document(str(file), data + stream.read(jsonc.MAX_BYTES) if len(data) == 1 << 16 else data)
     except OSError as error:
-        raise DescriptorError(
-            [Diagnostic("error", str(file), 1, "", f"cannot be read: {error.strerror}")]
-        ) from None
+        raise DescriptorError([Diagnostic("error", str(file), 1, "", f"cannot be read: {error.strerror}")]) from None
 
 
 def parse(document: Document) -> dict[str, Any]:
@@ -80,7 +81,10 @@ def parse(document: Document) -> dict[str, Any]:
         raise DescriptorError([Diagnostic("error", document.file, error.line, "", str(error))]) from None
     if not isinstance(members, dict):
         raise DescriptorError([Place(document).error(f"expected an object, found {quoted(members)}")])
-    return _without_extensions(members) if _MAY_HAVE_EXTENSIONS.search(document.data) else members  # type: ignore[no-any-return]
+    document.has_schema = "schema" in members
+    if _MAY_HAVE_EXTENSIONS.search(document.data):
+        return dict(_without_extensions(members))
+    return members
 
 
 def decode(
@@ -108,6 +112,7 @@ def check_header(header: Header, place: Place, faults: list[Diagnostic]) -> None
         faults.append((place / "schema").error(f'expected "{expected}", found {quoted(header.schema)}'))
     if header.version != "1.0":
         check_ceiling(header.version, header.newest_version, place / "version", faults)
+    header.check(place, faults)
 
 
 def _without_extensions(value: Any) -> Any:

@@ -74,7 +74,8 @@ def _causes(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:
         for cause in error.context or ():
             branches.setdefault(cause.relative_schema_path[0], []).append(cause)
         meant = [causes for causes in branches.values() if not any(map(_rules_out_branch, causes))]
-        yield from _causes(min(meant, key=len)) if meant else [error]
+        meant.sort(key=len)
+        yield from _causes(meant[0]) if meant else [error]
 
 
 def _rules_out_branch(error: ValidationError) -> bool:
@@ -94,9 +95,7 @@ def _describe(error: ValidationError, root: Place) -> Iterator[Diagnostic]:
     if error.validator == "additionalProperties":
         for key, meant in _unknown_keys(error).items():
             hint = (
-                f'; did you mean "{meant}"?'
-                if meant
-                else f"; the keys are {', '.join(_schema(error)['properties'])}"
+                f'; did you mean "{meant}"?' if meant else f"; the keys are {', '.join(_schema(error)['properties'])}"
             )
             yield place.key(key).error(f"unknown key {quoted(key)}{hint}")
     elif error.validator == "required":

@@ -1,0 +1,54 @@
+"""Reading a literal in the light of what it is compared with: an enum, a 32-bit float or a layout."""
+
+from typing import Any
+
+from umd.diagnostics import quoted
+from umd.errors import did_you_mean
+from umd.expr.scope import Fault, Rank
+from umd.graph import ENUMS, LAYOUTS
+from umd.graph.registry import suggest_enum_value
+
+
+def check_enum_value(value: str, enum: str) -> None:
+    if value in ENUMS[enum]:
+        return
+    hint = suggest_enum_value(enum, value) or f"; the values are {', '.join(ENUMS[enum])}"
+    raise Fault(f"{quoted(value)} is not a {'data type' if enum == 'DataType' else enum}{hint}")
+
+
+def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...]:
+    """`ranks` are those that `shape` allows the tensor, if any."""
+    if alias == "contiguous":
+        if len(ranks) != 1 or ranks[0].is_minimum:
+            raise Fault('"contiguous" needs the tensor\'s rank to be pinned by one `shape`')
+        return tuple(range(ranks[0].axes))
+    if alias not in LAYOUTS:
+        hint = did_you_mean(alias, [*LAYOUTS, "contiguous"]) or f"; the aliases are {', '.join(LAYOUTS)}, contiguous"
+        raise Fault(f"{quoted(alias)} is not a layout{hint}")
+    order = LAYOUTS[alias]
+    if ranks and not any(rank.fits(len(order)) for rank in ranks):
+        raise Fault(f'"{alias}" has rank {len(order)}, but `shape` gives the tensor rank {ranks[0].axes}')
+    return order
+
+
+def read_order(written: tuple[int, ...], has_schema: bool) -> tuple[tuple[int, ...], str | None]:
+    """The axes outermost first, and a warning if the author seems to have used the other convention."""
+    if sorted(written) != list(range(len(written))):
+        raise Fault(f"an axis order holds each of 0 to {len(written) - 1} once, and {quoted(written)} does not")
+    inverted = tuple(sorted(range(len(written)), key=written.__getitem__, reverse=True))
+    order, other = (written, inverted) if has_schema else (inverted, written)
+    if _alias_of(order) or not (alias := _alias_of(other)):
+        return order, None
+    convention = (
+        'a file with "schema" lists axes outermost first'
+        if has_schema
+        else 'a file without "schema" gives the rank of each axis\'s stride, 0 being fastest'
+    )
+    return (
+        order,
+        f'{quoted(written)} is "{alias}" only in the other convention: {convention}; write "{alias}"',
+    )
+
+
+def _alias_of(order: Any) -> str | None:
+    return next((alias for alias, axes in LAYOUTS.items() if axes == order), None)

@@ -1,0 +1,189 @@
+"""Finding the ways in which a pattern lies on a graph, by bounded backtracking."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from umd.device import DeviceFacts
+from umd.diagnostics import quoted
+from umd.expr import Binding, show
+from umd.expr.tree import FIRST_PATTERN_SLOT
+from umd.graph import OPS, Graph, Node
+from umd.pattern import Link, Pattern, Step
+
+MAX_STEPS = 100_000
+
+_SMALL_GRAPH = 16
+_UNBOUND: Any = object()
+_COMMUTATIONS = {opcode: op.commutes for opcode, op in OPS.items() if op.commutes}
+
+
+class Search:
+    """Iterate for each assignment, in graph order. Afterwards, `miss` says why there were none, or no more.
+
+    With `whole`, an assignment must account for every node of the graph and every tensor on their edges.
+    `criteria_cost` makes each assignment count for the work that the caller will do on it.
+    """
+
+    def __init__(
+        self,
+        pattern: Pattern,
+        graph: Graph,
+        device: DeviceFacts | None,
+        *,
+        whole: bool = False,
+        criteria_cost: int = 0,
+    ) -> None:
+        self._pattern = pattern
+        self._graph = graph
+        self._device = device
+        self._whole = whole
+        self._steps_left = MAX_STEPS
+        self._steps_per_assignment = criteria_cost // 50
+        # The failure that got furthest, as a function that words it and its arguments. Most are never read.
+        self._furthest: tuple[float, Callable[..., str], tuple[Any, ...]] = (-1, str, ())
+
+    def __iter__(self) -> Iterator[Binding]:
+        unbound = [_UNBOUND] * (len(self._pattern.steps) + len(self._pattern.variables))
+        return self._extend(0, [self._graph, self._device, None, *unbound], ())
+
+    @property
+    def is_capped(self) -> bool:
+        return self._steps_left <= 0
+
+    @property
+    def miss(self) -> str:
+        if self.is_capped:
+            return f"the search stopped at its limit of {MAX_STEPS:,} steps"
+        _, word, arguments = self._furthest
+        return word(*arguments)
+
+    def _fail(self, progress: float, word: Callable[..., str], *arguments: Any) -> None:
+        if progress > self._furthest[0]:
+            self._furthest = progress, word, arguments
+
+    def _extend(self, depth: int, binding: Binding, used: tuple[int, ...]) -> Iterator[Binding]:
+        nodes, steps = self._graph.nodes, self._pattern.steps
+        if depth == len(steps):
+            if self._whole and len(used) < len(nodes):
+                self._fail(depth + len(used), self._uncovered, used)
+            else:
+                self._steps_left -= self._steps_per_assignment
+                yield [None if value is _UNBOUND else value for value in binding]
+            return
+        step, opcodes = steps[depth], steps[depth].opcodes
+        for index in range(len(nodes)) if len(nodes) <= _SMALL_GRAPH else self._nodes_near(step, binding):
+            node = nodes[index]
+            if (opcodes is None or node.op in opcodes) and index not in used:
+                for inputs in _operand_orders(node) if opcodes else (node.inputs,):
+                    if self._steps_left <= 0:
+                        return
+                    self._steps_left -= 1
+                    for extended in (
+                        self._bind(step, node, inputs, binding) if opcodes else self._bind_any(step, node, binding)
+                    ):
+                        yield from self._extend(depth + 1, extended, (*used, index))
+        if step.bypass is None:
+            self._fail(depth, self._no_node, step)
+        elif self._steps_left > 0 and (skipped := _skip(step.bypass, binding)):
+            self._steps_left -= 1
+            yield from self._extend(depth + 1, skipped, used)
+
+    def _bind(self, step: Step, node: Node, inputs: dict[str, int], binding: Binding) -> Sequence[Binding]:
+        tensors, progress = self._graph.tensors, step.slot - FIRST_PATTERN_SLOT + 0.5
+        binding = binding.copy()
+        binding[step.slot] = node
+        for links, uids in ((step.inputs, inputs), (step.outputs, node.outputs)):
+            for edge, slot, optional in links:
+                tensor = tensors[uids[edge]] if edge in uids else None
+                if binding[slot] is _UNBOUND and (optional or tensor is not None):
+                    binding[slot] = tensor
+                elif binding[slot] is not tensor or (tensor is None and not optional):
+                    self._fail(progress, self._wrong_edge, step, node, edge, tensor, slot, binding[slot])
+                    return ()
+        if self._whole and (unnamed := (inputs.keys() | node.outputs.keys()) - step.edges):
+            self._fail(progress + len(binding), self._unbound_edge, node, min(unnamed))
+            return ()
+        return (binding,)
+
+    def _bind_any(self, step: Step, node: Node, binding: Binding) -> Iterator[Binding]:
+        binding = binding.copy()
+        binding[step.slot] = node
+        wanted = [(link, node.inputs) for link in step.inputs] + [(link, node.outputs) for link in step.outputs]
+        for extended in self._bind_members(step, node, wanted, binding):
+            held = {extended[link.slot].uid for link, _ in wanted}
+            unnamed = [edge for edge, uid in (node.inputs | node.outputs).items() if uid not in held]
+            if self._whole and unnamed:
+                self._fail(len(binding), self._unbound_edge, node, unnamed[0])
+            else:
+                yield extended
+
+    def _bind_members(
+        self, step: Step, node: Node, wanted: list[tuple[Link, dict[str, int]]], binding: Binding
+    ) -> Iterator[Binding]:
+        if not wanted:
+            yield binding
+            return
+        (_, slot, _), uids = wanted[0]
+        for uid in dict.fromkeys(uids.values()):
+            self._steps_left -= 1
+            tensor = self._graph.tensors[uid]
+            if self._steps_left > 0 and (binding[slot] is _UNBOUND or binding[slot] is tensor):
+                yield from self._bind_members(step, node, wanted[1:], [*binding[:slot], tensor, *binding[slot + 1 :]])
+
+    def _nodes_near(self, step: Step, binding: Binding) -> Sequence[int]:
+        """In a large graph, only the nodes that touch a tensor which is already bound, or else those with the op."""
+        for _, slot, _ in (*step.inputs, *step.outputs):
+            if binding[slot] is not _UNBOUND and binding[slot] is not None:
+                near = self._nodes_by_uid[binding[slot].uid]
+                break
+        else:
+            near = list(range(len(self._graph.nodes)))
+        self._steps_left -= len(near) // _SMALL_GRAPH
+        return near
+
+    @cached_property
+    def _nodes_by_uid(self) -> dict[int, list[int]]:
+        touching: dict[int, list[int]] = {}
+        for index, node in enumerate(self._graph.nodes):
+            for uid in {*node.inputs.values(), *node.outputs.values()}:
+                touching.setdefault(uid, []).append(index)
+        return touching
+
+    def _no_node(self, step: Step) -> str:
+        op = " or ".join(sorted(step.opcodes or ["any op"]))
+        if any(step.opcodes is None or node.op in step.opcodes for node in self._graph.nodes):
+            return f'no further node of the graph fits "{step.id}" ({op})'
+        found = ", ".join(sorted({node.op for node in self._graph.nodes})) or "no nodes"
+        return f'the node "{step.id}" needs {op}, and the graph has {found}'
+
+    def _wrong_edge(self, step: Step, node: Node, edge: str, found: Any, slot: int, bound: Any) -> str:
+        where = f'as "{step.id}", {show(node)} has {"no tensor" if found is None else show(found)} on its edge {edge}'
+        if bound is _UNBOUND:
+            return where
+        return f"{where}, but ${self._pattern.variable_at(slot)} is {'absent' if bound is None else show(bound)}"
+
+    def _unbound_edge(self, node: Node, edge: str) -> str:
+        return f"{show(node)} has a tensor on its edge {edge}, which the pattern does not bind"
+
+    def _uncovered(self, used: tuple[int, ...]) -> str:
+        node = next(node for index, node in enumerate(self._graph.nodes) if index not in used)
+        return f"the pattern does not cover the {node.op} node {quoted(node.name)}"
+
+
+def _operand_orders(node: Node) -> Sequence[dict[str, int]]:
+    inputs, commutation = node.inputs, _COMMUTATIONS.get(node.op)
+    if commutation and node.attributes[commutation.attribute] in commutation.values:
+        left, right = commutation.edges
+        if left in inputs and right in inputs and inputs[left] != inputs[right]:
+            return inputs, inputs | {left: inputs[right], right: inputs[left]}
+    return (inputs,)
+
+
+def _skip(bypass: tuple[int, int], binding: Binding) -> Binding | None:
+    operand, result = (binding[slot] for slot in bypass)
+    if operand is not result and operand is not _UNBOUND and result is not _UNBOUND:
+        return None
+    binding = binding.copy()
+    binding[bypass[0]] = binding[bypass[1]] = result if operand is _UNBOUND else operand
+    return binding
