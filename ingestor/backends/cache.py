@@ -1,0 +1,70 @@
+"""A bounded store of bytes on disk, which any number of processes may share without a lock."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_DIGEST_BYTES = 32
+# Each shard is trimmed on its own, so that a write lists few files.
+_SHARDS = 64
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("UKD_CACHE") or platformdirs.user_cache_path("ukd")).expanduser()
+
+
+class DiskCache:
+    """A damaged entry is a miss, and a folder that cannot be written only makes every entry one."""
+
+    def __init__(self, name: str, max_bytes: int) -> None:
+        self._name = name
+        self._max_bytes = max_bytes
+
+    def get(self, key: str) -> bytes | None:
+        path = self._path(key)
+        try:
+            entry = path.read_bytes()
+        except OSError:
+            return None
+        value = entry[_DIGEST_BYTES:]
+        if entry[:_DIGEST_BYTES] != _digest(key, value):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return value
+
+    def put(self, key: str, value: bytes) -> None:
+        path = self._path(key)
+        partial = path.with_suffix(f".{os.urandom(8).hex()}")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(_digest(key, value) + value)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            self._trim(path.parent)
+
+    def _path(self, key: str) -> Path:
+        name = hashlib.sha256(key.encode()).digest()
+        return cache_folder() / self._name / f"{name[0] % _SHARDS:02}" / name.hex()
+
+    def _trim(self, shard: Path) -> None:
+        """Drops the entries that were used longest ago."""
+        entries = []
+        for path in shard.iterdir():
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        room = self._max_bytes // _SHARDS
+        for _, size, path in sorted(entries, reverse=True):
+            room -= size
+            if room < 0:
+                path.unlink(missing_ok=True)
+
+
+def _digest(key: str, value: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + value).digest()

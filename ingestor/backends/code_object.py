@@ -1,0 +1,127 @@
+"""Reads what an AMD code object says about its kernels."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import struct
+import zlib
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ingestor.backends.binary import Binary, Parameter, recorded_parameters
+from ingestor.backends.errors import CompileError
+from ingestor.backends.program import read_bounded
+from ingestor.backends.targets import Target, arch_runs
+from umd.errors import did_you_mean
+
+if TYPE_CHECKING:
+    from ingestor.recipe import CodeObject
+
+MAX_CODE_OBJECT_BYTES = 256 << 20
+
+_METADATA_NOTE = 32
+_BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
+
+
+class _Argument(msgspec.Struct, rename=lambda name: f".{name}"):
+    size: int
+    value_kind: str
+
+
+class _Kernel(msgspec.Struct, rename=lambda name: f".{name}"):
+    name: str
+    group_segment_fixed_size: int
+    private_segment_fixed_size: int
+    vgpr_count: int
+    max_flat_workgroup_size: int
+    args: tuple[_Argument, ...] = ()
+
+
+class _Metadata(msgspec.Struct, rename=lambda name: f"amdhsa.{name}"):
+    kernels: list[_Kernel]
+    target: str = ""
+
+    @property
+    def arch(self) -> str:
+        return self.target.partition("--")[2]
+
+
+def read_code_object(source: CodeObject, target: Target) -> Binary:
+    """Takes one code object, or an uncompressed bundle of them as `hipcc --genco` writes."""
+    data = read_bounded(source.path, MAX_CODE_OBJECT_BYTES)
+    try:
+        objects = [(code, _metadata(code)) for code in _unbundle(data)]
+        for code, metadata in objects:
+            # Version 3 does not name its arch, so the driver is left to judge.
+            if not metadata.arch or arch_runs(metadata.arch, target.arch):
+                key = hashlib.sha256(code + source.entry.encode()).hexdigest()
+                return msgspec.structs.replace(_describe(code, metadata, source.entry), key=key)
+        archs = ", ".join(metadata.arch for _, metadata in objects) or "no GPU"
+        raise CompileError(f"compiled for {archs}, and cannot run on {target.arch}")
+    except CompileError as error:
+        raise CompileError(f"{source.path}: {error}") from None
+
+
+def describe_code(code: bytes, entry: str) -> Binary:
+    """For a kernel that ukd compiled, whose parameters are recorded in more detail than the notes have."""
+    binary = _describe(code, _metadata(code), entry)
+    return msgspec.structs.replace(binary, parameters=recorded_parameters(code) or binary.parameters)
+
+
+def _describe(code: bytes, metadata: _Metadata, entry: str) -> Binary:
+    kernels = {kernel.name: kernel for kernel in metadata.kernels}
+    if entry not in kernels:
+        raise CompileError(f"has no kernel named {entry!r}{did_you_mean(entry, kernels)}")
+    kernel = kernels[entry]
+    return Binary(
+        entry=entry,
+        code=code,
+        parameters=tuple(
+            Parameter("pointer" if argument.value_kind == "global_buffer" else "value", argument.size)
+            for argument in kernel.args
+            if not argument.value_kind.startswith("hidden_")
+        ),
+        shared_mem_bytes=kernel.group_segment_fixed_size,
+        registers=kernel.vgpr_count,
+        scratch_bytes=kernel.private_segment_fixed_size,
+        max_threads_per_block=kernel.max_flat_workgroup_size,
+    )
+
+
+def _unbundle(data: bytes) -> list[bytes]:
+    if not data.startswith(_BUNDLE):
+        return [data]
+    objects, position, room = [], len(_BUNDLE) + 8, len(data)
+    try:
+        for _ in range(struct.unpack_from("<Q", data, len(_BUNDLE))[0]):
+            offset, size, name_bytes = struct.unpack_from("<3Q", data, position)
+            position += 24 + name_bytes
+            if (room := room - size) < 0:
+                raise CompileError("a damaged bundle of code objects")
+            if b"amdgcn" in data[position - name_bytes : position]:
+                objects.append(data[offset : offset + size])
+    except (struct.error, OverflowError):
+        raise CompileError("a damaged bundle of code objects") from None
+    return objects
+
+
+def _metadata(code: bytes) -> _Metadata:
+    try:
+        from elftools.common.exceptions import ELFError
+        from elftools.construct import ConstructError
+        from elftools.elf.elffile import ELFFile
+    except ImportError:
+        raise CompileError('reading code objects needs the hip extra: pip install ".[hip]"') from None
+    try:
+        elf = ELFFile(io.BytesIO(code))
+        # The driver is given no length, and would read past the end of a file that was cut short.
+        if elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"] <= len(code):
+            for section in elf.iter_sections("SHT_NOTE"):
+                for note in section.iter_notes():
+                    if note["n_name"] == "AMDGPU" and note["n_type"] == _METADATA_NOTE:
+                        return msgspec.msgpack.decode(note["n_descdata"], type=_Metadata)
+    except (ELFError, ConstructError, msgspec.DecodeError, OverflowError, ValueError, zlib.error):
+        pass
+    raise CompileError("not a whole, uncompressed AMD code object of version 3 or later")

@@ -1,0 +1,182 @@
+"""The cpu back end: the system's C++ compiler, and a runtime that plays a GPU's threads on fibers."""
+
+import _ctypes
+import ctypes
+import hashlib
+import mmap
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from ingestor.backends.binary import Binary, recorded_parameters
+from ingestor.backends.compiler import Rejected, compile_source
+from ingestor.backends.device import Device, Dim3, Enqueue, Kernel, Memory, release_with
+from ingestor.backends.errors import CompileError, DeviceError
+from ingestor.backends.program import MAIN, SUPPORT, Program
+from ingestor.backends.targets import CPU, Target
+from ingestor.recipe import Source
+
+_OPTIONS = [
+    *("-std=c++17", "-O1", "-march=native", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+    *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fno-strict-aliasing", "-fno-math-errno"),
+    # A GPU faults on a misaligned access. support/cpu.h holds the handler.
+    *("-fsanitize=alignment", "-fno-sanitize-recover=alignment"),
+    # The file's other kernels must cost neither time nor shared memory.
+    *("-fwhole-program", "-ffunction-sections", "-fdata-sections"),
+]
+if sys.platform == "linux":
+    # The process has the C library already, and linking it again would take as long as a small compile.
+    _OPTIONS += ["-nostdlib", "-Wl,--gc-sections", "-fstack-clash-protection"]
+# No macro can turn this declaration into a pointer to the launch's memory.
+_DYNAMIC_SHARED = re.compile(r"\b(?:extern\s+__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*\[\s*\]([^;]*);")
+
+# Kernels keep their state in globals, so one runs at a time, as on a single stream.
+_running = threading.Lock()
+
+
+def compiler_identity() -> str:
+    return _identify(*_compiler())
+
+
+def options(target: Target) -> list[str]:
+    return _OPTIONS
+
+
+def build(program: Program, target: Target) -> Binary:
+    with _scratch_folder() as folder:
+        for name, text in {MAIN: program.main, **program.headers}.items():
+            portable = _DYNAMIC_SHARED.sub(r"\1* const \2\3 = ukd_cpu::DynamicShared();", text)
+            (folder / name).write_text(portable, encoding="utf-8")
+        finished = _run(*_compiler(), *_OPTIONS, MAIN, "-o", "kernel.so", cwd=folder)
+        if finished.returncode:
+            raise Rejected(finished.stderr or f"the compiler ended with status {finished.returncode}")
+        code = (folder / "kernel.so").read_bytes()
+        try:
+            library = ctypes.CDLL(str(folder / "kernel.so"))
+        except OSError as error:
+            raise Rejected(str(error).removeprefix(f"{folder}/kernel.so: ")) from None
+    shared_mem_bytes = library.ukd_static_shared_bytes()
+    _ctypes.dlclose(library._handle)
+    parameters = recorded_parameters(code) or ()
+    return Binary(entry=program.entry, code=code, parameters=parameters, shared_mem_bytes=shared_mem_bytes)
+
+
+def _compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    # It runs in another folder.
+    return [str(Path(command[0]).absolute()) if "/" in command[0] else command[0], *command[1:]]
+
+
+@cache
+def _identify(*command: str) -> str:
+    """The predefined macros give the compiler's version, and what `-march=native` means on this machine."""
+    finished = _run(*command, "-march=native", "-dM", "-E", "-x", "c++", os.devnull)
+    if finished.returncode:
+        cause = finished.stderr.strip().partition("\n")[0]
+        raise CompileError(f"{shlex.join(command)} does not compile C++ ({cause}); install g++ or set CXX")
+    return repr((command, hashlib.sha256(finished.stdout.encode()).hexdigest()))
+
+
+def _run(*command: str, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        # The log is searched for English words.
+        environment = {**os.environ, "LC_ALL": "C"}
+        return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, errors="replace")
+    except OSError as error:
+        raise CompileError(
+            f"the cpu back end needs a C++ compiler ({command[0]}: {error.strerror}); "
+            "install g++ or clang++, or set CXX"
+        ) from None
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="ukd-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise CompileError(f"cannot build or load a kernel in the temporary folder: {error}; set TMPDIR") from None
+
+
+def _open_library(code: bytes) -> ctypes.CDLL:
+    with _scratch_folder() as folder:
+        (folder / "kernel.so").write_bytes(code)
+        return ctypes.CDLL(str(folder / "kernel.so"))
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    runtime = _open_library(compile_source(Source(SUPPORT / "cpu_runtime.h", "ukd_no_kernel"), CPU).code)
+    runtime.ukd_launch.restype = ctypes.c_char_p
+    return runtime
+
+
+class CpuKernel(Kernel):
+    def __init__(self, binary: Binary) -> None:
+        library = _open_library(binary.code)
+        library.ukd_module.restype = ctypes.c_void_p
+        self._module = ctypes.c_void_p(library.ukd_module())
+        self._entry = binary.entry
+        release_with(self, lambda: _ctypes.dlclose(library._handle))
+
+    def launcher(self, grid: Dim3, block: Dim3, shared_mem_bytes: int, arguments: int) -> Enqueue:
+        run = _runtime().ukd_launch
+        shape = (ctypes.c_uint * 7)(*grid, *block, shared_mem_bytes)
+
+        def launch(stream: int) -> None:
+            with _running:
+                fault = run(self._module, shape, ctypes.c_void_p(arguments))
+            if fault:
+                raise DeviceError(f"cpu: {self._entry}: " + re.sub(r"\S*ukd[0-9]+_", "", fault.decode()))
+
+        return launch
+
+
+class CpuDevice(Device):
+    """Work is done by the time that the call returns, so streams mean nothing."""
+
+    def allocate(self, nbytes: int) -> Memory:
+        try:
+            pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise DeviceError(f"cpu: out of memory allocating {nbytes} bytes") from None
+        return Memory(ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes, pages.close)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        ctypes.memset(address, byte, nbytes)
+
+    def copy(self, dst: int, src: int, nbytes: int) -> None:
+        ctypes.memmove(dst, src, nbytes)
+
+    _upload = _download = copy
+
+    def synchronize(self) -> None:
+        with _running:
+            pass
+
+    def time(self, enqueue: Enqueue, repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            enqueue(0)
+        return (time.perf_counter() - start) * 1e6 / repeats
+
+    def _load(self, binary: Binary) -> Kernel:
+        return CpuKernel(binary)
+
+
+def device_count() -> int:
+    return 1
+
+
+def open_device(ordinal: int) -> Device:
+    return CpuDevice("cpu", f"{platform.machine()} processor", CPU)

@@ -1,0 +1,162 @@
+"""The cuda back end: NVRTC and the CUDA driver, through cuda-bindings."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from ingestor.backends.binary import Binary, recorded_parameters
+from ingestor.backends.compiler import Rejected
+from ingestor.backends.device import Device, Dim3, Enqueue
+from ingestor.backends.errors import CompileError, DeviceError
+from ingestor.backends.gpu import GpuDevice, GpuKernel
+from ingestor.backends.program import MAIN, Program
+from ingestor.backends.targets import Target, make_target
+
+_INSTALL = 'install the cuda extra: pip install ".[cuda]" in a checkout of ukd'
+
+
+def compiler_identity() -> str:
+    return f"NVRTC {_nvrtc().nvrtcVersion()[1:]}"
+
+
+def options(target: Target) -> list[str]:
+    # NVRTC's own cache would start the driver, and would leave out the report of registers.
+    return [f"--gpu-architecture={target.arch}", "--std=c++17", "--no-cache", "--ptxas-options=-v", "-default-device"]
+
+
+def build(program: Program, target: Target) -> Binary:
+    nvrtc = _nvrtc()
+    known = [f"sm_{number}" for number in nvrtc.nvrtcGetSupportedArchs()[1]]
+    if target.arch not in known:
+        raise CompileError(f"this NVRTC does not know {target.arch}; it knows {', '.join(known)}")
+    names = [name.encode() for name in program.headers]
+    texts = [text.encode() for text in program.headers.values()]
+    flags = [flag.encode() for flag in options(target)]
+    _, handle = nvrtc.nvrtcCreateProgram(program.main.encode(), MAIN.encode(), len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), flags)
+        log = _fetch(nvrtc, "ProgramLog", handle).rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise Rejected(re.sub(r"(?m)^ptxas +info.*\n?", "", log) or status.name)
+        code = _fetch(nvrtc, "CUBIN", handle)
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+    report = re.search(rf"properties for {program.entry}\n\D*(\d+) bytes stack.*\n.*Used (\d+) registers(.*)", log)
+    if report is None:
+        raise Rejected(f"{MAIN}: error: no such entry point")
+    shared = re.search(r"(\d+) bytes smem", report[3])
+    return Binary(
+        entry=program.entry,
+        code=code,
+        parameters=recorded_parameters(code) or (),
+        shared_mem_bytes=int(shared[1]) if shared else 0,
+        registers=int(report[2]),
+        scratch_bytes=int(report[1]),
+    )
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        nvrtc = import_module("cuda.bindings.nvrtc")
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):
+        raise CompileError(f"compiling for NVIDIA GPUs needs NVRTC; {_INSTALL}") from None
+    return nvrtc
+
+
+def _fetch(nvrtc: Any, what: str, handle: object) -> bytes:
+    output = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(handle)[1])
+    getattr(nvrtc, f"nvrtcGet{what}")(handle, output)
+    return bytes(output)
+
+
+@cache
+def _driver() -> Any:
+    try:
+        driver = import_module("cuda.bindings.driver")
+        (status,) = driver.cuInit(0)
+    except ImportError:
+        raise DeviceError(f"the cuda back end needs cuda-bindings; {_INSTALL}") from None
+    except RuntimeError:
+        raise DeviceError("the cuda back end needs an NVIDIA GPU and its driver; install the driver") from None
+    if status:
+        raise DeviceError(f"the cuda back end found no GPU that it can use ({status.name})")
+    return driver
+
+
+class CudaDevice(GpuDevice):
+    """Works in the primary context, as PyTorch and the CUDA runtime do."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.name = f"cuda:{ordinal}"
+        self._driver = driver = _driver()
+        self.RELAXED_CAPTURE = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.MAX_THREADS_ATTRIBUTE = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        self._handle = self.call("DeviceGet", ordinal)
+        # Making a context takes time and memory, which selecting a kernel has no need to spend.
+        self._context = cache(lambda: self.call("DevicePrimaryCtxRetain", self._handle))
+        target = make_target(
+            "cuda",
+            f"sm_{self._attribute('COMPUTE_CAPABILITY_MAJOR')}{self._attribute('COMPUTE_CAPABILITY_MINOR')}",
+            cu_count=self._attribute("MULTIPROCESSOR_COUNT"),
+            warp_size=self._attribute("WARP_SIZE"),
+            lds_size=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            total_global_mem=self.call("DeviceTotalMem", self._handle),
+            memory_bus_width=self._attribute("GLOBAL_MEMORY_BUS_WIDTH"),
+            memory_clock_rate=self._attribute("MEMORY_CLOCK_RATE"),
+        )
+        product = self.call("DeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
+        super().__init__(self.name, product, target)
+
+    def call(self, name: str, *arguments: object) -> Any:
+        status, *outputs = getattr(self._driver, f"cu{name}")(*arguments)
+        if status:
+            meaning = self._driver.cuGetErrorString(status)[1] or b"unknown error"
+            raise DeviceError(f"{self.name}: cu{name} failed: {meaning.decode()} ({status.name})")
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self.call("CtxPushCurrent", self._context())
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+    def capture_id(self, stream: int) -> int | None:
+        failed, capturing = self._driver.cuStreamIsCapturing(stream)
+        return int(self.call("StreamGetCaptureInfo", stream)[1]) if capturing and not failed else None
+
+    def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
+        if shared:
+            # Past 48 KiB a kernel must ask. Plans share the function, so each asks for all that there is.
+            attribute = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            room = (self.target.lds_size or 0) - kernel.binary.shared_mem_bytes
+            with self.beside_captures():
+                self.call("FuncSetAttribute", kernel.function, attribute, room)
+        launch_kernel = self._driver.cuLaunchKernel
+        function, (gx, gy, gz), (bx, by, bz) = kernel.function, grid, block
+
+        def launch(stream: int) -> None:
+            # The context is nearly always current already. The driver refuses the launch when it is not.
+            if launch_kernel(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, 0)[0]:
+                with self.current():
+                    self.call("LaunchKernel", function, *grid, *block, shared, stream, arguments, 0)
+
+        return launch
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call("DeviceGetAttribute", attribute, self._handle))
+
+
+def device_count() -> int:
+    return int(_driver().cuDeviceGetCount()[1])
+
+
+def open_device(ordinal: int) -> Device:
+    return CudaDevice(ordinal)

@@ -1,0 +1,115 @@
+"""What every back end's driver offers."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ingestor.backends.errors import DeviceError
+from ingestor.backends.targets import Target
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from ingestor.backends.binary import Binary
+
+MAX_LOADED_KERNELS = 256
+
+Dim3 = tuple[int, int, int]
+# Enqueues work on the stream whose handle it is given; 0 is the default stream.
+Enqueue = Callable[[int], None]
+
+
+class Memory:
+    """Device memory, aligned to 256 bytes and freed with this object."""
+
+    def __init__(self, address: int, nbytes: int, free: Callable[[], object]) -> None:
+        self.address = address
+        self.nbytes = nbytes
+        release_with(self, free)
+
+
+class Kernel(ABC):
+    """A binary loaded on a device, and unloaded with this object."""
+
+    max_threads_per_block: int | None = None
+
+    @abstractmethod
+    def launcher(self, grid: Dim3, block: Dim3, shared_mem_bytes: int, arguments: int) -> Enqueue:
+        """`arguments` is the address of an array of pointers to the values, which each launch reads anew.
+
+        The caller keeps that array and this kernel alive.
+        """
+
+
+class Device(ABC):
+    """Copies and fills are ordered with the default stream."""
+
+    def __init__(self, name: str, product: str, target: Target) -> None:
+        self.name = name
+        self.product = product
+        self.target = target
+        self._loaded: OrderedDict[str, Kernel] = OrderedDict()
+        self._loading = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}: {self.product}>"
+
+    def load(self, binary: Binary) -> Kernel:
+        """The kernels used last stay loaded; any other stays for as long as somebody holds it."""
+        with self._loading:
+            kernel = self._loaded[binary.key] = self._loaded.pop(binary.key, None) or self._load(binary)
+            while len(self._loaded) > MAX_LOADED_KERNELS:
+                self._loaded.popitem(last=False)
+            return kernel
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """Copies the elements in C order."""
+        packed = array if array.flags.c_contiguous else array.copy()
+        if packed.nbytes:
+            self._upload(address, packed.ctypes.data, packed.nbytes)
+
+    def download(self, address: int, array: NDArray[Any]) -> None:
+        if not (array.flags.c_contiguous and array.flags.writeable):
+            raise DeviceError(f"{self.name}: can only download into a writable, contiguous array")
+        if array.nbytes:
+            self._download(array.ctypes.data, address, array.nbytes)
+
+    def capture_id(self, stream: int) -> int | None:
+        """Identifies the graph that the stream is being captured into, if it is."""
+        return None
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    @abstractmethod
+    def fill(self, address: int, byte: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, dst: int, src: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for every stream, and raises if a kernel faulted."""
+
+    @abstractmethod
+    def time(self, enqueue: Enqueue, repeats: int) -> float:
+        """Microseconds for one of `repeats` calls in a row. With `repeats=1` the work runs exactly once."""
+
+    @abstractmethod
+    def _load(self, binary: Binary) -> Kernel: ...
+
+    @abstractmethod
+    def _upload(self, dst: int, src: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _download(self, dst: int, src: int, nbytes: int) -> None: ...
+
+
+def release_with(owner: object, release: Callable[[], object]) -> None:
+    # At exit the driver may be gone already, and the system takes everything back.
+    weakref.finalize(owner, release).atexit = False

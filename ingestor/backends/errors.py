@@ -1,0 +1,11 @@
+"""What compiling and launching raise."""
+
+from umd.errors import UkdError
+
+
+class CompileError(UkdError):
+    """A kernel does not compile, or its compiler is missing."""
+
+
+class DeviceError(UkdError):
+    """A device is missing, or refused or failed some work."""

@@ -1,0 +1,167 @@
+"""The hip back end: HIPRTC and the HIP runtime, through hip-python."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from ingestor.backends import hiprtc_child
+from ingestor.backends.binary import Binary
+from ingestor.backends.code_object import describe_code
+from ingestor.backends.compiler import Rejected
+from ingestor.backends.device import Device, Dim3, Enqueue
+from ingestor.backends.errors import CompileError, DeviceError
+from ingestor.backends.gpu import GpuDevice, GpuKernel
+from ingestor.backends.program import MAIN, Program
+from ingestor.backends.targets import Target, make_target
+
+_NEEDS_BINDINGS = 'needs hip-python; install the hip extra: pip install ".[hip]" in a checkout of ukd'
+_NEEDS_ROCM = "needs ROCm; install it (conda-forge's hip-runtime-amd is enough to compile) and set ROCM_PATH"
+# Where HIP's name for a call is not CUDA's.
+_NAMES = {
+    "CtxSynchronize": "DeviceSynchronize",
+    "EventCreate": "EventCreateWithFlags",
+    "GraphInstantiate": "GraphInstantiateWithFlags",
+    "MemAlloc": "Malloc",
+    "MemFree": "Free",
+    "StreamCreate": "StreamCreateWithFlags",
+}
+
+
+def compiler_identity() -> str:
+    return f"HIPRTC {_compiler()['version']}"
+
+
+def options(target: Target) -> list[str]:
+    return [f"--offload-arch={target.arch}", "-std=c++17", "-O3"]
+
+
+def build(program: Program, target: Target) -> Binary:
+    known = [arch for arch in _compiler()["archs"] if "generic" not in arch]
+    if target.arch.partition(":")[0] not in known:
+        raise CompileError(f"this HIPRTC does not know {target.arch}; it knows {', '.join(known)}")
+    code = _ask_hiprtc(name=MAIN, main=program.main, headers=program.headers, options=options(target))
+    try:
+        return describe_code(code, program.entry)
+    except CompileError as error:
+        raise Rejected(f"{MAIN}: error" if "no kernel" in str(error) else str(error)) from None
+
+
+@cache
+def _compiler() -> dict[str, list[str]]:
+    try:
+        return dict(json.loads(_ask_hiprtc()))
+    except Rejected as error:
+        raise CompileError(f"HIPRTC does not start: {error}") from None
+
+
+def _ask_hiprtc(**request: object) -> bytes:
+    # -P keeps this folder, which has a module named hip, off the child's path.
+    command = [sys.executable, "-P", hiprtc_child.__file__]
+    child = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
+    log = child.stderr.decode(errors="replace")
+    match child.returncode:
+        case 0:
+            return child.stdout
+        case hiprtc_child.MISSING_BINDINGS:
+            raise CompileError(f"compiling for AMD GPUs {_NEEDS_BINDINGS}")
+        case hiprtc_child.MISSING_ROCM:
+            raise CompileError(f"compiling for AMD GPUs {_NEEDS_ROCM} ({log.strip()})")
+        case hiprtc_child.REJECTED:
+            raise Rejected(log)
+        case status:
+            raise Rejected(f"HIPRTC crashed with status {status}\n{log}")
+
+
+@cache
+def _runtime() -> Any:
+    try:
+        hip = import_module("rocm.bindings.hip")
+        status, _ = hip.hipGetDeviceCount()
+    except ImportError:
+        raise DeviceError(f"the hip back end {_NEEDS_BINDINGS}") from None
+    except RuntimeError as error:
+        raise DeviceError(f"the hip back end {_NEEDS_ROCM} and LD_LIBRARY_PATH ({error})") from None
+    if status:
+        raise DeviceError(f"the hip back end found no GPU that it can use ({status.name})")
+    return hip
+
+
+class HipDevice(GpuDevice):
+    def __init__(self, ordinal: int) -> None:
+        self.name = f"hip:{ordinal}"
+        self._ordinal = ordinal
+        self._hip = hip = _runtime()
+        self.RELAXED_CAPTURE = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        self.MAX_THREADS_ATTRIBUTE = hip.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        library_path = import_module("rocm.bindings.util.paths").get_library_path("amdhip64")
+        self._library = ctypes.CDLL(os.fsdecode(library_path))
+        properties = self.call("GetDeviceProperties", ordinal)
+        target = make_target(
+            "hip",
+            _text(properties.gcnArchName),
+            cu_count=properties.multiProcessorCount,
+            warp_size=properties.warpSize,
+            lds_size=properties.sharedMemPerBlock,
+            total_global_mem=properties.totalGlobalMem,
+            memory_bus_width=properties.memoryBusWidth,
+            memory_clock_rate=properties.memoryClockRate,
+        )
+        super().__init__(self.name, _text(properties.name), target)
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        name = "hip" + _NAMES.get(name, name)
+        if name == "hipThreadExchangeStreamCaptureMode":
+            # hip-python takes this call's one argument for an output, and so cannot set the mode.
+            mode = ctypes.c_int(arguments[0])
+            status = self._hip.hipError_t(self._library.hipThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
+            outputs = [mode.value]
+        else:
+            status, *outputs = getattr(self._hip, name)(*arguments)
+        if status:
+            meaning = self._hip.hipGetErrorString(status)[1]
+            raise DeviceError(f"{self.name}: {name} failed: {meaning} ({status.name})")
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        previous = self.call("GetDevice")
+        self.call("SetDevice", self._ordinal)
+        try:
+            yield
+        finally:
+            self._hip.hipSetDevice(previous)
+
+    def capture_id(self, stream: int) -> int | None:
+        failed, capturing, capture = self._hip.hipStreamGetCaptureInfo(stream)
+        return int(capture) if capturing and not failed else None
+
+    def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
+        shape = (kernel.function, *grid, *block, shared)
+
+        def launch(stream: int) -> None:
+            if self._hip.hipGetDevice()[1] == self._ordinal:
+                self.call("ModuleLaunchKernel", *shape, stream, arguments, None)
+            else:
+                with self.current():
+                    self.call("ModuleLaunchKernel", *shape, stream, arguments, None)
+
+        return launch
+
+
+def _text(characters: bytes) -> str:
+    return characters.partition(b"\0")[0].decode(errors="replace")
+
+
+def device_count() -> int:
+    return int(_runtime().hipGetDeviceCount()[1])
+
+
+def open_device(ordinal: int) -> Device:
+    return HipDevice(ordinal)

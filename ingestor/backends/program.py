@@ -1,0 +1,135 @@
+"""A source, its headers and its defines as a closed set of texts: all that a compiler is shown."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import re
+import struct
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from ingestor import kernels
+from ingestor.backends.errors import CompileError
+
+if TYPE_CHECKING:
+    from ingestor.recipe import Define, Source
+
+SUPPORT = Path(__file__).parent / "support"
+BUILT_IN_HEADERS = Path(kernels.__file__).parent
+MAIN = "ukd_main.cpp"
+MAX_FILE_BYTES = 16 << 20
+MAX_FILES = 256
+
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# Enough for a type or an expression; not for a statement, a string, a comment or another line.
+_PLAIN_TEXT = re.compile(r"(?!.*(/\*|//|\?\?|_Pragma))[A-Za-z0-9_ :<>,.+\-*/()\[\]&|^~!=?]*")
+_ALIAS = re.compile(r"(?:[^\s\"'(]*/)?(ukd[0-9]+_[A-Za-z0-9_.]*[A-Za-z0-9_])")
+
+
+class Program(Struct, frozen=True):
+    """Files go by aliases, so that neither a compiler nor a cache key sees where they are kept."""
+
+    entry: str
+    main: str
+    headers: dict[str, str]
+    paths: dict[str, Path]
+
+    def with_real_paths(self, log: str) -> str:
+        return _ALIAS.sub(lambda found: str(self.paths.get(found[1], found[0])), log)
+
+
+def assemble(source: Source, prelude: str) -> Program:
+    """The prelude comes before the defines, so that a define may take any name that the prelude uses."""
+    if not _IDENTIFIER.fullmatch(source.entry):
+        raise CompileError(f"{source.path}: the entry point {source.entry!r} is not a C identifier")
+    files = _Files()
+    lines = [
+        f'#include "{files.add(SUPPORT / prelude)}"',
+        *(_define(source.path, name, value) for name, value in sorted(dict(source.defines).items())),
+        f'#include "{files.add(source.path)}"',
+        f"UKD_ENTRY_POINT({source.entry})\n",
+    ]
+    paths = {alias: path for path, alias in files.aliases.items()}
+    return Program(source.entry, "\n".join(lines), files.texts, paths)
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    try:
+        if not path.is_file():
+            raise CompileError(f"{path}: no such file")
+        if path.stat().st_size > limit:
+            raise CompileError(f"{path}: larger than the limit of {limit >> 20} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise CompileError(f"{path}: {error.strerror}") from None
+
+
+class _Files:
+    def __init__(self) -> None:
+        self.aliases: dict[Path, str] = {}
+        self.texts: dict[str, str] = {}
+
+    def add(self, path: Path) -> str:
+        """Reads a file and all that it includes, and gives its alias."""
+        path = path.resolve()
+        if path in self.aliases:
+            return self.aliases[path]
+        if len(self.aliases) == MAX_FILES:
+            raise CompileError(f"{path}: a kernel may include at most {MAX_FILES} files")
+        alias = f"ukd{len(self.aliases)}_" + re.sub(r"[^A-Za-z0-9.]|\.$", "_", path.name[-100:])
+        self.aliases[path] = alias
+
+        def redirect(include: re.Match[str]) -> str:
+            for folder in (path.parent, BUILT_IN_HEADERS):
+                if (folder / include[2]).is_file():
+                    return f'{include[1]}"{self.add(folder / include[2])}"'
+            # It may be switched off; if not, the compiler reports it at the right line.
+            return include[0]
+
+        self.texts[alias] = _INCLUDE.sub(redirect, _read_text(path))
+        return alias
+
+
+def _read_text(path: Path) -> str:
+    data = read_bounded(path, MAX_FILE_BYTES)
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise CompileError(f"{path}: not a text file")
+    return re.sub(r"\r\n?", "\n", text) + "\n"
+
+
+def _define(path: Path, name: str, value: Define) -> str:
+    if not _IDENTIFIER.fullmatch(name):
+        raise CompileError(f"{path}: the define {name!r} is not a C identifier")
+    if isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value):
+        raise CompileError(
+            f"{path}: the define {name} is {value[:80]!r}; text may hold only names, numbers, brackets and operators"
+        )
+    return f"#define {name} {_literal(value)}"
+
+
+def _literal(value: Define) -> str:
+    match value:
+        case str():
+            return value
+        case float():
+            return _float_literal(value)
+        case int():
+            # The most negative value has no literal: its magnitude does not fit.
+            return f"({value + 1} - 1)" if value == -(2**63) else str(int(value))
+        case _:
+            return ", ".join(map(_literal, value))
+
+
+def _float_literal(value: float) -> str:
+    """A `float` where one holds the value exactly, so that it does not widen the arithmetic around it."""
+    if not math.isfinite(value):
+        return f"__builtin_bit_cast(float, 0x{struct.pack('>f', value).hex()}u)"
+    fits = abs(value) <= float.fromhex("0x1.fffffep127")
+    exact = fits and struct.unpack("f", struct.pack("f", value))[0] == value
+    return f"({value.hex()}{'f' if exact else ''})"

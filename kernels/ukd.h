@@ -1,0 +1,79 @@
+// Element types that mean the same on every back end. One of UKD_CPU, UKD_CUDA and UKD_HIP is defined.
+#pragma once
+
+namespace ukd {
+
+using i64 = long long;
+
+// Named as a graph names them, so that the define "T": "$x.dtype" gives the type ukd::T.
+using FLOAT = float;
+using DOUBLE = double;
+using INT8 = signed char;
+using UINT8 = unsigned char;
+using INT32 = int;
+using INT64 = i64;
+using BOOLEAN = bool;
+struct HALF {
+    unsigned short bits;
+};
+struct BFLOAT16 {
+    unsigned short bits;
+};
+
+// Elements that move in one access. The address must be a multiple of the size, or of 16 if that is less.
+template <class T, int N>
+struct alignas(sizeof(T) * N % 16 ? sizeof(T) * N & -(sizeof(T) * N) : 16) Pack {
+    T values[N];
+    __device__ __forceinline__ T& operator[](int i) { return values[i]; }
+    __device__ __forceinline__ const T& operator[](int i) const { return values[i]; }
+};
+
+__device__ __forceinline__ float to_float(float value) { return value; }
+
+__device__ __forceinline__ float to_float(BFLOAT16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
+
+__device__ __forceinline__ float to_float(HALF value) {
+#if defined(UKD_CUDA)
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+#elif defined(UKD_HIP)
+    return __builtin_bit_cast(_Float16, value.bits);
+#else
+    return ukd_cpu::widen_half(value.bits);
+#endif
+}
+
+// Rounds to the nearest value, ties to even. NaN stays NaN.
+template <class T>
+__device__ __forceinline__ T from_float(float value) {
+    return T(value);
+}
+
+template <>
+__device__ __forceinline__ HALF from_float<HALF>(float value) {
+#if defined(UKD_CUDA)
+    HALF narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+    return narrow;
+#elif defined(UKD_HIP)
+    return {__builtin_bit_cast(unsigned short, _Float16(value))};
+#else
+    return {ukd_cpu::narrow_half(value)};
+#endif
+}
+
+template <>
+__device__ __forceinline__ BFLOAT16 from_float<BFLOAT16>(float value) {
+#if defined(UKD_CUDA) && __CUDA_ARCH__ >= 800
+    BFLOAT16 narrow;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+    return narrow;
+#else
+    const unsigned bits = __float_as_uint(value);
+    const unsigned rounded = value != value ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1);
+    return {static_cast<unsigned short>(rounded >> 16)};
+#endif
+}
+
+}  // namespace ukd
