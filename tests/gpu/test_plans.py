@@ -1,0 +1,189 @@
+"""Plans on a real GPU: other libraries' arrays, streams, graph capture, threads and faults."""
+
+import gc
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ingestor.arrays import ArrayError
+from ingestor.backends import DeviceError, list_devices
+from ingestor.launches import LaunchError
+from ingestor.plan import MAX_STREAM_WORKSPACES, Plan
+from tests.backends.dialect import Dialect
+from tests.backends.launching import run, write_source
+from tests.backends.plans import SCALE, X, Y, scaled, scaling_recipe
+
+COUNT = 1 << 22
+
+
+@pytest.fixture
+def device():
+    best = list_devices()[0]
+    if best.name == "cpu":
+        pytest.skip("needs a GPU")
+    return best
+
+
+@pytest.fixture
+def torch(device):
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("needs a PyTorch that is built for this GPU")
+    return module
+
+
+@pytest.fixture
+def plan(device):
+    return Plan(scaling_recipe(COUNT), device)
+
+
+def pair(torch, value=1.0):
+    return torch.full((1, COUNT), value, device="cuda"), torch.zeros(1, COUNT, device="cuda")
+
+
+def holds(y, value):
+    return (y.cpu().numpy() == scaled(np.ones((1, COUNT), np.float32), value)).all()
+
+
+class TestDialect(Dialect):
+    pass
+
+
+def test_the_device_reports_itself_as_pytorch_sees_it(device, torch):
+    seen = torch.cuda.get_device_properties(0)
+    assert (device.product, device.target.cu_count) == (seen.name, seen.multi_processor_count)
+    assert device.target.total_global_mem == seen.total_memory
+
+
+def test_arrays_on_the_host_are_refused(plan, torch):
+    x, y = pair(torch)
+    plan.execute({"x": x, "y": y, "scale": 2})
+    assert holds(y, 2)
+    for on_host in x.cpu(), x.cpu().numpy():
+        with pytest.raises(ArrayError, match=f'"x" .* is on cpu; the plan runs on {plan.device.name}'):
+            plan.execute({"x": on_host, "y": y, "scale": 2})
+
+
+def test_cupy_arrays_and_streams(plan):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, y = cupy.ones((1, COUNT), "f"), cupy.zeros((1, COUNT), "f")
+        plan.execute({"x": x, "y": y, "scale": 3}, stream=stream, workspace=cupy.empty(COUNT, "f"))
+        assert (y.get() == scaled(x.get(), 3)).all()
+        plan.execute({"x": x, "y": y, "scale": 4})
+    plan.device.synchronize()
+    assert (y.get() == scaled(x.get(), 4)).all()
+
+
+def test_work_goes_on_pytorch_s_current_stream(plan, torch):
+    x, y = pair(torch)
+    torch.cuda.synchronize()
+    for value in (2, 3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            # On any other stream the plan would overtake the fill.
+            torch.cuda._sleep(50_000_000)
+            x.fill_(value)
+            plan.execute({"x": x, "y": y, "scale": 1})
+            assert holds(y, value)
+
+
+def test_a_captured_graph_outlives_its_plan(device, torch, monkeypatch):
+    monkeypatch.setattr("ingestor.backends.device.MAX_LOADED_KERNELS", 1)
+    (x, y), graph = pair(torch), torch.cuda.CUDAGraph()
+    doomed = Plan(scaling_recipe(tag=2), device), device.allocate(1 << 20)
+    with torch.cuda.graph(graph):
+        # Compiling, loading, allocating and freeing must all leave the capture alone.
+        Plan(scaling_recipe(COUNT, tag=1), device).execute({"x": x, "y": y, "scale": 2})
+        del doomed
+    Plan(scaling_recipe(), device)
+    gc.collect()
+    assert not y.any()
+    x.fill_(4)
+    graph.replay()
+    assert holds(y, 8)
+
+
+def test_graphs_of_one_plan_replay_side_by_side(plan, torch):
+    jobs = [(*pair(torch, value), torch.cuda.CUDAGraph(), torch.cuda.Stream()) for value in (1.0, 2.0, 3.0)]
+    for x, y, graph, _ in jobs:
+        with torch.cuda.graph(graph):
+            plan.execute({"x": x, "y": y, "scale": 1})
+    for _, _, graph, stream in jobs * 20:
+        with torch.cuda.stream(stream):
+            graph.replay()
+    torch.cuda.synchronize()
+    assert all(holds(y, value) for value, (_, y, _, _) in enumerate(jobs, 1))
+
+
+@pytest.mark.parametrize("threads", [4, MAX_STREAM_WORKSPACES + 4])
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_share_a_plan(plan, torch, threads, own_streams):
+    def work(job):
+        value, (x, y), stream = job
+        for scale in range(10):
+            plan.execute({"x": x, "y": y, "scale": scale}, stream=stream)
+        return value, y
+
+    jobs = [(t, pair(torch, float(t)), torch.cuda.Stream() if own_streams else None) for t in range(threads)]
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(threads) as pool:
+        results = list(pool.map(work, jobs))
+    torch.cuda.synchronize()
+    assert all(holds(y, value * 9) for value, y in results)
+
+
+def test_a_launch_finds_its_context_and_leaves_the_caller_s(plan, torch):
+    if plan.device.target.backend != "cuda":
+        pytest.skip("only CUDA has contexts")
+    from cuda.bindings import driver
+
+    x, y = pair(torch)
+    _, other = driver.cuCtxCreate(None, 0, 0)
+    try:
+        plan.execute({"x": x, "y": y, "scale": 7}, stream=0)
+        assert int(driver.cuCtxGetCurrent()[1]) == int(other)
+    finally:
+        driver.cuCtxDestroy(other)
+    assert holds(y, 7)
+
+
+def test_time_runs_once_when_asked_to_and_survives_an_error(device, torch):
+    plan, (x, staged) = Plan(scaling_recipe(COUNT, in_place=True), device), pair(torch)
+    addresses = {X: x.data_ptr(), Y: x.data_ptr(), SCALE: 2}
+
+    def refuse(stream):
+        raise DeviceError("refused")
+
+    with pytest.raises(DeviceError, match="refused"):
+        device.time(refuse, 2)
+    assert device.time(lambda stream: plan.launch(addresses, staged.data_ptr(), stream), 1) > 0
+    assert holds(x, 2)
+
+
+def test_a_block_past_the_launch_bounds_is_refused(device, tmp_path):
+    source = write_source(tmp_path, 'extern "C" __global__ void __launch_bounds__(64) kernel() {}')
+    with pytest.raises(LaunchError, match="128 threads in a block, and can have 64"):
+        run(device, source, block=(128, 1, 1))
+
+
+def test_a_kernel_that_faults_is_one_clean_error(device, tmp_path):
+    source = write_source(tmp_path, 'extern "C" __global__ void kernel(int* p) { __trap(); }')
+    if device.target.backend != "cuda":
+        pytest.skip("HIP ends the process on a fault")
+    script = f"""
+import numpy, pathlib
+from ingestor.backends import DeviceError, find_device
+from ingestor.recipe import Source
+from tests.backends.launching import run
+try:
+    run(find_device("cuda"), Source(pathlib.Path({str(source.path)!r}), "kernel"), numpy.zeros(1))
+except DeviceError as error:
+    print(error)
+"""
+    root = Path(__file__).parents[2]
+    child = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert child.stdout.startswith("cuda:0: ") and (child.returncode, child.stderr) == (0, "")
