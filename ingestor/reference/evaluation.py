@@ -1,0 +1,129 @@
+"""Runs each node's reference in turn, carrying a bound on the error along with the values."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ingestor.arrays import numpy_dtype
+from umd.errors import UkdError, did_you_mean
+from umd.graph import OPS, Graph, Node, Tensor, find_op
+
+Array = NDArray[Any]
+
+FLOAT32_ROUNDING = 2.0**-24
+# Devices may flush what lies below this to zero.
+_FLOAT32_SMALLEST_NORMAL = 2.0**-126
+# What is allowed for a reference that states no error, in roundings of its largest result.
+_UNSTATED_ROUNDINGS = 256
+
+
+class Uncovered(UkdError):
+    """There is no reference for something in the graph, so its result cannot be checked."""
+
+
+class Malformed(UkdError):
+    """The graph has no right result: its dims or attributes contradict each other."""
+
+
+class Estimate(NamedTuple):
+    """Float64 values, and how far from each a sound float32 computation may end."""
+
+    values: Array
+    error: Array | float = 0.0
+
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self.error, float) and self.error == 0
+
+
+Reference = TypeVar("Reference", bound=Callable[..., Mapping[str, Estimate | Array]])
+_references: dict[tuple[str, str | None], Callable[..., Mapping[str, Estimate | Array]]] = {}
+
+
+def reference(op: str, operation: str | None = None) -> Callable[[Reference], Reference]:
+    """Registers the reference for an op, or for one `operation` of it, in place of any earlier one.
+
+    The function is called with the node, and with an `Estimate` for each input edge by name. It gives a map
+    from output edge to an `Estimate`, or to a plain array, which is allowed 256 float32 roundings of its
+    largest finite value.
+    """
+    found = find_op(op)
+    if found is None:
+        raise UkdError(f'"{op}" is not an op{did_you_mean(op, OPS)}')
+
+    def register(function: Reference) -> Reference:
+        _references[found.opcode, operation and operation.upper()] = function
+        return function
+
+    return register
+
+
+def expected(graph: Graph, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimate]:
+    """Each output by uid, in logical shape. Its error allows for rounding to the output's type as well."""
+    if ragged := [tensor.name for tensor in graph.tensors.values() if tensor.ragged]:
+        raise Uncovered(f'the reference does not cover ragged tensors, such as "{ragged[0]}"')
+    steps = [(node, _reference_for(node)) for node in graph.ordered_nodes]
+    known: dict[int, Estimate] = {}
+    with np.errstate(all="ignore"):
+        for node, compute in steps:
+            operands = {
+                edge: known[uid] if uid in known else _given(graph.tensors[uid], inputs)
+                for edge, uid in node.inputs.items()
+            }
+            results = compute(node, **operands)
+            for edge, uid in node.outputs.items():
+                if edge not in results:
+                    raise Uncovered(f'the reference for {node.op} does not give "{edge}"')
+                known[uid] = _checked(results[edge], graph.tensors[uid], node)
+        return {tensor.uid: _stored(known[tensor.uid], tensor) for tensor in graph.outputs}
+
+
+def _reference_for(node: Node) -> Callable[..., Mapping[str, Estimate | Array]]:
+    operation = node.attributes.get("operation")
+    found = _references.get((node.op, operation)) or _references.get((node.op, None))
+    if found is None:
+        raise Uncovered(f"the reference does not cover {node.op} {operation or ''}".rstrip())
+    return found
+
+
+def _given(tensor: Tensor, inputs: Mapping[int, ArrayLike]) -> Estimate:
+    if tensor.virtual and tensor.value_f32 is None:
+        raise Malformed(f'"{tensor.name}" is virtual, but no node gives it')
+    value = inputs.get(tensor.uid, tensor.value_f32)
+    if value is None:
+        raise UkdError(f'no values were given for "{tensor.name}" (uid {tensor.uid})')
+    return Estimate(np.broadcast_to(np.asarray(value, np.float64), tensor.dims))
+
+
+def _checked(result: Estimate | Array, tensor: Tensor, node: Node) -> Estimate:
+    values = np.asarray(result.values if isinstance(result, Estimate) else result, np.float64)
+    if values.shape != tensor.dims:
+        raise Malformed(
+            f'{node.op} "{node.name}" gives dims {list(values.shape)}, but "{tensor.name}" has dims {list(tensor.dims)}'
+        )
+    finite = np.isfinite(values)
+    if not isinstance(result, Estimate):
+        largest = np.abs(values).max(where=finite, initial=0)
+        result = Estimate(values, _UNSTATED_ROUNDINGS * FLOAT32_ROUNDING * largest)
+    # An infinity is exact. Were its error infinite, any result would pass after a ReLU.
+    return Estimate(values, result.error if finite.all() else np.where(finite, result.error, 0))
+
+
+def _stored(result: Estimate, tensor: Tensor) -> Estimate:
+    """Adds one unit in the last place of the output's type, which is two of its roundings."""
+    dtype = numpy_dtype(tensor.dtype)
+    if dtype.kind in "biu":
+        # A cast to an integer may truncate or round.
+        relative, absolute = 0.0, np.where(result.values == np.rint(result.values), 0.0, 1.0)
+    else:
+        limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        relative, absolute = float(limits.eps), np.array(float(limits.smallest_subnormal))
+    bound = np.abs(result.values, out=np.empty_like(result.values))
+    bound *= relative + FLOAT32_ROUNDING
+    bound += absolute + _FLOAT32_SMALLEST_NORMAL
+    bound += (1 + relative) * result.error
+    bound[~np.isfinite(result.values)] = 0
+    return Estimate(result.values, bound)

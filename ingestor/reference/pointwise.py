@@ -1,0 +1,149 @@
+"""The pointwise op's forward modes, with operands broadcast as NumPy does."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ingestor.reference.evaluation import FLOAT32_ROUNDING, Array, Estimate, Malformed, Uncovered, reference
+from umd.graph import Node
+
+Function = Callable[..., Any]
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu_tanh(x: Array) -> Any:
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+_BINARY: dict[str, Function] = {
+    "ADD": np.add,
+    "SUB": np.subtract,
+    "MUL": np.multiply,
+    "DIV": np.divide,
+    "ADD_SQUARE": lambda a, b: a + b * b,
+    "MIN_OP": np.minimum,
+    "MAX_OP": np.maximum,
+    "CMP_EQ": np.equal,
+    "CMP_NEQ": np.not_equal,
+    "CMP_GE": np.greater_equal,
+    "CMP_GT": np.greater,
+    "CMP_LE": np.less_equal,
+    "CMP_LT": np.less,
+    "LOGICAL_AND": np.logical_and,
+    "LOGICAL_OR": np.logical_or,
+}
+_UNARY: dict[str, Function] = {
+    "IDENTITY": np.positive,
+    "NEG": np.negative,
+    "ABS": np.abs,
+    "CEIL": np.ceil,
+    "FLOOR": np.floor,
+    "LOGICAL_NOT": np.logical_not,
+    "RECIPROCAL": np.reciprocal,
+    "SQRT": np.sqrt,
+    "RSQRT": lambda x: 1 / np.sqrt(x),
+    "EXP": np.exp,
+    "LOG": np.log,
+    "SIN": np.sin,
+    "TAN": np.tan,
+    "ERF": _erf,
+    "TANH_FWD": np.tanh,
+    "SIGMOID_FWD": _sigmoid,
+    "GELU_FWD": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "GELU_APPROX_TANH_FWD": _gelu_tanh,
+}
+# Each takes the named attribute first, which is 1 when unset.
+_PARAMETRIC: dict[str, tuple[str, Function]] = {
+    "ELU_FWD": ("elu_alpha", lambda alpha, x: np.where(x > 0, x, alpha * np.expm1(x))),
+    "SWISH_FWD": ("swish_beta", lambda beta, x: x * _sigmoid(beta * x)),
+    "SOFTPLUS_FWD": ("softplus_beta", lambda beta, x: np.logaddexp(0, beta * x) / beta),
+}
+_STEPPED = ("CMP_", "LOGICAL_", "CEIL", "FLOOR")
+# Their usual float32 formulas cancel near zero, so the error there does not shrink with the result.
+_CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")
+
+
+@reference("pointwise")
+def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
+    mode = node.attributes["operation"]
+    function = _BINARY.get(mode) or _UNARY.get(mode)
+    if mode in _PARAMETRIC:
+        attribute, general = _PARAMETRIC[mode]
+        function = partial(general, _attribute(node, attribute, 1.0))
+    if function is None:
+        raise Uncovered(f"the reference does not cover pointwise {mode}")
+    operands = _operands(node, edges, 2 if mode in _BINARY else 1)
+    if mode.startswith(_STEPPED):
+        return {"out_0": _propagate(function, operands)}
+    rounded = [Estimate(x.values, x.error + 4 * FLOAT32_ROUNDING * np.abs(x.values)) for x in operands]
+    values, error = _propagate(function, rounded)
+    scale = np.abs(values) + (1 + np.abs(operands[0].values) if mode.endswith(_CANCELLING) else 0)
+    return {"out_0": Estimate(values, error + 8 * FLOAT32_ROUNDING * np.nan_to_num(scale, posinf=0))}
+
+
+@reference("pointwise", "ADD")
+def add(node: Node, **edges: Estimate) -> dict[str, Estimate]:
+    a, b = _operands(node, edges, 2)
+    values = a.values + b.values
+    error = np.abs(values)
+    error *= FLOAT32_ROUNDING
+    for operand in (a, b):
+        if not operand.is_exact:
+            error += operand.error
+    return {"out_0": Estimate(values, error)}
+
+
+@reference("pointwise", "RELU_FWD")
+def relu(node: Node, **edges: Estimate) -> dict[str, Estimate]:
+    (x,) = _operands(node, edges, 1)
+    lower = _attribute(node, "relu_lower_clip", 0.0)
+    upper = _attribute(node, "relu_upper_clip", math.inf)
+    slope = _attribute(node, "relu_lower_clip_slope", 0.0)
+    if slope == 0 and lower <= upper:
+        return {"out_0": Estimate(np.clip(x.values, lower, upper), x.error)}
+
+    def activate(v: Array) -> Array:
+        return np.where(v <= lower, slope * (v - lower) + lower if slope else lower, np.minimum(v, upper))
+
+    values, error = _propagate(activate, [x])
+    terms = np.where(x.values <= lower, np.abs(slope * (x.values - lower)) + abs(lower), 0) if slope else 0.0
+    return {"out_0": Estimate(values, error + 4 * FLOAT32_ROUNDING * terms)}
+
+
+def _attribute(node: Node, name: str, default: float) -> float:
+    value = node.attributes[name]
+    return default if value is None else float(value)
+
+
+def _operands(node: Node, edges: dict[str, Estimate], count: int) -> list[Estimate]:
+    label = f'{node.attributes["operation"]} "{node.name}"'
+    names = [f"in_{index}" for index in range(count)]
+    if sorted(edges) != names:
+        raise Malformed(f"{label} takes {' and '.join(names)}, found {', '.join(edges)}")
+    dims = [list(edges[name].values.shape) for name in names]
+    try:
+        np.broadcast_shapes(*dims)
+    except ValueError:
+        raise Malformed(f"{label} cannot broadcast dims {dims[0]} and {dims[1]}") from None
+    return [edges[name] for name in names]
+
+
+def _propagate(function: Function, operands: list[Estimate]) -> Estimate:
+    """The function's values, and how far they move when each operand moves by its error."""
+    exact = [operand.values for operand in operands]
+    values = np.asarray(function(*exact), np.float64)
+    error: Array | float = 0.0
+    for index, operand in enumerate(operands):
+        if not operand.is_exact:
+            ends = (operand.values - operand.error, operand.values + operand.error)
+            down, up = (np.abs(function(*exact[:index], end, *exact[index + 1 :]) - values) for end in ends)
+            error = error + np.fmax(np.fmax(down, up), 0)
+    return Estimate(values, error)
