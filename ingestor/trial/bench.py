@@ -1,0 +1,209 @@
+"""One problem laid out on a device, where any number of kernels can be checked and timed."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ingestor.backends import Device, DeviceError
+from ingestor.operands import WORKSPACE_ALIGNMENT, same_elements
+from ingestor.plan import Plan
+from ingestor.recipe import Recipe
+from ingestor.reference.evaluation import Array
+from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, Guarded
+from ingestor.trial.outcome import Outcome, Timing
+from ingestor.trial.probes import Probes, Standard, Tally
+from ingestor.trial.problem import Problem, coordinates, label, logical
+from umd.errors import UkdError
+from umd.graph import Graph, Tensor
+
+# A kernel is hopeless when its first launch takes this many times the best, and a cold start's worth more.
+_HOPELESS_RATIO = 10
+_COLD_START_US = 100
+_SAMPLE_US = 200
+_MOST_REPEATS = 20
+_SAMPLES = 5
+_MOST_WARM_UPS = 3
+# A launch this long is steady enough to be its own measurement.
+_LONG_LAUNCH_US = 200_000
+
+
+class Bench:
+    """A fault in a kernel raises `DeviceError` here, or ends the process; `ingestor.worker` survives both."""
+
+    def __init__(
+        self,
+        problem: Problem | Graph,
+        device: Device,
+        *,
+        seed: int = 0,
+        inputs: Mapping[int, ArrayLike] | None = None,
+        special_values: bool = False,
+    ) -> None:
+        """The keywords are those of `Problem.prepare`, for when a graph is given."""
+        if isinstance(problem, Graph):
+            problem = Problem.prepare(problem, seed=seed, inputs=inputs, special_values=special_values)
+        self.problem, self.device = problem, device
+        graph = problem.graph
+        _check_fits(graph, device)
+        self._probes = Probes(device, len(graph.inputs) + 2 * len(graph.outputs) + 2)
+        self._inputs = {
+            tensor.uid: Guarded(self._probes, tensor, INPUT_POISON)
+            for tensor in graph.inputs
+            if not tensor.is_runtime_pass_by_value
+        }
+        self._outputs = {tensor.uid: Guarded(self._probes, tensor, OUTPUT_POISON) for tensor in graph.outputs}
+        self._standards = {
+            tensor.uid: Standard(device, tensor.dtype, problem.expected.get(tensor.uid)) for tensor in graph.outputs
+        }
+        # What `Plan.launch` takes: an address for each buffer, and a number for each pass-by-value tensor.
+        self._arguments = {
+            **{uid: flat.item(0) for uid, flat in problem.inputs.items() if flat.size},
+            **{uid: buffer.address for uid, buffer in (self._inputs | self._outputs).items()},
+        }
+        self._workspace: Guarded | None = None
+        self._plan: Plan | None = None
+        self._first_launch_us: float | None = None
+        self._input_digests = self._place_inputs()
+
+    def plan(self, recipe: Recipe) -> Plan:
+        """Compiles and loads the kernel, unless it is the one that was tried last."""
+        if self._plan is None or self._plan.recipe != recipe:
+            if recipe.graph.key != self.problem.graph.key:
+                raise UkdError(f"{recipe.kernel} was selected for another graph than the one being tried")
+            plan = Plan(recipe, self.device)
+            nbytes = recipe.workspace_bytes
+            if self._workspace is None or self._workspace.tensor != _workspace_tensor(nbytes):
+                self._workspace = None
+                if nbytes:
+                    self._workspace = Guarded(self._probes, _workspace_tensor(nbytes), WORKSPACE_POISON)
+            self._plan, self._first_launch_us = plan, None
+        return self._plan
+
+    def check(self, recipe: Recipe, *, in_place: bool = True) -> Outcome:
+        """Launches once on poisoned outputs, then once for each input that an output may overwrite."""
+        self._spoil(recipe)
+        self._first_launch_us = self.device.time(self._enqueue(recipe), 1)
+        outcome = self._judge()
+        for output_uid, input_uid in sorted(recipe.in_place) if in_place else ():
+            output, source = self._outputs.get(output_uid), self._inputs.get(input_uid)
+            if outcome and output and source and _can_share(output, source):
+                self._spoil(recipe)
+                self._probes.copy(output.elements, source.elements)
+                self._enqueue(recipe, {input_uid: output.address})(0)
+                if not (outcome := self._judge()):
+                    return Outcome(outcome.status, f"in place on {label(source.tensor)}: {outcome.message}")
+        return outcome
+
+    def time(self, recipe: Recipe, *, best_us: float | None = None) -> Timing:
+        """Call `check` first: its launch shows a hopeless kernel, which is then not launched again."""
+        enqueue = self._enqueue(recipe)
+        latest = self._first_launch_us or self.device.time(enqueue, 1)
+        hopeless = best_us is not None and latest > _HOPELESS_RATIO * best_us + _COLD_START_US
+        if hopeless or latest > _LONG_LAUNCH_US:
+            return Timing(latest, latest, cut_off=hopeless)
+        for _ in range(_MOST_WARM_UPS):
+            earlier, latest = latest, self.device.time(enqueue, _repeats(latest))
+            if latest > 0.95 * earlier:
+                break
+        repeats = _repeats(latest)
+        samples = [self.device.time(enqueue, repeats) for _ in range(_SAMPLES)]
+        return Timing(statistics.median(samples), min(samples), statistics.stdev(samples), _SAMPLES * repeats)
+
+    def outputs(self) -> dict[int, Array]:
+        """What the last launch left, by uid and in logical shape."""
+        return {uid: logical(buffer.tensor, buffer.read()) for uid, buffer in self._outputs.items()}
+
+    def _enqueue(self, recipe: Recipe, moved: Mapping[int, int] | None = None) -> Callable[[int], None]:
+        launch = self.plan(recipe).launch
+        return partial(launch, {**self._arguments, **(moved or {})}, self._workspace.address if self._workspace else 0)
+
+    def _written(self) -> list[Guarded]:
+        return [*self._outputs.values(), *filter(None, [self._workspace])]
+
+    def _spoil(self, recipe: Recipe) -> None:
+        self.plan(recipe)
+        for buffer in self._written():
+            buffer.spoil()
+
+    def _place_inputs(self) -> list[int]:
+        for uid, buffer in self._inputs.items():
+            buffer.spoil()
+            buffer.write(self.problem.inputs[uid])
+            self._probes.inspect(buffer.words, buffer.poison)
+        return [tally.digest for tally in self._probes.collect()]
+
+    def _judge(self) -> Outcome:
+        self.device.synchronize()
+        inputs, written = list(self._inputs.values()), self._written()
+        for buffer in inputs:
+            self._probes.inspect(buffer.words, buffer.poison)
+        for buffer in written:
+            standard = None if buffer is self._workspace else self._standards[buffer.tensor.uid]
+            self._probes.inspect(buffer.whole, buffer.poison)
+            self._probes.inspect(buffer.elements, buffer.poison, standard)
+        tallies = self._probes.collect()
+        wholes, elements = tallies[len(inputs) :: 2], tallies[len(inputs) + 1 :: 2]
+
+        for buffer, tally, digest in zip(inputs, tallies, self._input_digests, strict=False):
+            if tally.digest != digest:
+                outcome = self._changed_input(buffer)
+                self._place_inputs()
+                return outcome
+        for buffer, whole, inside in zip(written, wholes, elements, strict=True):
+            # Whatever is not poison must be one of the tensor's elements.
+            if whole.digest != inside.digest:
+                return Outcome("out_of_bounds", buffer.describe_stray_write())
+        for buffer, inside in zip(written, elements, strict=True):
+            if inside.unwritten or inside.wrong:
+                return self._bad_output(buffer, inside)
+        return Outcome("unverified", self.problem.uncovered) if self.problem.uncovered else Outcome("verified")
+
+    def _changed_input(self, buffer: Guarded) -> Outcome:
+        before, after = self.problem.inputs[buffer.tensor.uid], buffer.read()
+        bits = f"u{before.itemsize}"
+        changed = before.view(bits) != after.view(bits)
+        if not changed.any():
+            return Outcome("out_of_bounds", buffer.describe_stray_write())
+        first = int(changed.argmax())
+        where = _which(buffer.tensor, int(np.count_nonzero(changed)), "were changed", first)
+        return Outcome("input_changed", f"{where} went from {float(before[first]):.8g} to {float(after[first]):.8g}")
+
+    def _bad_output(self, buffer: Guarded, tally: Tally) -> Outcome:
+        tensor = buffer.tensor
+        if tally.unwritten:
+            where = _which(tensor, tally.unwritten, "were never written", tally.first_unwritten)
+            return Outcome("unwritten", f"{where} still holds poison")
+        found, value, bound = (
+            float(flat[tally.first_wrong]) for flat in (buffer.read(), *self.problem.expected[tensor.uid])
+        )
+        where = _which(tensor, tally.wrong, "are wrong", tally.first_wrong)
+        hint = "; reading outside an input, or unwritten workspace, gives NaN" if math.isnan(found) else ""
+        return Outcome("wrong", f"{where} is {found:.8g}, expected {value:.8g} within {bound:.2g}{hint}")
+
+
+def _which(tensor: Tensor, count: int, verdict: str, first: int) -> str:
+    return f"{count} of {tensor.numel} elements of {label(tensor)} {verdict}: {coordinates(tensor, first)}"
+
+
+def _repeats(launch_us: float) -> int:
+    return min(math.ceil(_SAMPLE_US / max(launch_us, 1)), _MOST_REPEATS)
+
+
+def _workspace_tensor(nbytes: int) -> Tensor:
+    dtype, count = ("UINT8", nbytes) if nbytes % 4 else ("FLOAT", nbytes // 4)
+    return Tensor(-1, "workspace", dtype, (count,), (1,), alignment=WORKSPACE_ALIGNMENT)
+
+
+def _can_share(output: Guarded, source: Guarded) -> bool:
+    return same_elements(output.tensor, source.tensor) and output.address % source.alignment == 0
+
+
+def _check_fits(graph: Graph, device: Device) -> None:
+    tensors = (*graph.inputs, *graph.outputs)
+    needed = sum(tensor.span * (tensor.element_bytes or 1) + 2 * tensor.alignment for tensor in tensors)
+    if needed > (available := device.target.total_global_mem or math.inf):
+        raise DeviceError(f"the graph's tensors span {needed:,} bytes, and {device.name} has {available:,}")

@@ -1,0 +1,40 @@
+"""What came of trying a kernel."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Status = Literal[
+    "verified",
+    "unverified",  # nothing amiss, but the reference does not cover the graph
+    "wrong",
+    "unwritten",
+    "out_of_bounds",
+    "input_changed",
+    "refused",  # it did not compile or load
+    "fault",
+    "crash",
+    "hang",
+]
+
+
+class Timing(Struct, frozen=True):
+    """Microseconds for one execution, over `iterations` of them. `time_us` is the median."""
+
+    time_us: float
+    min_us: float
+    stddev_us: float = 0.0
+    iterations: int = 1
+    # Far slower than the best, so launched only once.
+    cut_off: bool = False
+
+
+class Outcome(Struct, frozen=True):
+    """Falsy when the kernel failed."""
+
+    status: Status
+    message: str = ""
+    timing: Timing | None = None
+
+    def __bool__(self) -> bool:
+        return self.status in ("verified", "unverified")

@@ -1,0 +1,110 @@
+"""Calls the two kernels in kernels/trial.hip, which copy and judge buffers on the device."""
+
+import ctypes
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ingestor.arrays import numpy_dtype
+from ingestor.backends import Device, Memory, compile_source
+from ingestor.backends.device import Kernel
+from ingestor.backends.program import BUILT_IN_HEADERS
+from ingestor.recipe import Source
+from ingestor.reference.evaluation import Array
+
+_BLOCK = 256
+_ITEMS = 32
+_MAX_AXES = 32
+_FORMATS = ("FLOAT", "HALF", "BFLOAT16", "DOUBLE", "INT32", "INT64")
+
+
+class Walk(NamedTuple):
+    """`count` elements of a buffer. `axes` are pairs of extent and stride, as the kernel's `Walk` has them."""
+
+    buffer: int
+    element_bytes: int
+    count: int  # type: ignore[assignment]
+    origin: int = 0
+    axes: tuple[tuple[int, int], ...] = ((0, 1),)
+
+    def words(self) -> list[int]:
+        padding = [0, 0] * (_MAX_AXES - len(self.axes))
+        return [self.buffer, self.element_bytes, self.origin, *chain(*self.axes), *padding]
+
+
+class Tally(NamedTuple):
+    """What one inspection found. A `first` is a flat index, and means nothing while its count is 0."""
+
+    digest: int
+    unwritten: int
+    first_unwritten: int
+    wrong: int
+    first_wrong: int
+
+
+class Standard:
+    """What an output is judged by, kept on the device."""
+
+    def __init__(self, device: Device, dtype: str, expected: tuple[Array, Array] | None) -> None:
+        element = numpy_dtype(dtype)
+        largest = np.inf
+        if element.kind not in "biu":
+            largest = float(ml_dtypes.finfo(element).max)  # type: ignore[no-untyped-call]
+        with np.errstate(all="ignore"):
+            meanings = np.arange(256, dtype=np.uint8).view(element if element.itemsize == 1 else np.uint8)
+            scale = np.array([largest, *meanings.astype(np.float32)], np.float32)
+        self._memory = [uploaded(device, array) for array in (scale, *(expected or ()))]
+        scale_at, *expected_at = (memory.address for memory in self._memory)
+        self.words = [*(expected_at or (0, 0)), (*_FORMATS, dtype).index(dtype), scale_at]
+
+
+class Probes:
+    """Inspections are queued, and `collect` fetches all their tallies in one transfer."""
+
+    def __init__(self, device: Device, max_inspections: int) -> None:
+        self.device = device
+        self._slots = np.zeros((max_inspections, len(Tally._fields), _BLOCK), np.uint32)
+        self._tallies = uploaded(device, self._slots)
+        self._queued = 0
+
+    def copy(self, to: Walk, source: Walk) -> None:
+        self._launch("trial_copy", to.count, 0, *to.words(), *source.words())
+
+    def fill(self, to: Walk, bits: int) -> None:
+        self._launch("trial_copy", to.count, bits, *to.words(), *Walk(0, 0, 0).words())
+
+    def inspect(self, walk: Walk, poison: int, standard: Standard | None = None) -> None:
+        poison &= (1 << 8 * walk.element_bytes) - 1
+        tally = self._tallies.address + self._queued * self._slots[0].nbytes
+        judged_by = standard.words if standard else [0] * 4
+        self._launch("trial_inspect", walk.count, poison, tally, *judged_by, *walk.words())
+        self._queued += 1
+
+    def collect(self) -> list[Tally]:
+        slots, self._queued = self._slots[: self._queued], 0
+        self.device.download(self._tallies.address, slots)
+        self.device.fill(self._tallies.address, 0, self._tallies.nbytes)
+        sums, firsts = slots.sum(2, np.uint32).tolist(), (~slots.max(2)).tolist()
+        return [Tally(n[0], n[1], first[2], n[3], first[4]) for n, first in zip(sums, firsts, strict=True)]
+
+    def _launch(self, entry: str, count: int, *words: int) -> None:
+        if count:
+            job = (ctypes.c_uint64 * (1 + len(words)))(count, *words)
+            arguments = ctypes.c_void_p(ctypes.addressof(job))
+            grid = (-(-count // (_BLOCK * _ITEMS)), 1, 1)
+            _kernel(self.device, entry).launcher(grid, (_BLOCK, 1, 1), 0, ctypes.addressof(arguments))(0)
+
+
+def uploaded(device: Device, array: Array) -> Memory:
+    memory = device.allocate(max(array.nbytes, 1))
+    device.upload(memory.address, array)
+    return memory
+
+
+@cache
+def _kernel(device: Device, entry: str) -> Kernel:
+    source = Source(BUILT_IN_HEADERS / "trial.hip", entry, (("BLOCK", _BLOCK), ("ITEMS", _ITEMS)))
+    return device.load(compile_source(source, device.target))

@@ -1,0 +1,147 @@
+"""The host's half of a trial: inputs and expected outputs. It needs no device, so it can be made ahead."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike
+
+from ingestor.arrays import numpy_dtype
+from ingestor.reference import Uncovered, expected
+from ingestor.reference.evaluation import Array
+from ingestor.trial.inputs import random_values
+from umd.errors import UkdError
+from umd.graph import Graph, Tensor
+
+# The reference holds several float64 copies of a tensor.
+MAX_ELEMENTS = 1 << 28
+
+
+class Problem(Struct, frozen=True, eq=False):
+    """Arrays are keyed by uid, and are flat, in the order in which their tensor lies in memory."""
+
+    graph: Graph
+    inputs: dict[int, Array]
+    # Each output's values and the bound on its error, as float32.
+    expected: dict[int, tuple[Array, Array]]
+    # Why nothing is expected, when the reference does not cover the graph.
+    uncovered: str | None = None
+
+    @classmethod
+    def prepare(
+        cls,
+        graph: Graph,
+        *,
+        seed: int = 0,
+        inputs: Mapping[int, ArrayLike] | None = None,
+        special_values: bool = False,
+    ) -> "Problem":
+        """Inputs that are not given, in logical shape, are random: with a few NaN and infinities on request.
+
+        Raises `Malformed` for a graph that has no right result.
+        """
+        for tensor in (*graph.inputs, *graph.outputs):
+            _check_limits(tensor)
+        stored = {}
+        for tensor in graph.inputs:
+            if inputs and tensor.uid in inputs:
+                stored[tensor.uid] = _supplied(tensor, np.asarray(inputs[tensor.uid]))
+            else:
+                stored[tensor.uid] = _agreeing(tensor, random_values(graph, tensor, seed, special_values))
+        try:
+            results = expected(graph, {uid: logical(graph.tensors[uid], x) for uid, x in stored.items()})
+        except Uncovered as error:
+            return cls(graph, stored, {}, str(error))
+        narrowed = {
+            uid: (_flat(graph.tensors[uid], values, "FLOAT"), _flat(graph.tensors[uid], bound, "FLOAT"))
+            for uid, (values, bound) in results.items()
+        }
+        return cls(graph, stored, narrowed)
+
+    def save(self, path: Path) -> None:
+        """A pickle, to hand to another process of this run."""
+        with path.open("wb") as file:
+            pickle.dump(self, file, pickle.HIGHEST_PROTOCOL)
+
+    @classmethod
+    def load(cls, path: Path) -> "Problem":
+        with path.open("rb") as file:
+            problem: Problem = pickle.load(file)
+        return problem
+
+    def max_error(self, outputs: Mapping[int, Array]) -> float | None:
+        """The largest finite difference between outputs in logical shape and the reference, if there is one."""
+        if self.uncovered:
+            return None
+        worst = 0.0
+        with np.errstate(all="ignore"):
+            for uid, (values, _) in self.expected.items():
+                errors = np.abs(_flat(self.graph.tensors[uid], outputs[uid], "FLOAT") - values)
+                worst = max(worst, float(errors.max(where=np.isfinite(errors), initial=0)))
+        return worst
+
+
+def label(tensor: Tensor) -> str:
+    return f'"{tensor.name}"' if tensor.name else f"tensor {tensor.uid}"
+
+
+def logical(tensor: Tensor, flat: Array) -> Array:
+    """A view of a flat array in the tensor's logical shape."""
+    order = tensor.stride_order
+    return flat.reshape([tensor.dims[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def coordinates(tensor: Tensor, index: int) -> list[int]:
+    """Where an element of a flat array is in the tensor."""
+    order = tensor.stride_order
+    stored = np.unravel_index(index, [tensor.dims[axis] for axis in order])
+    return [int(stored[place]) for place in np.argsort(order)]
+
+
+def _flat(tensor: Tensor, values: ArrayLike, dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        stored = np.transpose(values, tensor.stride_order)
+        return stored.astype(numpy_dtype(dtype), order="C", copy=False).reshape(-1)
+
+
+def _check_limits(tensor: Tensor) -> None:
+    if tensor.element_bytes is None:
+        raise UkdError(f"cannot make test data for {label(tensor)}, whose type is {tensor.dtype}")
+    if tensor.numel > MAX_ELEMENTS or tensor.rank > 32:
+        raise UkdError(
+            f"{label(tensor)} has {tensor.numel:,} elements on {tensor.rank} axes; "
+            f"a checked run takes at most {MAX_ELEMENTS:,} on 32"
+        )
+    if min(tensor.strides, default=0) < 0:
+        raise UkdError(f"{label(tensor)} has a negative stride, which no kernel is given")
+
+
+def _supplied(tensor: Tensor, values: Array) -> Array:
+    if values.shape != tensor.dims and not values.size == tensor.numel == 1:
+        raise UkdError(f"{label(tensor)} has dims {list(tensor.dims)}, but its array has {list(values.shape)}")
+    if not np.can_cast(values.dtype, np.float64, "same_kind"):
+        raise UkdError(f"{label(tensor)} needs real numbers, but its array holds {values.dtype}")
+    flat = _flat(tensor, values.reshape(tensor.dims), tensor.dtype)
+    if flat.dtype.kind in "biu" and not np.array_equal(logical(tensor, flat), values.reshape(tensor.dims)):
+        raise UkdError(f"{label(tensor)} is {tensor.dtype}, which cannot hold the values of its array")
+    if (agreeing := _agreeing(tensor, flat)) is not flat and agreeing.tobytes() != flat.tobytes():
+        raise UkdError(f"the strides of {label(tensor)} make elements share memory, but their values differ")
+    return flat
+
+
+def _agreeing(tensor: Tensor, flat: Array) -> Array:
+    """Gives elements that share an address, as in a broadcast view, one value."""
+    reach = 0
+    for stride, extent in sorted(zip(tensor.strides, tensor.dims, strict=True)):
+        if extent > 1 and stride <= reach:
+            break
+        reach += (extent - 1) * stride
+    else:
+        return flat
+    offsets = np.zeros(1, np.int64)
+    for axis in tensor.stride_order:
+        offsets = np.add.outer(offsets, np.arange(tensor.dims[axis]) * tensor.strides[axis]).reshape(-1)
+    _, first, shared = np.unique(offsets, return_index=True, return_inverse=True)
+    return flat[first[shared]]
