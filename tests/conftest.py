@@ -18,6 +18,8 @@ def pytest_configure(config):
         os.environ.pop(name, None)
     os.environ["UKD_CACHE"] = str(REPOSITORY / ".pytest_cache" / "ukd")
     os.environ["UKD_DEVICE"] = "cpu"
+    if (REPOSITORY / ".rocm").is_dir():
+        os.environ.setdefault("ROCM_PATH", str(REPOSITORY / ".rocm"))
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +28,28 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"hipDNN's sample data is not in {folder}")
     return folder
+
+
+def _need_compiler(arch):
+    from ingestor.backends import CompileError, find_target, source_key
+    from ingestor.recipe import Source
+
+    try:
+        source_key(Source(REPOSITORY / "kernels" / "ukd.h", "any"), find_target(arch))
+    except CompileError as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@pytest.fixture(scope="session")
+def hiprtc():
+    """Skips a test where the real HIPRTC is missing, or fails it in CI."""
+    _need_compiler("gfx942")
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    """Skips a test where NVRTC is missing, or fails it in CI."""
+    _need_compiler("sm_90")
 
 
 @pytest.fixture
