@@ -1,0 +1,21 @@
+// One thread for each output. Serves every problem.
+#include "conv_output.h"
+
+using namespace conv;
+
+extern "C" __global__ void __launch_bounds__(BLOCK_SIZE)
+conv_direct(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
+            Result* __restrict__ y) {
+    constexpr int UNROLLED_TAPS = TAPS <= 49 ? TAPS : 1;
+    constexpr int UNROLLED_CHANNELS = ceil_div(16, TAPS);
+    const Output output = {bias, y, nullptr};
+    for (Count i = Count(blockIdx.x) * BLOCK_SIZE + threadIdx.x; i < OUTPUTS; i += Count(gridDim.x) * BLOCK_SIZE) {
+        // Neighbouring threads write neighbouring elements.
+        const Count channel = Y_INNER == Along::channels ? i % YDims::c : i / IMAGE_PIXELS % YDims::c;
+        const Count pixel =
+            Y_INNER == Along::channels ? i / YDims::c : i / (IMAGE_PIXELS * YDims::c) * IMAGE_PIXELS + i % IMAGE_PIXELS;
+        Pack<float, 1> sum;
+        sum[0] = plain_sum<UNROLLED_CHANNELS, UNROLLED_TAPS>(x, w, pixel, channel, 0, GROUP_INPUTS);
+        output.finish<Y_INNER>(channel, pixel, sum);
+    }
+}

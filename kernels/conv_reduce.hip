@@ -1,0 +1,31 @@
+// The last launch of a split convolution: adds the splits' sums in order, and finishes the output.
+#include "conv_output.h"
+
+using namespace conv;
+
+constexpr int THREADS = 64, THREAD_OUTPUTS = 4;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+conv_reduce(const float* __restrict__ partial, const Bias* __restrict__ bias, Result* __restrict__ y) {
+    constexpr int RUNS = THREAD_OUTPUTS / PARTIAL_RUN;
+    const Count first = (Count(blockIdx.x) * RUNS * THREADS + threadIdx.x) * PARTIAL_RUN;
+    Pack<float, PARTIAL_RUN> sums[RUNS] = {};
+#pragma unroll
+    for (int split = 0; split < SPLITS; ++split) {
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) {
+            const Count i = first + run * THREADS * PARTIAL_RUN;
+            const auto share = read_run<PARTIAL_RUN>(partial + i64(split) * OUTPUTS + i, i < OUTPUTS);
+#pragma unroll
+            for (int j = 0; j < PARTIAL_RUN; ++j) sums[run][j] += share[j];
+        }
+    }
+    const Output output = {bias, y, nullptr};
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+        const Count i = first + run * THREADS * PARTIAL_RUN;
+        const Count channel = Y_INNER == Along::channels ? i % YDims::c : i / PIXELS;
+        const Count pixel = Y_INNER == Along::channels ? i / YDims::c : i % PIXELS;
+        if (i < OUTPUTS) output.finish<Y_INNER>(channel, pixel, sums[run]);
+    }
+}
