@@ -52,7 +52,7 @@ def salvage(
                 if meant:
                     _members(error)[meant] = value
     try:
-        return msgspec.convert(members | {"id": UUID(int=0), "name": "", "version": "1.0"}, kind)
+        return msgspec.convert(members | {"id": UUID(int=0), "name": "not:named", "version": "1.0"}, kind)
     except msgspec.ValidationError:
         return None
 

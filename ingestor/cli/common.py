@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 NO = 1
 UNUSABLE_INPUT = 2
 
-GraphFile = Annotated[
-    Path, typer.Argument(metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer.")
-]
+GraphFile = Annotated[Path, typer.Argument(metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Roots = Annotated[
     list[Path] | None, typer.Option("--descriptors", "-d", metavar="DIR", help="Add a folder of descriptors.")
@@ -28,9 +26,7 @@ Roots = Annotated[
 NoBuiltin = Annotated[bool, typer.Option("--no-builtin", help="Leave out the built-in engines.")]
 DeviceName = Annotated[
     str | None,
-    typer.Option(
-        "--device", help="cpu, hip:N, cuda:N, or a target such as gfx942. Default: the best one present."
-    ),
+    typer.Option("--device", help="cpu, hip:N, cuda:N, or a target such as gfx942. Default: the best one present."),
 ]
 EngineName = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="Prefer this engine.")]
 Knobs = Annotated[list[str] | None, typer.Option("--knob", metavar="F=V", help="Set a knob.")]
@@ -38,11 +34,13 @@ Knobs = Annotated[list[str] | None, typer.Option("--knob", metavar="F=V", help="
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def open_library(roots: list[Path] | None, no_builtin: bool, device: str | None = None) -> "Library":
+def open_library(
+    roots: list[Path] | None, no_builtin: bool, device: str | None = None, trusted: bool = False
+) -> "Library":
     """Says on stderr what was quarantined, so that a missing engine is never a mystery."""
     from ingestor.library import Library
 
-    library = Library(*roots or (), builtin=not no_builtin, device=device)
+    library = Library(*roots or (), builtin=not no_builtin, device=device, trusted=trusted)
     if errors := [fault for fault in library.diagnostics if fault.severity == "error"]:
         rest = f"\nand {len(errors) - 1} more; run `ukd check` for all" if len(errors) > 1 else ""
         say(f"{errors[0]}{rest}", to_stderr=True)

@@ -1,0 +1,52 @@
+"""Every fault in some descriptor files: those of loading, and those that loading leaves until they matter."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ingestor import natives
+from ingestor.library import Folder, default_roots
+from ingestor.loading.files import Entry, Root, find_files
+from ingestor.loading.formats import Udd, Ued
+from ingestor.loading.linker import Linked
+from umd.diagnostics import Diagnostic, Place, in_order
+from umd.format import Umd
+
+
+def check(
+    paths: Sequence[Folder], context: Sequence[Folder] = (), builtin: bool = True, strict: bool = False
+) -> tuple[list[Diagnostic], int]:
+    """The faults of `paths`, and how many files those hold. Without paths, every root is checked.
+
+    Ids also resolve in `context`, beside a file that is named alone, and in the default roots.
+    """
+    others = [*context, *default_roots(builtin)]
+    checked = [Root.at(path, 0) for path in paths] or [Root.at(path, rank) for rank, path in enumerate(others)]
+    roots = list(checked)
+    if paths:
+        folders = dict.fromkeys(Path(path).parent for path in paths if Path(path).is_file())
+        roots += [Root(folder, 1, tuple(find_files(folder, recursive=False))) for folder in folders]
+        roots += [Root.at(path, rank) for rank, path in enumerate(others, 2)]
+    linked = Linked(roots)
+    faults = list(linked.diagnostics)
+    for engine in linked.engines:
+        engine.ranker.check(faults)
+    for entry in linked.table.entries.values():
+        for symbol, place in _native_symbols(entry):
+            if not natives.is_registered(symbol):
+                faults.append(place.report("note", f'the native symbol "{symbol}" is not registered'))
+    files = {file for root in checked for file in root.files}
+    shown = (replace(fault, severity="error") if strict else fault for fault in faults if fault.file in files)
+    return in_order(shown), len(files)
+
+
+def _native_symbols(entry: Entry[Any]) -> Iterator[tuple[str, Place]]:
+    match entry.descriptor:
+        case Umd(match_symbol=str(symbol)):
+            yield symbol, entry.place / "match_symbol"
+        case Udd(dispatch_symbol=str(symbol)):
+            yield symbol, entry.place / "dispatch_symbol"
+        case Ued(graph_match=graph_match) if graph_match and graph_match.native:
+            yield graph_match.native, entry.place / "graph_match" / "native"

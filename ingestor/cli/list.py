@@ -1,0 +1,47 @@
+from typing import Annotated, Any
+
+import typer
+
+from ingestor.cli.common import Json, NoBuiltin, Roots, say, say_json
+from ingestor.library import Library
+from ingestor.loading.engine import Engine
+
+
+def command(
+    kernels: Annotated[bool, typer.Option("--kernels", help="Name every kernel.")] = False,
+    roots: Roots = None,
+    no_builtin: NoBuiltin = False,
+    as_json: Json = False,
+) -> None:
+    """Show the engines, packs, kernels and knobs that are loaded, and what was quarantined."""
+    library = Library(*roots or (), builtin=not no_builtin)
+    errors = [fault for fault in library.diagnostics if fault.severity == "error"]
+    if as_json:
+        quarantined = [{"file": fault.file, "line": fault.line, "reason": fault.message} for fault in errors]
+        say_json({"engines": [_as_json(engine) for engine in library.engines], "quarantined": quarantined})
+        return
+    for engine in library.engines:
+        knobs = f"   knobs: {', '.join(engine.knob_names)}" if engine.knob_names else ""
+        say(f"{engine.name}   id {engine.id % 2**64:#018x}{knobs}")
+        for pack in engine.packs:
+            arch = f" for {', '.join(pack.kdp.descriptor.arch)}" if pack.kdp.descriptor.arch else ""
+            say(f"  {pack.name}   {len(pack.kernels)} kernel{'s' * (len(pack.kernels) != 1)}{arch}")
+            for kernel in pack.kernels if kernels else ():
+                say(f"    {kernel.name}{'' if kernel.code else '   (source missing)'}")
+    if errors:
+        say("\nQuarantined:")
+    for fault in errors:
+        say(f"  {fault.file}:{fault.line}: {fault.message}")
+
+
+def _as_json(engine: Engine) -> dict[str, Any]:
+    packs = [
+        {
+            "name": pack.name,
+            "id": pack.kdp.descriptor.id,
+            "arch": pack.kdp.descriptor.arch,
+            "kernels": [{"name": each.name, "id": each.id, "metadata": each.metadata} for each in pack.kernels],
+        }
+        for pack in engine.packs
+    ]
+    return {"name": engine.name, "id": engine.id, "knobs": engine.knob_names, "packs": packs}

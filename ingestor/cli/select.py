@@ -1,0 +1,107 @@
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+
+from ingestor.cli.common import (
+    NO,
+    DeviceName,
+    EngineName,
+    GraphFile,
+    Json,
+    Knobs,
+    NoBuiltin,
+    Roots,
+    open_library,
+    parse_settings,
+    say,
+    say_json,
+    say_table,
+)
+from ingestor.selection import Candidate, Catalog, Knob, Selection
+from umd import Graph
+from umd.expr import show
+
+_MOST_SHOWN = 10
+
+
+def command(
+    graph: GraphFile,
+    knobs: Knobs = None,
+    engine: EngineName = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Show every score, and why the rest declined.")] = False,
+    max_workspace: Annotated[int | None, typer.Option(min=0, metavar="BYTES", help="Cap the workspace.")] = None,
+    by_score: Annotated[bool, typer.Option("--by-score", help="Order engines by their top kernel's score.")] = False,
+    trusted: Annotated[bool, typer.Option("--trust", help="Let heuristics run their own machine code.")] = False,
+    roots: Roots = None,
+    no_builtin: NoBuiltin = False,
+    device: DeviceName = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the kernels that apply to a graph. Compiles nothing."""
+    library = open_library(roots, no_builtin, device, trusted)
+    order: Any = "score" if by_score else None
+    selection = library.select(Graph.load(graph), None, parse_settings(knobs), engine, max_workspace, order)
+    if as_json:
+        say_json(_as_json(selection))
+    else:
+        for catalog in selection.catalogs:
+            _say_catalog(catalog, explain)
+        if not selection:
+            say(f"No kernel applies to this graph on {selection.target.arch}.\n")
+        if explain or not selection:
+            _say_declines(selection, explain)
+    if not selection:
+        raise typer.Exit(NO)
+
+
+def _as_json(selection: Selection) -> dict[str, Any]:
+    keys = ("engine", "kernel", "id", "score", "workspace_bytes")
+    return {
+        "candidates": [
+            {key: getattr(each, key) for key in keys} | {"metadata": dict(each.metadata)}
+            for each in selection.candidates
+        ],
+        "declined": [{"name": each.name, "reason": each.reason} for each in selection.declined],
+        "knobs": {name: knob._asdict() for name, knob in selection.knobs.items()},
+        "notes": [note for catalog in selection.catalogs for note in catalog.ranking.notes],
+    }
+
+
+def _say_catalog(catalog: Catalog, explain: bool) -> None:
+    candidates, ranking = catalog.candidates, catalog.ranking
+    say(f"{catalog.engine.name} on {catalog.query.target.arch}, ranked by {ranking.heuristic or 'priority and id'}")
+    shown = candidates if explain else candidates[:_MOST_SHOWN]
+    rows = [
+        [index + 1, each.kernel, "" if each.score is None else f"{each.score:.4g}", each.workspace_bytes]
+        + [_tie(shown[index - 1], each) if index else ""] * explain
+        for index, each in enumerate(shown)
+    ]
+    say_table(["", "kernel", "score", "workspace", *["tie"] * explain], rows)
+    if len(shown) < len(candidates):
+        say(f"and {len(candidates) - len(shown)} more; --explain shows all")
+    for name, knob in catalog.knobs.items():
+        say(f"knob {name}: {_legal(knob)}; default {'unset' if knob.default is None else show(knob.default)}")
+    for note in ranking.notes if explain else ():
+        say(f"note: {note}")
+    say()
+
+
+def _tie(before: Candidate, candidate: Candidate) -> str:
+    if before.score != candidate.score:
+        return ""
+    if before.definition.standing > candidate.definition.standing:
+        return "listed order"
+    return "id" if before.definition.priority == candidate.definition.priority else "priority"
+
+
+def _legal(knob: Knob) -> str:
+    return "{:g} to {:g}".format(*knob.range) if knob.range else ", ".join(map(show, knob.values))
+
+
+def _say_declines(selection: Selection, all_of_them: bool) -> None:
+    declined = [each for each in selection.declined if all_of_them or each.has_the_op] or selection.declined
+    for (name, where), group in groupby(declined, lambda each: (each.name, each.decline.where)):
+        say(f"{name}   declined{f' at {where}' if where else ''}")
+        for each in group:
+            say(f"  {each.decline.detail}{each.which}")

@@ -1,0 +1,156 @@
+"""The way in: descriptor folders, and selecting and planning from them."""
+
+import os
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from ingestor import natives
+from ingestor.backends import find_device, find_target
+from ingestor.loading.engine import Engine
+from ingestor.loading.files import Root
+from ingestor.loading.linker import Linked
+from ingestor.selection import EngineOrder, Selection, Sieves
+from ingestor.sieve import Query
+from umd.diagnostics import Diagnostic, quoted
+from umd.errors import UkdError, did_you_mean
+from umd.graph import Graph
+
+if TYPE_CHECKING:
+    from ingestor.plan import Plan
+
+Folder = str | os.PathLike[str]
+
+
+def default_roots(builtin: bool = True) -> list[Folder]:
+    """What comes after the caller's own roots: `UKD_PATH`, then the built-in engines."""
+    from_environment = [path for path in os.environ.get("UKD_PATH", "").split(os.pathsep) if path]
+    return [*from_environment, *([str(files("ingestor.descriptors"))] if builtin else [])]
+
+
+class Library:
+    """The engines under some folders. It is safe to share between threads.
+
+    `trusted` lets a `custom_library` heuristic in those folders run its own machine code.
+    `cache_size` is how many selections are remembered.
+    """
+
+    def __init__(
+        self,
+        *roots: Folder,
+        builtin: bool = True,
+        device: str | None = None,
+        trusted: bool = False,
+        cache_size: int = 1024,
+    ) -> None:
+        self.roots = roots
+        self.builtin, self.device, self.trusted = builtin, device, trusted
+        self._paths = [*roots, *default_roots(builtin)]
+        self._cache_size = cache_size
+        self._lock = threading.Lock()
+        self._cache: dict[Any, Selection] = {}
+        self.reload()
+        natives.libraries.add(self)
+
+    def reload(self) -> None:
+        """Picks up added, changed and removed files. Selections and plans made before keep working."""
+        roots = [Root.at(path, rank) for rank, path in enumerate(self._paths)]
+        disabled = [word for word in re.split(r"\s*,\s*", os.environ.get("UKD_DISABLE", "").strip()) if word]
+        self._loaded: tuple[Linked, dict[str, Sieves]] = Linked(roots, disabled, self.trusted), {}
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        # A new dict, so that a selection which is under way cannot leave a stale verdict in it.
+        self._cache = {}
+
+    @property
+    def engines(self) -> Sequence[Engine]:
+        return self._loaded[0].engines
+
+    @property
+    def diagnostics(self) -> Sequence[Diagnostic]:
+        """What was found while loading. Each error quarantined a kernel, a pack or an engine."""
+        return self._loaded[0].diagnostics
+
+    def engine(self, name_or_id: str | int) -> Engine:
+        for engine in self.engines:
+            if name_or_id in (engine.name, engine.id):
+                return engine
+        hint = did_you_mean(str(name_or_id), (engine.name for engine in self.engines))
+        raise UkdError(f"no engine {quoted(name_or_id)} is loaded{hint}")
+
+    def select(
+        self,
+        graph: Graph | bytes,
+        device: str | None = None,
+        knobs: Mapping[str, Any] | None = None,
+        engine: str | int | None = None,
+        max_workspace: int | None = None,
+        order: EngineOrder | None = None,
+    ) -> Selection:
+        """Ranks the kernels that apply. It compiles nothing, and `device` may be a target such as gfx942.
+
+        `engine` comes first if it applies. The others are ordered by `estimate`, or by their top kernel's `score`.
+        """
+        key: Any = graph
+        if device or knobs or engine or order or max_workspace is not None:
+            key = graph, device, repr(knobs), engine, max_workspace, order
+        cache = self._cache
+        try:
+            return cache[key]
+        except KeyError:
+            pass
+        selection = self._select(graph, device, self._checked(knobs) if knobs else {}, engine, max_workspace, order)
+        with self._lock:
+            cache[key] = selection
+            if len(cache) > self._cache_size:
+                del cache[next(iter(cache))]
+        return selection
+
+    def plan(
+        self,
+        graph: Graph | bytes,
+        device: str | None = None,
+        knobs: Mapping[str, Any] | None = None,
+        engine: str | int | None = None,
+        max_workspace: int | None = None,
+        order: EngineOrder | None = None,
+    ) -> "Plan":
+        """Compiles and loads the best kernel. Raises NoKernelError, with the reasons, if none applies."""
+        from ingestor.plan import Plan
+
+        where = find_device(device or self.device)
+        selection = self.select(graph, device, knobs, engine, max_workspace, order)
+        return Plan(selection.best.recipe(), where)
+
+    def _select(
+        self,
+        graph: Graph | bytes,
+        device: str | None,
+        knobs: Mapping[str, Any],
+        engine: str | int | None,
+        max_workspace: int | None,
+        order: EngineOrder | None,
+    ) -> Selection:
+        if order not in (None, "estimate", "score"):
+            raise UkdError(f'engines are ordered by "estimate" or by "score", not by {quoted(order)}')
+        target, (linked, sieves) = find_target(device or self.device), self._loaded
+        if target.arch not in sieves:
+            sieves[target.arch] = Sieves(linked.engines, target.arch)
+        query = Query(graph if isinstance(graph, Graph) else Graph.from_bytes(graph), target, knobs, max_workspace)
+        preferred = None if engine is None else self.engine(engine).name
+        return sieves[target.arch].select(query, preferred, order or "estimate")
+
+    def _checked(self, knobs: Mapping[str, Any]) -> dict[str, Any]:
+        known = {name for engine in self.engines for name in engine.knob_names}
+        for name, value in knobs.items():
+            if name not in known:
+                hint = did_you_mean(name, known) or f"; the knobs are {', '.join(sorted(known)) or 'none'}"
+                raise UkdError(f"no engine has a knob {quoted(name)}{hint}")
+            for knob in (engine.runtime_knobs[name] for engine in self.engines if name in engine.runtime_knobs):
+                low, high = knob.range
+                if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+                    raise UkdError(f'the knob "{name}" takes a number from {low:g} to {high:g}, not {quoted(value)}')
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in knobs.items()}

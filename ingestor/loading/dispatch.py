@@ -1,0 +1,221 @@
+"""A UDD's formulas: checked at load, tested before a kernel is offered, and worked out for its recipe."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ingestor import recipe
+from ingestor.loading.formats import (
+    Extent,
+    FromExpr,
+    FromStride,
+    FromTensor,
+    NamedLaunch,
+    PointerArgument,
+    ScalarArgument,
+    Udd,
+    WorkspaceArgument,
+)
+from ingestor.loading.kernel import SOLE_LAUNCH
+from umd.diagnostics import Place
+from umd.documents import Expression
+from umd.expr import ARRAY, BOOL, INT, NUMBER, TENSOR, Checker, Expr, Interpreter
+from umd.expr.operators import MAX_INT, MIN_INT
+from umd.expr.tree import constant, make
+from umd.graph import Tensor
+
+INT_RANGES = {"i32": (-(2**31), 2**31 - 1), "u32": (0, 2**32 - 1), "i64": (MIN_INT, MAX_INT)}
+_LARGEST_FLOAT32 = float.fromhex("0x1.fffffep127")
+
+
+class Limit(NamedTuple):
+    """Something that must hold for a launch. `cause` has a place for the value of each of `shown`."""
+
+    test: Expr
+    cause: str
+    shown: tuple[Expr, ...]
+    place: Place
+
+
+class TensorUse(NamedTuple):
+    """A tensor that a launch takes: by address, or by value as `scalar_type`."""
+
+    tensor: Expr
+    scalar_type: recipe.ScalarType | None = None
+    in_place: tuple[Expr, ...] = ()
+
+
+class _Launch(NamedTuple):
+    name: str
+    when: Expr
+    grid: tuple[Expr, ...]
+    block: tuple[Expr, ...]
+    shared_mem_bytes: Expr
+    arguments: list[tuple[PointerArgument | WorkspaceArgument | ScalarArgument, Expr]]
+
+
+class Dispatch:
+    """A UDD in the scope of one pack."""
+
+    def __init__(self, udd: Udd, place: Place, checker: Checker) -> None:
+        self.place = place
+        self.limits: list[Limit] = []
+        self.tensors: list[TensorUse] = []
+        self._checker = checker
+        self._when = constant(True)
+        self.workspace_bytes = self._whole(udd.workspace_bytes, place / "workspace_bytes")
+        self._within("workspace_bytes", self.workspace_bytes, 0, constant(MAX_INT), place / "workspace_bytes")
+        written = [(launch, place / "launches" / index) for index, launch in enumerate(udd.launches or ())]
+        if udd.grid and udd.block and udd.args_signature is not None:
+            keys = {key: getattr(udd, key) for key in ("grid", "block", "shared_mem_bytes", "args_signature")}
+            written.append((NamedLaunch(name=SOLE_LAUNCH, **keys), place))
+        self._launches = [self._launch(*each) for each in written]
+
+    @property
+    def launch_names(self) -> list[str]:
+        return [launch.name for launch in self._launches]
+
+    def launches(
+        self, evaluate: Interpreter, code: Mapping[str, recipe.Source | recipe.CodeObject]
+    ) -> Iterator[recipe.Launch]:
+        for launch in self._launches:
+            if evaluate(launch.when):
+                grid, block = tuple(map(evaluate, launch.grid)), tuple(map(evaluate, launch.block))
+                arguments = tuple(_argument(written, evaluate(value)) for written, value in launch.arguments)
+                yield recipe.Launch(code[launch.name], grid, block, evaluate(launch.shared_mem_bytes), arguments)
+
+    def in_place(self, evaluate: Interpreter) -> frozenset[tuple[int, int]]:
+        pairs = ((evaluate(use.tensor), evaluate(other)) for use in self.tensors for other in use.in_place)
+        return frozenset((output.uid, other.uid) for output, other in pairs if output and other)
+
+    def _launch(self, launch: NamedLaunch, place: Place) -> _Launch:
+        self._when = constant(True)
+        when = self._checker.check(launch.when, place / "when", BOOL)
+        if when.op != "constant":
+            self._require(make("present", BOOL, when), '"when" is {}', (when,), place / "when")
+        self._when = when
+        grid, block = self._extent(launch.grid, place / "grid"), self._extent(launch.block, place / "block")
+        shared = self._whole(launch.shared_mem_bytes, place / "shared_mem_bytes")
+        threads = self._device("max_threads_per_block")
+        for axis, blocks, size in zip("xyz", grid, block, strict=True):
+            self._within(f"grid.{axis}", blocks, 1, self._device(f"max_grid_{axis}"), place / "grid" / axis)
+            most = self._device("max_block_z") if axis == "z" else threads
+            self._within(f"block.{axis}", size, 1, most, place / "block" / axis)
+            if blocks.value != 1:
+                total, most = make("*", INT, blocks, size), self._device("max_grid_threads")
+                self._within(f"grid.{axis} times block.{axis}", total, 1, most, place / "grid" / axis)
+        if (block[1].value, block[2].value) != (1, 1):
+            self._within("the number of threads in a block", make("*", INT, *block), 1, threads, place / "block")
+        self._within("shared_mem_bytes", shared, 0, self._device("lds_size"), place / "shared_mem_bytes")
+        signature = enumerate(launch.args_signature)
+        arguments = [(each, self._value(each, place / "args_signature" / index)) for index, each in signature]
+        return _Launch(launch.name, when, grid, block, shared, arguments)
+
+    def _device(self, limit: str) -> Expr:
+        return make("value_or_default", INT, self._checker.scope.resolve(f"$device.{limit}"), constant(MAX_INT))
+
+    def _extent(self, extent: Extent, place: Place) -> tuple[Expr, ...]:
+        return tuple(self._whole(getattr(extent, axis), place / axis) for axis in "xyz")
+
+    def _whole(self, written: Expression, place: Place) -> Expr:
+        return _named(_as_int(self._checker.check(written, place, NUMBER)))
+
+    def _require(self, test: Expr, cause: str, shown: tuple[Expr, ...], place: Place) -> None:
+        if self._when.value is not True:
+            test = make("if", BOOL, self._when, test, constant(True))
+        self.limits.append(Limit(test, cause, shown, place))
+
+    def _within(self, what: str, value: Expr, lowest: int, highest: Expr, place: Place) -> None:
+        if value.op != "constant" or value.value != lowest:
+            test = make("<=", BOOL, constant(lowest), value, highest)
+            self._require(
+                test, f"{what} is {{}}, and must be a whole number from {lowest} to {{}}", (value, highest), place
+            )
+
+    def _tensor(self, reference: str, place: Place) -> Expr:
+        tensor = self._checker.check(reference, place, TENSOR)
+        if tensor.kernel_fields:
+            return self._checker.refuse(place, "which tensor is passed cannot depend on $kernel")
+        return tensor
+
+    def _value(self, argument: PointerArgument | WorkspaceArgument | ScalarArgument, place: Place) -> Expr:
+        if isinstance(argument, WorkspaceArgument):
+            return constant(None)
+        source, where = argument.source, place / "source"
+        if isinstance(argument, PointerArgument):
+            others = tuple(
+                self._tensor(other, place / "in_place" / index) for index, other in enumerate(argument.in_place)
+            )
+            self.tensors.append(TensorUse(self._tensor(argument.source.ref, where / "ref"), None, others))
+            return self.tensors[-1].tensor
+        if argument.length and (not isinstance(source, FromExpr) or argument.type == "f32"):
+            return self._checker.refuse(
+                place / "length", '"length" passes an IntArray "from": "expr", as whole numbers'
+            )
+        if isinstance(source, FromTensor):
+            self.tensors.append(TensorUse(self._tensor(source.ref, where / "ref"), argument.type))
+            return self.tensors[-1].tensor
+        if isinstance(source, FromExpr):
+            value = self._checker.check(source.expr, where / "expr", ARRAY if argument.length else NUMBER | BOOL)
+        else:
+            field = "strides" if isinstance(source, FromStride) else "dims"
+            items = make("field", ARRAY, self._tensor(source.ref, where / "ref"), value=field)
+            value = make("at", INT, items, constant(source.axis))
+        return self._fitted(argument, value, place)
+
+    def _fitted(self, argument: ScalarArgument, value: Expr, place: Place) -> Expr:
+        if value.type == BOOL:
+            value = make("if", INT, value, constant(1), constant(0))
+        if argument.type == "f32":
+            value = _named(value)
+            tests = [
+                make("!", BOOL, make("<", BOOL, constant(low), value, constant(high)))
+                for low, high in ((_LARGEST_FLOAT32, math.inf), (-math.inf, -_LARGEST_FLOAT32))
+            ]
+        else:
+            value = _named(value if argument.length else _as_int(value))
+            low, high = map(constant, INT_RANGES[argument.type])
+            ends = [value]
+            if argument.length:
+                ends = [make("value_or_default", INT, make(op, INT, value), low) for op in ("reduce_min", "reduce_max")]
+            tests = [make("<=", BOOL, low, end, high) for end in ends]
+            if argument.length:
+                tests.append(make("<=", BOOL, make("length", INT, value), constant(argument.length)))
+        name = argument.name.replace("{", "{{").replace("}", "}}")
+        fit = f"{argument.type}[{argument.length}]" if argument.length else argument.type
+        for test in tests:
+            self._require(test, f'the argument "{name}" is {{}}, which does not fit {fit}', (value,), place)
+        return value
+
+
+def _as_int(value: Expr) -> Expr:
+    return value if value.type == INT else make("as_whole", INT, value)
+
+
+def _named(value: Expr) -> Expr:
+    """Several limits read one formula, which is then computed once."""
+    return make("let", value.type, value) if value.args else value
+
+
+def _argument(written: PointerArgument | WorkspaceArgument | ScalarArgument, value: object) -> recipe.Argument:
+    if isinstance(written, WorkspaceArgument):
+        return recipe.Workspace(written.name)
+    if isinstance(written, PointerArgument):
+        return recipe.Pointer(written.name, value.uid if isinstance(value, Tensor) else None)
+    if isinstance(value, Tensor):
+        if value.is_runtime_pass_by_value:
+            return recipe.RuntimeScalar(written.name, written.type, value.uid)
+        value = constant_as(value, written.type)
+    if isinstance(value, tuple):
+        return recipe.Scalar(written.name, written.type, value + (0,) * ((written.length or 0) - len(value)))
+    assert isinstance(value, int | float)
+    return recipe.Scalar(written.name, written.type, float(value) if written.type == "f32" else int(value))
+
+
+def constant_as(tensor: Tensor, type: recipe.ScalarType) -> float | None:
+    """A constant tensor's value, if the type holds it."""
+    value = tensor.value_f32 if type == "f32" or tensor.value_type == "Float8Value" else tensor.value
+    if type == "f32" or value is None:
+        return value
+    low, high = INT_RANGES[type]
+    return int(value) if low <= value <= high and value == int(value) else None

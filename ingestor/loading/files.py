@@ -1,0 +1,150 @@
+"""Finding descriptor files under roots, and reading them into one table by id."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from uuid import UUID
+
+import msgspec
+from msgspec import Struct
+
+from ingestor.loading.formats import KINDS, Kdp, Ukd
+from umd import documents
+from umd.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
+from umd.documents import Header
+from umd.errors import UkdError
+
+Descriptor = TypeVar("Descriptor", bound=Header, covariant=True)
+
+_SUFFIXES = {f".{name}.json": kind for name, kind in KINDS.items()}
+_SCHEMAS = {f"hipdnn.{name}/v1": kind for name, kind in KINDS.items()}
+
+
+class Root(Struct, frozen=True):
+    """No source or model outside `folder` is opened. The lower `rank` wins."""
+
+    folder: Path
+    rank: int
+    files: tuple[str, ...]
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str], rank: int) -> "Root":
+        path = Path(path)
+        if path.is_file():
+            return cls(path.parent, rank, (str(path),))
+        if not path.is_dir():
+            raise UkdError(f"{path}: no such file or folder")
+        return cls(path, rank, tuple(find_files(path)))
+
+
+class Entry(Struct, Generic[Descriptor]):
+    """A descriptor that is not `sound` is kept only so that the rest of its faults can be found."""
+
+    descriptor: Descriptor
+    place: Place
+    root: Root
+    sound: bool = True
+
+
+class Table:
+    """Every descriptor under the roots, by the number of its id. A pack's inline kernels are entries too."""
+
+    def __init__(self, roots: Sequence[Root]) -> None:
+        self.faults: list[Diagnostic] = []
+        self.entries: dict[int, Entry[Any]] = {}
+        # Ids that were seen in a file that cannot be used.
+        self.refused: dict[int, str] = {}
+        for root in roots:
+            for file in root.files:
+                try:
+                    self._read(documents.read(file), root)
+                except DescriptorError as error:
+                    self.faults += error.diagnostics
+
+    def of_kind(self, kind: type[Descriptor]) -> list[Entry[Descriptor]]:
+        return [entry for entry in self.entries.values() if type(entry.descriptor) is kind]
+
+    def find(self, id: UUID, kind: type[Descriptor]) -> Entry[Descriptor] | None:
+        entry = self.entries.get(id.int)
+        return entry if entry and type(entry.descriptor) is kind else None
+
+    def why_missing(self, id: UUID, kind: type[Header]) -> str:
+        entry = self.entries.get(id.int)
+        if entry and entry.descriptor.kind != kind.kind:
+            return f"expected a {kind.kind.upper()}, but this is the id of {entry.place.document.file}"
+        if file := (entry.place.document.file if entry else self.refused.get(id.int)):
+            return f"this {kind.kind.upper()} cannot be used; see the faults of {file}"
+        return f"no {kind.kind.upper()} has the id {id}"
+
+    def _read(self, document: Document, root: Root) -> None:
+        members, place = documents.parse(document), Place(document)
+        kind = _SUFFIXES.get(document.file[-9:].lower()) or _SCHEMAS.get(str(members.get("schema")))
+        if kind is None:
+            cause = f'its kind is not known: name it <stem>.<kind>.json, or give "schema"; kinds are {", ".join(KINDS)}'
+            raise DescriptorError([place.error(cause)])
+        if kind is Kdp:
+            self._read_pack(members, place, root)
+        else:
+            self._decode(members, kind, place, root)
+
+    def _decode(self, members: dict[str, Any], kind: type[Header], place: Place, root: Root) -> None:
+        faults: list[Diagnostic] = []
+        descriptor = documents.decode(members, kind, place, faults)
+        self.faults += faults
+        if descriptor and not faults:
+            self._add(Entry(descriptor, place, root))
+        elif descriptor:
+            descriptor.id = _written_id(members) or descriptor.id
+            self._add(Entry(descriptor, place, root, sound=not has_errors(faults)))
+        elif id := _written_id(members):
+            self.refused[id.int] = place.document.file
+
+    def _read_pack(self, members: dict[str, Any], place: Place, root: Root) -> None:
+        """Inline kernels are read one by one, so that a fault in one costs only that one."""
+        listed = members.get("kernelDescriptors")
+        for index, kernel in enumerate(listed if isinstance(listed, list) else ()):
+            if isinstance(kernel, dict):
+                self._decode(kernel, Ukd, Place(place.document, ("kernelDescriptors", index)), root)
+                members["kernelDescriptors"][index] = str(_written_id(kernel) or _NO_ID)
+        self._decode(members, Kdp, place, root)
+
+    def _add(self, entry: Entry[Any]) -> None:
+        id = entry.descriptor.id.int
+        first = self.entries.setdefault(id, entry)
+        if first is entry or first.descriptor == entry.descriptor:
+            return
+        cause = "the id is also that of {0.place.document.file}, whose content differs"
+        if id == _NO_ID.int:  # both already have a fault in their id
+            self.entries[-len(self.entries)] = entry
+        elif first.root.rank < entry.root.rank:
+            self.faults.append((entry.place / "id").report("warning", cause.format(first) + " and which is used"))
+        else:
+            first.sound = False
+            self.faults += [
+                (first.place / "id").error(cause.format(entry)),
+                (entry.place / "id").error(cause.format(first)),
+            ]
+
+
+_NO_ID = UUID(int=0)
+
+
+def find_files(folder: Path, recursive: bool = True) -> Iterator[str]:
+    """In order of name. Hidden files are editors' and archivers' leavings, and links to folders may loop."""
+    with os.scandir(folder) as scan:
+        children = sorted((child for child in scan if not child.name.startswith(".")), key=lambda child: child.name)
+    for child in children:
+        if child.is_dir(follow_symlinks=False):
+            with suppress(PermissionError):
+                yield from find_files(Path(child.path)) if recursive else ()
+        elif child.name[-9:].lower() in _SUFFIXES and (child.is_file() or not Path(child.path).exists()):
+            yield child.path
+
+
+def _written_id(members: dict[str, Any]) -> UUID | None:
+    try:
+        return msgspec.convert(members.get("id"), UUID)
+    except msgspec.ValidationError:
+        return None

@@ -1,0 +1,168 @@
+"""Joins descriptors into engines. A fault costs the least that it can: a kernel, a pack, or an engine."""
+
+from collections.abc import Collection, Sequence
+from operator import attrgetter
+from typing import Any
+from uuid import UUID
+
+from ingestor.loading import archs
+from ingestor.loading.engine import Engine, engine_id
+from ingestor.loading.files import Descriptor, Entry, Root, Table
+from ingestor.loading.formats import Kdp, Kmd, Udd, Ued, Ukd
+from ingestor.loading.kernel import Kernel
+from ingestor.loading.pack import Pack
+from uhd.format import Uhd
+from umd import Matcher
+from umd.diagnostics import Diagnostic, Place, Severity, has_errors, in_order, quoted
+from umd.errors import did_you_mean
+from umd.format import Umd
+from umd.pattern import PatternBuilder
+
+_ROLES = ("sort_kernel_catalog", "predict_engine", "predict_applicable_kernels")
+
+
+class Linked:
+    """The engines under some roots, less what is `disabled` by name or id, and what was wrong on the way."""
+
+    def __init__(self, roots: Sequence[Root], disabled: Collection[str] = (), trusted: bool = False) -> None:
+        self.table = table = Table(roots)
+        self._faults = table.faults
+        self._disabled = {*disabled, *(word.lower() for word in disabled)}
+        self._used: set[int] = set()
+        linked = {ued.descriptor.id: self._engine(ued, trusted) for ued in table.of_kind(Ued)}
+        for kdp in table.of_kind(Kdp):
+            self._pack(kdp, linked)
+        sound = [engine for engine in linked.values() if engine and engine.ued.sound]
+        self._refuse_shared_names(sound)
+        self.engines = [engine for engine in sound if engine.ued.sound and not self._is_off(engine.ued.descriptor)]
+        for engine in self.engines:
+            self._settle_kernels(engine)
+        self._attach_heuristics([engine for engine in sound if engine.ued.sound])
+        for umd in table.of_kind(Umd):
+            if umd.descriptor.id.int not in self._used:
+                Matcher(umd.descriptor, umd.place, self._faults)
+        self.diagnostics = in_order(self._faults)
+
+    def _is_off(self, named: Any) -> bool:
+        if not self._disabled:
+            return False
+        words = {named.name, str(named.id)}
+        if isinstance(named, Ued):
+            words |= {str(engine_id(named.name)), f"{engine_id(named.name) % 2**64:#018x}"}
+        return not words.isdisjoint(self._disabled)
+
+    def _find(
+        self, id: UUID, kind: type[Descriptor], place: Place, severity: Severity = "error"
+    ) -> Entry[Descriptor] | None:
+        entry = self.table.find(id, kind)
+        if entry is None or not entry.sound:
+            self._faults.append(place.report(severity, self.table.why_missing(id, kind)))
+        return entry
+
+    def _engine(self, ued: Entry[Ued], trusted: bool) -> Engine | None:
+        faults: list[Diagnostic] = []
+        if (graph_match := ued.descriptor.graph_match) and graph_match.nodes:
+            builder = PatternBuilder(faults)
+            builder.add(graph_match.nodes, ued.place / "graph_match" / "nodes")
+            builder.build()
+        kmd = self._find(ued.descriptor.metadata, Kmd, ued.place / "metadata")
+        engine = Engine(ued, kmd, trusted, faults) if kmd else None
+        self._faults += faults
+        ued.sound &= bool(kmd and kmd.sound) and not has_errors(faults)
+        if engine:
+            self._name_heuristics(engine)
+        return engine
+
+    def _name_heuristics(self, engine: Engine) -> None:
+        ued, place = engine.ued.descriptor, engine.ued.place
+        named = [(_ROLES[0], "default", ued.heuristic, place / "heuristic")] if ued.heuristic else []
+        for role in _ROLES:
+            for arch, ids in getattr(ued, role).items():
+                archs.check_spelling([(arch, (place / role).key(arch))] if arch != "default" else [], self._faults)
+                named += [(role, arch, id, place / role / arch) for id in (ids if isinstance(ids, list) else [ids])]
+        for role, arch, id, where in named:
+            if (uhd := self._find(id, Uhd, where, "warning")) and uhd.sound:
+                engine.heuristics.setdefault(role, []).append((arch, uhd))
+
+    def _attach_heuristics(self, engines: Sequence[Engine]) -> None:
+        by_name = {name: engine for engine in engines for name in (str(engine.ued.descriptor.id), engine.name)}
+        for uhd in reversed(self.table.of_kind(Uhd)):
+            if not (attach := uhd.descriptor.attach) or not uhd.sound:
+                continue
+            place = uhd.place / "attach"
+            archs.check_spelling([(attach.arch, place / "arch")] if attach.arch != "default" else [], self._faults)
+            if engine := by_name.get(attach.engine) or by_name.get(attach.engine.lower()):
+                engine.heuristics.setdefault(attach.role, []).insert(0, (attach.arch, uhd))
+            else:
+                cause = f"no engine {quoted(attach.engine)} is loaded{did_you_mean(attach.engine, by_name)}"
+                self._faults.append((place / "engine").report("warning", cause))
+
+    def _pack(self, kdp: Entry[Kdp], engines: dict[UUID, Engine | None]) -> None:
+        written, place = kdp.descriptor, kdp.place
+        ued = self._find(written.engine, Ued, place / "engine")
+        udd = self._find(written.dispatch, Udd, place / "dispatch")
+        found = [self._find(id, Umd, place / "matchers" / index) for index, id in enumerate(written.matchers)]
+        matchers = [umd for umd in found if umd]
+        ukds = self._kernel_entries(kdp)
+        if not ued or not (engine := engines[written.engine]) or not udd or len(matchers) < len(found):
+            return
+        self._used.update(id.int for id in written.matchers)
+        faults: list[Diagnostic] = []
+        pack = Pack(engine, kdp, matchers, udd, ukds, faults, self._faults)
+        self._faults += faults
+        is_sound = kdp.sound and udd.sound and all(umd.sound for umd in matchers) and not has_errors(faults)
+        if is_sound and not self._is_off(written):
+            engine.packs.append(pack)
+        kdp.sound = is_sound
+
+    def _kernel_entries(self, kdp: Entry[Kdp]) -> list[Entry[Ukd]]:
+        entries = {}
+        for index, id in enumerate(kdp.descriptor.kernelDescriptors):
+            assert isinstance(id, UUID)
+            if entry := self.table.find(id, Ukd):
+                entries[id.int] = entry
+            elif id.int and self.table.refused.get(id.int) != kdp.place.document.file:
+                self._find(id, Ukd, kdp.place / "kernelDescriptors" / index)
+        return list(entries.values())
+
+    def _refuse_shared_names(self, engines: Sequence[Engine]) -> None:
+        by_name: dict[str, Entry[Ued]] = {}
+        for ued in (engine.ued for engine in engines):
+            if (first := by_name.setdefault(ued.descriptor.name, ued)) is ued:
+                continue
+            cause = "the name is also that of the engine in {0.place.document.file}"
+            ued.sound = False
+            if first.root.rank < ued.root.rank:
+                self._faults.append((ued.place / "name").report("warning", cause.format(first) + ", which is used"))
+            else:
+                first.sound = False
+                self._faults += [
+                    (one.place / "name").error(cause.format(other)) for one, other in ((ued, first), (first, ued))
+                ]
+
+    def _settle_kernels(self, engine: Engine) -> None:
+        """Keeps each key unique for each arch, and puts the kernels in the order that settles ties."""
+        by_key: dict[tuple[Any, ...], list[Kernel]] = {}
+        for pack in engine.packs:
+            own = set(pack.kernels)
+            unique = [kernel for kernel in pack.kernels if self._claims_key(kernel, own, by_key)]
+            if self._disabled:
+                unique = [
+                    each for each in unique if not self._is_off(each) and not self._is_off(each.family.descriptor)
+                ]
+            pack.kernels = sorted(unique, key=attrgetter("standing"))
+        kept = {kernel for pack in engine.packs for kernel in pack.kernels if kernel.code}
+        engine.rivals = [[each for each in rivals if each in kept] for rivals in by_key.values() if len(rivals) > 1]
+        engine.rivals = [rivals for rivals in engine.rivals if len(rivals) > 1]
+
+    def _claims_key(self, kernel: Kernel, own_pack: set[Kernel], by_key: dict[tuple[Any, ...], list[Kernel]]) -> bool:
+        rivals = by_key.setdefault((*kernel.metadata, *kernel.metadata.values()), [])
+        for rival in rivals:
+            is_in_two_packs = rival.id == kernel.id and rival not in own_pack
+            shared = set(kernel.arch) & set(rival.arch) or ({"every arch"} if not kernel.arch + rival.arch else set())
+            if shared and not is_in_two_packs:
+                cause = f"{quoted(kernel.name)} has the same metadata as {quoted(rival.name)} for {min(shared)}"
+                self._faults.append((kernel.family.place / "metadata").error(f"{cause}, at {rival.family.place}"))
+                return False
+        rivals.append(kernel)
+        return True

@@ -1,0 +1,117 @@
+"""A pack, once its matchers, its UDD and its kernels are checked against one another."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ingestor.loading import archs
+from ingestor.loading.dispatch import Dispatch
+from ingestor.loading.engine import Engine
+from ingestor.loading.files import Entry
+from ingestor.loading.formats import Kdp, RuntimeKnob, Udd, Ukd
+from ingestor.loading.kernel import Kernel, KernelReader
+from umd.criteria import Gate, check_criteria, criteria_cost
+from umd.diagnostics import Diagnostic, has_errors
+from umd.expr import NUMBER, Checker, references
+from umd.expr.scope import split_reference
+from umd.format import Umd
+from umd.pattern import PatternBuilder
+
+
+class Pack:
+    """Adds to `faults` what costs the whole pack, and to `kernel_faults` what costs one kernel."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        kdp: Entry[Kdp],
+        matchers: Sequence[Entry[Umd]],
+        udd: Entry[Udd],
+        ukds: Sequence[Entry[Ukd]],
+        faults: list[Diagnostic],
+        kernel_faults: list[Diagnostic],
+    ) -> None:
+        self.engine, self.kdp, self.matchers, self.udd = engine, kdp, matchers, udd
+        self.name = kdp.descriptor.name
+        ued, graph_match = engine.ued, engine.ued.descriptor.graph_match
+        self.native_graph_match = graph_match.native if graph_match else None
+        self.native_matchers = [umd.descriptor for umd in matchers if umd.descriptor.match_symbol]
+        self.gate = Gate([umd.descriptor for umd in matchers], ued.descriptor.sdk_version)
+
+        builder = PatternBuilder(faults)
+        if graph_match and graph_match.nodes:
+            builder.add(graph_match.nodes, ued.place / "graph_match" / "nodes")
+        for umd in matchers:
+            if umd.descriptor.nodes:
+                builder.add(umd.descriptor.nodes, umd.place / "nodes")
+        self.pattern, scope = builder.build()
+        scope.kernel, scope.is_open = engine.schema.types, bool(self.native_graph_match) or not self.pattern.steps
+
+        self.checker = checker = Checker(scope, faults)
+        checker.declare_lets(ued.descriptor.let, ued.place / "let")
+        checker.declare_lets(kdp.descriptor.let, kdp.place / "let")
+        self.clauses_by_matcher = check_criteria(checker, [(umd.descriptor, umd.place) for umd in matchers])
+        self.clauses = [clause for clauses in self.clauses_by_matcher for clause in clauses]
+        self.lets = checker.lets()
+        self.cost = criteria_cost(self.clauses, self.lets)
+        # For each run-time knob, the slot of its node and the name of its attribute.
+        self.knob_targets = {name: self._knob_target(knob) for name, knob in engine.runtime_knobs.items()}
+        self.dispatch = Dispatch(udd.descriptor, udd.place, checker)
+
+        arch = kdp.descriptor.arch
+        archs.check_spelling([(entry, kdp.place / "arch" / index) for index, entry in enumerate(arch)], faults)
+        reader = KernelReader(engine.schema, checker, arch, self.dispatch.launch_names or None)
+        self.defines = {
+            **reader.sources.defines(ued.descriptor.defines, ued.place / "defines", faults),
+            **reader.sources.defines(kdp.descriptor.defines, kdp.place / "defines", faults),
+        }
+        self.kernels: list[Kernel] = [kernel for ukd in ukds for kernel in reader.read(ukd, kernel_faults)]
+        if not has_errors(faults):
+            self._check_umbrella(faults)
+            self._check_exactness(reader.fields_set, faults)
+
+    def __repr__(self) -> str:
+        return f"<pack {self.name}>"
+
+    @cached_property
+    def criteria_read(self) -> frozenset[str]:
+        return frozenset(references(self.clauses))
+
+    @cached_property
+    def symbols(self) -> list[str]:
+        """The native code that it needs."""
+        named = [self.native_graph_match, *(umd.match_symbol for umd in self.native_matchers)]
+        return [symbol for symbol in (*named, self.udd.descriptor.dispatch_symbol) if symbol]
+
+    def _knob_target(self, knob: RuntimeKnob) -> tuple[int, str]:
+        place = self.engine.ued.place / "knobs" / self.engine.ued.descriptor.knobs.index(knob) / "sets"
+        attribute = self.checker.check(knob.sets, place, NUMBER)
+        if attribute.op == "entry":
+            node, name = map(str, split_reference(knob.sets))
+            return self.checker.scope.nodes[node].slot, name
+        if attribute.op != "constant":
+            self.checker.refuse(place, 'expected a numeric attribute of a pattern\'s node, such as "$node.alpha"')
+        return -1, ""
+
+    def _check_umbrella(self, faults: list[Diagnostic]) -> None:
+        def is_umbrella(index: int) -> bool:
+            has_pattern = bool(self.matchers[index].descriptor.nodes)
+            return has_pattern and "$graph.node_count" in references(self.clauses_by_matcher[index])
+
+        if not self.engine.ued.descriptor.graph_match and not any(map(is_umbrella, range(len(self.matchers)))):
+            cause = (
+                'nothing says which whole graphs this pack serves: give the engine a "graph_match", '
+                'or list a matcher that has "nodes" and constrains $graph.node_count'
+            )
+            faults.append((self.kdp.place / "matchers").error(cause))
+
+    def _check_exactness(self, fields_set: set[str], faults: list[Diagnostic]) -> None:
+        if self.symbols:
+            return
+        read = {field for clause in self.clauses for field in clause.kernel_fields}
+        for name in sorted(fields_set - read - set(self.engine.field_knobs)):
+            if not self.engine.schema.fields[name].tuning:
+                cause = (
+                    f'the kernels set "{name}", but no criterion reads $kernel.{name}, so one could be handed a graph '
+                    'that it was not built for; test it in a matcher, or mark the field "tuning": true'
+                )
+                faults.append((self.kdp.place / "matchers").error(cause))

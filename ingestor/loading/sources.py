@@ -1,0 +1,102 @@
+"""Finding a kernel's code without leaving its root, and checking its defines."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from ingestor.loading.files import Entry, Root
+from ingestor.loading.formats import Defines, EmbeddedSource, HipSource, Hsaco, KernelSource, Ukd
+from umd.diagnostics import Diagnostic, Document, Place, quoted
+from umd.expr import STRING, Checker, Expr
+from umd.expr.tree import walk
+
+
+class Code(Struct, frozen=True):
+    """`path` is None for the kinds that only hipDNN can launch."""
+
+    kind: str
+    path: Path | None
+    entry: str
+    # Plain values, and expressions still to be worked out.
+    defines: Mapping[str, Any]
+
+
+class SourceFinder:
+    """For the kernels of one pack. Thousands of them may name one file, which is looked for once."""
+
+    def __init__(self, checker: Checker) -> None:
+        self._checker = checker
+        self._found: dict[tuple[str, str, str], Path | None] = {}
+        self._checked: dict[tuple[bool, str], Expr] = {}
+
+    def code(
+        self, source: KernelSource, entry: Entry[Ukd], launch: str | None, faults: list[Diagnostic]
+    ) -> Code | None:
+        kind = str(source.__struct_config__.tag)
+        match source:
+            case HipSource(source=name, entry=symbol, build=build):
+                key = "source"
+            case EmbeddedSource(source_file=name, entry_point=symbol, build=build):
+                key = "source_file"
+            case Hsaco(file=name, symbol=symbol):
+                key, build = "file", None
+            case _:
+                return Code(kind, None, "", {})
+        document, steps = entry.place.document, ("kernel_source",) if launch is None else ("sources", launch)
+        where = (kind, document.file.rpartition("/")[0], name)
+        if where not in self._found:
+            self._found[where] = _find(name, kind == "embedded_source", document, entry.root)
+        defines = build.defines if build else {}
+        if not all(map(_is_plain, defines.values())):
+            defines = self.defines(defines, Place(document, (*entry.place.path, *steps, "build", "defines")), faults)
+        if (path := self._found[where]) is None:
+            cause = f"{quoted(name)} is missing, or outside {entry.root.folder}; its kernel never applies"
+            faults.append(Place(document, (*entry.place.path, *steps, key)).report("warning", cause))
+            return None
+        return Code(kind, path, symbol, defines)
+
+    def defines(self, written: Defines, place: Place, faults: list[Diagnostic]) -> dict[str, Any]:
+        return {name: self._define(value, place / name, faults) for name, value in written.items()}
+
+    def _define(self, written: Any, place: Place, faults: list[Diagnostic]) -> Any:
+        if _is_plain(written):
+            return written
+        key = place.document.has_schema, repr(written)
+        if key in self._checked:
+            return self._checked[key]
+        checker = self._checker.fork()
+        expr = checker.check(written, place)
+        if expr.type == STRING and any(map(_is_graph_text, walk([expr]))):
+            checker.refuse(place, "a define cannot take free text from the graph, which would then be code")
+        faults += checker.faults
+        if not checker.faults:
+            self._checked[key] = expr
+        return expr
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (int, bool) or (type(value) is str and not value.startswith("$"))
+
+
+def _is_graph_text(expr: Expr) -> bool:
+    return expr.op == "entry" and expr.type == STRING and not expr.flavor
+
+
+def _find(name: str, is_embedded: bool, document: Document, root: Root) -> Path | None:
+    """An embedded source is in a `kernels` folder beside the descriptor or above it, or else is one of ours."""
+    top = root.folder.resolve()
+    folder = document.folder.resolve()
+    places = [(folder / name, top)]
+    if is_embedded:
+        name, ours = name.removeprefix("kernels/"), Path(str(files("ingestor.kernels"))).resolve()
+        places = [*((above / "kernels" / name, top) for above in (folder, *folder.parents)), (ours / name, ours)]
+    for path, fence in places:
+        try:
+            if path.resolve().is_relative_to(fence) and path.is_file():
+                return path.resolve()
+        except (OSError, ValueError, RuntimeError):  # a name that is too long, holds a NUL or loops
+            continue
+    return None
