@@ -30,7 +30,8 @@ _ARRAY_DTYPES = {
     "FP8_E5M2_FNUZ": "float8_e5m2fnuz",
 }
 _GRAPH_DTYPES = {array_name: name for name, array_name in _ARRAY_DTYPES.items()}
-_MAX_OVERLAP_WORK = 10_000
+# NumPy's stubs admit only 0 and -1.
+_MAX_OVERLAP_WORK: Any = 10_000
 
 
 class ArrayError(UkdError):
@@ -81,9 +82,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name not in _ARRAY_DTYPES:
         raise ArrayError(f"NumPy has no type that is laid out as {name} is")
     if "FP8" in name or name == "BFLOAT16":
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, _ARRAY_DTYPES[name]))
+        # Teaches NumPy the names.
+        import ml_dtypes  # noqa: F401
     return np.dtype(_ARRAY_DTYPES[name])
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
 from math import prod
+from operator import itemgetter, mod
 from typing import TYPE_CHECKING, Any
 
-from ingestor.arrays import ArrayError, ArrayView, describe, is_torch_tensor
+from ingestor.arrays import ArrayError, ArrayView, describe
+from ingestor.recipe import Pointer, Recipe
 from umd.errors import did_you_mean
 
 if TYPE_CHECKING:
@@ -21,35 +25,29 @@ Buffers = Mapping[Any, Any]
 class Operand:
     """One tensor that the caller supplies."""
 
-    __slots__ = ("alignment", "key", "label", "nbytes", "tensor", "torch_form", "torch_type", "written")
-
     def __init__(self, tensor: Tensor, graph: Graph) -> None:
         self.tensor = tensor
         self.written = tensor in graph.outputs
-        namesakes = sum(other.name == tensor.name and not other.virtual for other in graph.tensors.values())
+        namesakes = sum(other.name == tensor.name for other in (*graph.inputs, *graph.outputs))
         # A name that several tensors share identifies none of them.
-        self.key = tensor.name if tensor.name and namesakes == 1 else tensor.uid
-        self.label = tensor.label
+        self.keys = (tensor.name, tensor.uid) if tensor.name and namesakes <= 1 else (tensor.uid,)
         self.nbytes = tensor.span * (tensor.element_bytes or 1)
         self.alignment = max(tensor.alignment, tensor.element_bytes or 1) if tensor.numel else 1
-        # The last PyTorch tensor that passed: another of the same form needs only its address checked.
-        self.torch_type: type | None = None
-        self.torch_form: object = None
 
-    def find(self, buffers: Buffers) -> Any:
-        for key in (self.key, self.tensor.uid):
-            if (found := buffers.get(key)) is not None:
-                return found
-        hint = did_you_mean(str(self.key), [key for key in buffers if isinstance(key, str) and key != self.key])
-        raise ArrayError(f"{self.label} is missing" + hint.replace("did you mean", "is it misspelt as"))
+    def key_in(self, buffers: Buffers) -> str | int:
+        for key in self.keys:
+            if buffers.get(key) is not None:
+                return key
+        if self.tensor.name in buffers and len(self.keys) == 1:
+            raise ArrayError(f"{self.tensor.label} is missing; its name is not unique, so give it by uid")
+        strangers = [key for key in buffers if isinstance(key, str) and key not in self.keys]
+        hint = did_you_mean(self.tensor.name, strangers).replace("did you mean", "is it misspelt as")
+        raise ArrayError(f"{self.tensor.label} is missing{hint}")
 
     def check(self, array: Any, device: str, stream: int) -> ArrayView:
-        view = _describe(self.label, array, stream)
+        view = _describe(self.tensor.label, array, stream)
         if fault := _placement_fault(view, device, self.alignment, self.written) or self._layout_fault(view):
-            raise ArrayError(f"{self.label} {fault}")
-        if is_torch_tensor(array):
-            self.torch_form = (array.dtype, array.shape, array.stride(), array.device, array.is_neg())
-            self.torch_type = type(array)
+            raise ArrayError(f"{self.tensor.label} {fault}")
         return view
 
     def _layout_fault(self, view: ArrayView) -> str | None:
@@ -63,27 +61,91 @@ class Operand:
         return None
 
 
-def check_workspace(array: Any, nbytes: int, device: str, stream: int) -> ArrayView:
-    """Gives the bytes that the plan will use."""
-    view = _describe("the workspace", array, stream)
-    if fault := _placement_fault(view, device, WORKSPACE_ALIGNMENT, written=True):
-        raise ArrayError(f"the workspace {fault}")
-    if (size := prod(view.dims) * view.element_bytes) < nbytes:
-        raise ArrayError(f"the workspace has {size} bytes; the plan needs {nbytes}")
-    if _steps(view) != [(dim, prod(view.dims[axis + 1 :])) for axis, dim in enumerate(view.dims) if dim > 1]:
-        raise ArrayError("the workspace is not contiguous")
-    return ArrayView(view.address, "UINT8", 1, (nbytes,), (1,), device, True, view.owner)
+class Operands:
+    """The tensors of a recipe that live in memory, outputs first."""
 
+    def __init__(self, recipe: Recipe, device: str) -> None:
+        graph = recipe.graph
+        supplied = [tensor.uid for tensor in (*graph.outputs, *graph.inputs) if not tensor.is_runtime_pass_by_value]
+        pointers = [each for launch in recipe.launches for each in launch.arguments if isinstance(each, Pointer)]
+        self.uids = list(dict.fromkeys(supplied + [each.uid for each in pointers if each.uid is not None]))
+        self._device = device
+        self._operands = [Operand(graph.tensors[uid], graph) for uid in self.uids]
+        self._alignments = [operand.alignment for operand in self._operands]
+        # Each output against each other operand: their places, their sizes, and whether they may be one.
+        self._hazards = [
+            (i, j, output.nbytes, other.nbytes, _may_coincide(output.tensor, other.tensor, recipe))
+            for (i, output), (j, other) in combinations(enumerate(self._operands), 2)
+            if output.written and output.nbytes and other.nbytes
+        ]
+        self._familiar: tuple[Callable[[Buffers], Any], Callable[..., bool], Callable[[Any], int]] | None = None
 
-def same_elements(first: Tensor, second: Tensor) -> bool:
-    """Whether, from one address, each element of one would lie exactly on that element of the other."""
-    return first.element_bytes == second.element_bytes and _steps(first) == _steps(second)
+    def keys_in(self, buffers: Buffers) -> list[str | int]:
+        if not isinstance(buffers, Mapping):
+            raise ArrayError(f"expected a dict from tensor names to arrays, found {type(buffers).__name__}")
+        return [operand.key_in(buffers) for operand in self._operands]
 
+    def check(self, arrays: Sequence[Any], stream: int) -> list[ArrayView]:
+        views = [each.check(array, self._device, stream) for each, array in zip(self._operands, arrays, strict=True)]
+        for output, other in self._close_pairs([view.address for view in views]):
+            self._refuse_overlap(self._operands[output].tensor.label, views[output], other, views[other])
+        return views
 
-def refuse_overlap(label: str, view: ArrayView, others: Iterable[tuple[str, ArrayView]]) -> None:
-    for other_label, other in others:
+    def check_workspace(self, array: Any, nbytes: int, views: Sequence[ArrayView], stream: int) -> ArrayView:
+        view = _describe("the workspace", array, stream)
+        if fault := _placement_fault(view, self._device, WORKSPACE_ALIGNMENT, written=True):
+            raise ArrayError(f"the workspace {fault}")
+        if (size := prod(view.dims) * view.element_bytes) < nbytes:
+            raise ArrayError(f"the workspace has {size} bytes; the plan needs {nbytes}")
+        if _steps(view) != [(dim, prod(view.dims[axis + 1 :])) for axis, dim in enumerate(view.dims) if dim > 1]:
+            raise ArrayError("the workspace is not contiguous")
+        used = ArrayView(view.address, "UINT8", 1, (nbytes,), (1,), view.device, True, view.owner)
+        for place, other in enumerate(views):
+            self._refuse_overlap("the workspace", used, place, other)
+        return used
+
+    def remember(self, keys: Sequence[str | int], tensors: Sequence[Any]) -> None:
+        """Takes PyTorch tensors that have passed `check`, so that others like them can skip most of it."""
+        torch = sys.modules["torch"]
+        if len(keys) > 1 and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
+            # What torch.compile guards its inputs with: one call compares type, dtype, device, shape and strides.
+            guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._familiar = (itemgetter(*keys), guards.check, torch.Tensor.data_ptr)
+
+    def familiar_addresses(self, buffers: Buffers) -> list[int] | None:
+        """None unless the buffers are like those remembered, and are plainly aligned and apart."""
+        if self._familiar is None:
+            return None
+        fetch, alike, address_of = self._familiar
+        try:
+            tensors = fetch(buffers)
+        except (LookupError, TypeError):
+            return None
+        if not alike(*tensors):
+            return None
+        addresses = [*map(address_of, tensors)]
+        if 0 in addresses or any(map(mod, addresses, self._alignments)) or self._close_pairs(addresses):
+            return None
+        return addresses
+
+    def _close_pairs(self, addresses: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        """The outputs and other operands whose ranges of addresses meet."""
+        pairs: tuple[tuple[int, int], ...] = ()
+        for output, other, output_bytes, other_bytes, may_coincide in self._hazards:
+            distance = addresses[other] - addresses[output]
+            if -other_bytes < distance < output_bytes and (distance or not may_coincide):
+                pairs += ((output, other),)
+        return pairs
+
+    def _refuse_overlap(self, label: str, view: ArrayView, place: int, other: ArrayView) -> None:
         if view.overlaps(other):
-            raise ArrayError(f"{label} overlaps {other_label}, which this kernel does not allow")
+            raise ArrayError(f"{label} overlaps {self._operands[place].tensor.label}, which this kernel does not allow")
+
+
+def _may_coincide(output: Tensor, other: Tensor, recipe: Recipe) -> bool:
+    """From one address, each element of the output must lie exactly on that element of the input."""
+    same_elements = output.element_bytes == other.element_bytes and _steps(output) == _steps(other)
+    return same_elements and (output.uid, other.uid) in recipe.in_place
 
 
 def _describe(label: str, array: Any, stream: int) -> ArrayView:

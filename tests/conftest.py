@@ -37,7 +37,9 @@ def _need_compiler(arch):
     try:
         source_key(Source(REPOSITORY / "kernels" / "ukd.h", "any"), find_target(arch))
     except CompileError as missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+        # ROCm is built only for x86-64.
+        required = os.environ.get("CI") and (os.uname().machine == "x86_64" or "gfx" not in arch)
+        (pytest.fail if required else pytest.skip)(str(missing))
 
 
 @pytest.fixture(scope="session")

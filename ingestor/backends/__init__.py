@@ -39,12 +39,12 @@ _opening = threading.Lock()
 
 def find_target(name: str | None = None) -> Target:
     """Takes what `find_device` does, or an arch such as gfx942 or sm_90, which needs no hardware."""
-    return _target(name or _default_name())
+    return _target(name or default_device_name())
 
 
 def find_device(name: str | None = None) -> Device:
     """Takes cpu, hip[:n] or cuda[:n]. The default is `UKD_DEVICE`, or else the best device present."""
-    name = name or _default_name()
+    name = name or default_device_name()
     if found := re.fullmatch(r"cpu|(hip|cuda)(?::([0-9]{1,4}))?", name):
         return _open(found[1] or "cpu", int(found[2] or 0))
     if named_target(name):
@@ -74,7 +74,7 @@ def _target(name: str) -> Target:
     return CPU if name == "cpu" else named_target(name) or find_device(name).target
 
 
-def _default_name() -> str:
+def default_device_name() -> str:
     return os.environ.get("UKD_DEVICE") or _best_present()
 
 

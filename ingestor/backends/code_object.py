@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_CODE_OBJECT_BYTES = 256 << 20
 
-_METADATA_NOTE = 32
+_METADATA_NOTE = "32"
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 
 
@@ -112,15 +112,16 @@ def _metadata(code: bytes) -> _Metadata:
         from elftools.common.exceptions import ELFError
         from elftools.construct import ConstructError
         from elftools.elf.elffile import ELFFile
+        from elftools.elf.sections import NoteSection
     except ImportError:
         raise CompileError('reading code objects needs the hip extra: pip install ".[hip]"') from None
     try:
         elf = ELFFile(io.BytesIO(code))
         # The driver is given no length, and would read past the end of a file that was cut short.
         if elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"] <= len(code):
-            for section in elf.iter_sections("SHT_NOTE"):
-                for note in section.iter_notes():
-                    if note["n_name"] == "AMDGPU" and note["n_type"] == _METADATA_NOTE:
+            for section in elf.iter_sections():
+                for note in section.iter_notes() if isinstance(section, NoteSection) else ():
+                    if note["n_name"] == "AMDGPU" and str(note["n_type"]) == _METADATA_NOTE:
                         return msgspec.msgpack.decode(note["n_descdata"], type=_Metadata)
     except (ELFError, ConstructError, msgspec.DecodeError, OverflowError, ValueError, zlib.error):
         pass

@@ -73,7 +73,8 @@ def _explain(log: str, program: Program) -> str:
     lines = [
         line
         for line in log.splitlines()
-        if line.strip() and not re.match(rf"(In file included| +) from \S*{MAIN}", line)
+        if line.strip()
+        and not re.match(rf"(In file included| +) from \S*{MAIN}|[0-9]+ .*errors? (detected|generated)", line)
     ]
     first_error = next((line for line in lines if re.search(r"\berror\b", line)), "")
     # Only the last line of the main file can be at fault, and it names the entry point.

@@ -62,7 +62,8 @@ class Device(ABC):
     def load(self, binary: Binary) -> Kernel:
         """The kernels used last stay loaded; any other stays for as long as somebody holds it."""
         with self._loading:
-            kernel = self._loaded[binary.key] = self._loaded.pop(binary.key, None) or self._load(binary)
+            kernel = self._loaded[binary.key] = self._loaded.get(binary.key) or self._load(binary)
+            self._loaded.move_to_end(binary.key)
             while len(self._loaded) > MAX_LOADED_KERNELS:
                 self._loaded.popitem(last=False)
             return kernel

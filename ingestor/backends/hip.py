@@ -105,7 +105,7 @@ class HipDevice(GpuDevice):
         properties = self.call("GetDeviceProperties", ordinal)
         target = make_target(
             "hip",
-            _text(properties.gcnArchName),
+            properties.gcnArchName,
             cu_count=properties.multiProcessorCount,
             warp_size=properties.warpSize,
             lds_size=properties.sharedMemPerBlock,
@@ -113,7 +113,7 @@ class HipDevice(GpuDevice):
             memory_bus_width=properties.memoryBusWidth,
             memory_clock_rate=properties.memoryClockRate,
         )
-        super().__init__(self.name, _text(properties.name), target)
+        super().__init__(self.name, properties.name, target)
 
     def call(self, name: str, *arguments: Any) -> Any:
         name = "hip" + _NAMES.get(name, name)
@@ -153,10 +153,6 @@ class HipDevice(GpuDevice):
                     self.call("ModuleLaunchKernel", *shape, stream, arguments, None)
 
         return launch
-
-
-def _text(characters: bytes) -> str:
-    return characters.partition(b"\0")[0].decode(errors="replace")
 
 
 def device_count() -> int:

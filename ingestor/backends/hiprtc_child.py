@@ -8,6 +8,7 @@ import ctypes
 import json
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 # Exit statuses. The cause is on stderr.
@@ -16,11 +17,8 @@ REJECTED, MISSING_BINDINGS, MISSING_ROCM = 10, 11, 12
 
 def describe() -> bytes:
     """The compiler's version and the archs that it knows. HIPRTC crashes on any other."""
-    from rocm.bindings import hiprtc
-    from rocm.bindings.util.paths import get_library_path
-
-    hiprtc.hiprtcVersion()
-    comgr = ctypes.CDLL(os.fsdecode(get_library_path("amd_comgr")))
+    import_module("rocm.bindings.hiprtc").hiprtcVersion()
+    comgr = ctypes.CDLL(os.fsdecode(import_module("rocm.bindings.util.paths").get_library_path("amd_comgr")))
     count, name = ctypes.c_size_t(), ctypes.c_char_p()
     comgr.amd_comgr_get_isa_count(ctypes.byref(count))
     archs = []
@@ -35,8 +33,7 @@ def describe() -> bytes:
 
 
 def compile_program(name: str, main: str, headers: dict[str, str], options: list[str]) -> bytes:
-    from rocm.bindings import hiprtc
-
+    hiprtc = import_module("rocm.bindings.hiprtc")
     names, texts = [key.encode() for key in headers], [text.encode() for text in headers.values()]
     _, program = hiprtc.hiprtcCreateProgram(main.encode(), name.encode(), len(names), texts, names)
     (status,) = hiprtc.hiprtcCompileProgram(program, len(options), [option.encode() for option in options])

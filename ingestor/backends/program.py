@@ -6,19 +6,19 @@ import codecs
 import math
 import re
 import struct
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ingestor import kernels
 from ingestor.backends.errors import CompileError
 
 if TYPE_CHECKING:
     from ingestor.recipe import Define, Source
 
 SUPPORT = Path(__file__).parent / "support"
-BUILT_IN_HEADERS = Path(kernels.__file__).parent
+BUILT_IN_HEADERS = Path(next(iter(import_module("ingestor.kernels").__path__)))
 MAIN = "ukd_main.cpp"
 MAX_FILE_BYTES = 16 << 20
 MAX_FILES = 256

@@ -85,7 +85,12 @@ class Dialect:
                 for (int i = 0; i < 9; ++i) whole[i] = wholes[i];
             }""",
             **{f"R{i}": real for i, real in enumerate(reals)},
-            **dict(LIST=(3, -4, 2**40), N=-(2**63), YES=True, MINUS=-2, T="HALF", value="unsigned char"),
+            LIST=(3, -4, 2**40),
+            N=-(2**63),
+            YES=True,
+            MINUS=-2,
+            T="HALF",
+            value="unsigned char",
         )
         real, whole = run(device, source, np.zeros(8), np.zeros(9, np.int64))
         assert list(map(repr, real.tolist())) == list(map(repr, reals))

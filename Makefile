@@ -1,0 +1,32 @@
+PYTHON ?= python3
+RUN = .venv/bin/python -m
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	.venv/bin/ukd run examples/conv_bias_relu.json
+
+test: .venv/installed-test
+	$(RUN) pytest -n auto
+
+lint: .venv/installed-lint
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	.venv/bin/lint-imports
+
+bench: .venv/installed-bench
+	$(RUN) benchmarks
+
+.venv/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("ukd needs Python 3.11 or later: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | .venv/bin/pip
+	$(RUN) pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+# The stem is one extra, or several with commas between them.
+.venv/installed-%: pyproject.toml | .venv/bin/pip
+	$(RUN) pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@ .venv/installed $$(echo $* | tr , '\n' | sed 's|^|.venv/installed-|')

@@ -1,0 +1,82 @@
+"""`ukd compile`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ingestor.backends import Binary
+from ingestor.cli.common import (
+    NO,
+    DeviceName,
+    EngineName,
+    GraphFile,
+    Json,
+    Knobs,
+    NoBuiltin,
+    Roots,
+    open_library,
+    parse_settings,
+    say,
+    say_json,
+    say_table,
+)
+from ingestor.launches import compile_launch
+from ingestor.recipe import Launch
+from ingestor.selection import NoKernelError
+from umd.files import write_atomically
+from umd.graph import Graph
+
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Write the binary here; a second launch's goes to FILE.2."),
+]
+
+
+def command(
+    graph: GraphFile,
+    output: Output = None,
+    knobs: Knobs = None,
+    engine: EngineName = None,
+    roots: Roots = None,
+    no_builtin: NoBuiltin = False,
+    device: DeviceName = None,
+    as_json: Json = False,
+) -> None:
+    """Compile the best kernel for a graph, and show its registers and shared memory. Needs no GPU."""
+    library = open_library(roots, no_builtin, device)
+    selection = library.select(Graph.load(graph), knobs=parse_settings(knobs), engine=engine)
+    arch = selection.target.arch
+    try:
+        recipe = selection.best.recipe()
+    except NoKernelError as declined:
+        say(declined, to_stderr=True)
+        if as_json:
+            say_json({"kernel": None, "arch": arch, "file": None})
+        raise typer.Exit(NO) from None
+    binaries = [compile_launch(launch, selection.target) for launch in recipe.launches]
+    launches = []
+    for number, (launch, binary) in enumerate(zip(recipe.launches, binaries, strict=True), 1):
+        file = output if output is None or number == 1 else Path(f"{output}.{number}")
+        if file is not None:
+            write_atomically(file, binary.code)
+        launches.append(_report(launch, binary) | {"file": file})
+    if as_json:
+        first = output if launches else None
+        say_json({"engine": recipe.engine, "kernel": recipe.kernel, "arch": arch, "file": first, "launches": launches})
+    elif launches:
+        say(f"{recipe.engine} / {recipe.kernel} for {arch}")
+        say_table(list(launches[0]), [["-" if cell is None else cell for cell in each.values()] for each in launches])
+    else:
+        say(f"{recipe.engine} / {recipe.kernel}: the graph's outputs are empty, so there is nothing to compile")
+
+
+def _report(launch: Launch, binary: Binary) -> dict[str, Any]:
+    return {
+        "entry": binary.entry,
+        "grid": launch.grid,
+        "block": launch.block,
+        "registers": binary.registers,
+        "shared_mem_bytes": binary.shared_mem_bytes + launch.shared_mem_bytes,
+        "scratch_bytes": binary.scratch_bytes,
+    }
