@@ -23,8 +23,10 @@ def compiler_identity() -> str:
 
 
 def options(target: Target) -> list[str]:
+    # Hopper's own instructions need the suffix, and a cubin is for one arch in any case.
+    arch = "sm_90a" if target.arch == "sm_90" else target.arch
     # NVRTC's own cache would start the driver, and would leave out the report of registers.
-    return [f"--gpu-architecture={target.arch}", "--std=c++17", "--no-cache", "--ptxas-options=-v", "-default-device"]
+    return [f"--gpu-architecture={arch}", "--std=c++17", "--no-cache", "--ptxas-options=-v", "-default-device"]
 
 
 def build(program: Program, target: Target) -> Binary:
