@@ -79,6 +79,7 @@ class Operands:
             if output.written and output.nbytes and other.nbytes
         ]
         self._familiar: tuple[Callable[[Buffers], Any], Callable[..., bool], Callable[[Any], int]] | None = None
+        self._familiar_workspace: Callable[..., bool] | None = None
 
     def keys_in(self, buffers: Buffers) -> list[str | int]:
         if not isinstance(buffers, Mapping):
@@ -102,15 +103,13 @@ class Operands:
         used = ArrayView(view.address, "UINT8", 1, (nbytes,), (1,), view.device, True, view.owner)
         for place, other in enumerate(views):
             self._refuse_overlap("the workspace", used, place, other)
+        self._familiar_workspace = _likeness([array])
         return used
 
     def remember(self, keys: Sequence[str | int], tensors: Sequence[Any]) -> None:
-        """Takes PyTorch tensors that have passed `check`, so that others like them can skip most of it."""
-        torch = sys.modules["torch"]
-        if len(keys) > 1 and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
-            # What torch.compile guards its inputs with: one call compares type, dtype, device, shape and strides.
-            guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._familiar = (itemgetter(*keys), guards.check, torch.Tensor.data_ptr)
+        """Takes arrays that have passed `check`, so that PyTorch tensors like them can skip most of it."""
+        if len(keys) > 1 and (alike := _likeness(tensors)):
+            self._familiar = (itemgetter(*keys), alike, sys.modules["torch"].Tensor.data_ptr)
 
     def familiar_addresses(self, buffers: Buffers) -> list[int] | None:
         """None unless the buffers are like those remembered, and are plainly aligned and apart."""
@@ -128,6 +127,17 @@ class Operands:
             return None
         return addresses
 
+    def familiar_workspace(self, array: Any, nbytes: int, addresses: Sequence[int]) -> int | None:
+        """Its address, if it is like the last that passed, and is plainly aligned and apart."""
+        alike = self._familiar_workspace
+        if alike is None or not alike(array):
+            return None
+        start: int = array.data_ptr()
+        for operand, address in zip(self._operands, addresses, strict=True):
+            if -operand.nbytes < address - start < nbytes:
+                return None
+        return start if start and start % WORKSPACE_ALIGNMENT == 0 else None
+
     def _close_pairs(self, addresses: Sequence[int]) -> tuple[tuple[int, int], ...]:
         """The outputs and other operands whose ranges of addresses meet."""
         pairs: tuple[tuple[int, int], ...] = ()
@@ -140,6 +150,17 @@ class Operands:
     def _refuse_overlap(self, label: str, view: ArrayView, place: int, other: ArrayView) -> None:
         if view.overlaps(other):
             raise ArrayError(f"{label} overlaps {self._operands[place].tensor.label}, which this kernel does not allow")
+
+
+def _likeness(arrays: Sequence[Any]) -> Callable[..., bool] | None:
+    """For PyTorch tensors, one call that compares the type, dtype, device, shape and strides of others."""
+    torch = sys.modules.get("torch")
+    if torch is None or any(type(array) not in (torch.Tensor, torch.nn.Parameter) for array in arrays):
+        return None
+    # What torch.compile guards its inputs with.
+    guards = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    alike: Callable[..., bool] = guards.check
+    return alike
 
 
 def _may_coincide(output: Tensor, other: Tensor, recipe: Recipe) -> bool:

@@ -54,12 +54,17 @@ class Plan:
         handle or a stream object: by default PyTorch's current stream if any buffer is PyTorch's, and else the
         default stream. Without a `workspace` array, the plan keeps one for each stream.
         """
-        addresses = self._operands.familiar_addresses(buffers) if workspace is None else None
+        addresses = self._operands.familiar_addresses(buffers)
+        scratch = None
+        if addresses is not None and workspace is not None and self.workspace_bytes:
+            scratch = self._operands.familiar_workspace(workspace, self.workspace_bytes, addresses)
+            if scratch is None:
+                addresses = None
         if addresses is None:
             self._check_and_run(buffers, stream, workspace)
         else:
             handle = self._torch_stream(self._ordinal) if stream is None else _stream_handle(stream)
-            self._run(addresses, buffers, None, handle)
+            self._run(addresses, buffers, scratch, handle)
 
     def launch(self, addresses: Mapping[int, Any], workspace_address: int, stream: int = 0) -> None:
         """Checks nothing. `addresses` maps uids to addresses, and to numbers for pass-by-value tensors."""
@@ -76,8 +81,7 @@ class Plan:
         default = self._torch_stream(self._ordinal) if from_torch else 0
         handle = default if stream is None else _stream_handle(stream)
         views = self._operands.check(arrays, handle)
-        if from_torch:
-            self._operands.remember(keys, arrays)
+        self._operands.remember(keys, arrays)
         scratch = None
         if workspace is not None and self.workspace_bytes:
             scratch = self._operands.check_workspace(workspace, self.workspace_bytes, views, handle)

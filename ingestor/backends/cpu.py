@@ -55,7 +55,7 @@ def options(target: Target) -> list[str]:
 def build(program: Program, target: Target) -> Binary:
     with _scratch_folder() as folder:
         for name, text in {MAIN: program.main, **program.headers}.items():
-            portable = _DYNAMIC_SHARED.sub(r"\1* const \2\3 = ukd_cpu::DynamicShared();", text)
+            portable = _DYNAMIC_SHARED.sub(r"\1 (*const \2)\3 = ukd_cpu::DynamicShared();", text)
             (folder / name).write_text(portable, encoding="utf-8")
         finished = _run(*_compiler(), *_OPTIONS, MAIN, "-o", "kernel.so", cwd=folder)
         if finished.returncode:

@@ -149,14 +149,16 @@ def test_empty_tensors_are_checked_and_nothing_is_launched(wrap):
 
 
 def test_the_caller_s_workspace_is_checked_and_used(wrap):
-    plan, buffers, workspace = make_plan(), {"x": ramp(), "y": ramp(), "scale": 5}, ramp(10)
-    plan.execute(buffers, workspace=wrap(workspace))
-    assert workspace.tolist() == [[0, 5, 10, 15, 20, 25, 30, 35, 8, 9]]
+    plan, memory = make_plan(), ramp(12)
+    buffers = {"x": wrap(memory[:, :8]), "y": wrap(ramp()), "scale": 5}
+    for workspace in ramp(12), ramp(12):
+        plan.execute(buffers, workspace=wrap(workspace[:, :10]))
+        assert workspace.tolist() == [[0, 5, 10, 15, 20, 25, 30, 35, 8, 9, 10, 11]]
     for wrong, message in [
         (ramp(7), "has 28 bytes; the plan needs 32"),
         (ramp(16)[:, ::2], "is not contiguous"),
-        (ramp(9)[:, 1:], "is aligned to 4 bytes"),
-        (buffers["x"], 'overlaps tensor "x"'),
+        (ramp(12)[:, 1:11], "is aligned to 4 bytes"),
+        (memory[:, :10], 'overlaps tensor "x"'),
     ]:
         with pytest.raises(ArrayError, match=f"the workspace {message}"):
             plan.execute(buffers, workspace=wrap(wrong))
