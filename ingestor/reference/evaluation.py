@@ -1,6 +1,7 @@
 """Runs each node's reference in turn, carrying a bound on the error along with the values."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
@@ -83,10 +84,23 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimat
 
 def _reference_for(node: Node) -> Callable[..., Mapping[str, Estimate | Array]]:
     operation = node.attributes.get("operation")
+    _import_installed_references()
     found = _references.get((node.op, operation)) or _references.get((node.op, None))
     if found is None:
         raise Uncovered(f"the reference does not cover {node.op} {operation or ''}".rstrip())
     return found
+
+
+@cache
+def _import_installed_references() -> None:
+    """A package names its module under this entry point group, so that the commands find its references."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="ukd.references"):
+        try:
+            entry.load()
+        except Exception as error:
+            raise UkdError(f"cannot import the references in {entry.value}: {error!r}") from error
 
 
 def _given(tensor: Tensor, inputs: Mapping[int, ArrayLike]) -> Estimate:

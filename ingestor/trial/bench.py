@@ -4,12 +4,13 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ingestor.backends import Device, DeviceError
-from ingestor.operands import WORKSPACE_ALIGNMENT, same_elements
+from ingestor.operands import WORKSPACE_ALIGNMENT, _may_coincide
 from ingestor.plan import Plan
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
@@ -88,14 +89,12 @@ class Bench:
         self._spoil(recipe)
         self._first_launch_us = self.device.time(self._enqueue(recipe), 1)
         outcome = self._judge()
-        for output_uid, input_uid in sorted(recipe.in_place) if in_place else ():
-            output, source = self._outputs.get(output_uid), self._inputs.get(input_uid)
-            if outcome and output and source and _can_share(output, source):
-                self._spoil(recipe)
-                self._probes.copy(output.elements, source.elements)
-                self._enqueue(recipe, {input_uid: output.address})(0)
-                if not (outcome := self._judge()):
-                    return Outcome(outcome.status, f"in place on {label(source.tensor)}: {outcome.message}")
+        for output, source in self._in_place_pairs(recipe) if outcome and in_place else ():
+            self._spoil(recipe)
+            self._probes.copy(output.elements, source.elements)
+            self._enqueue(recipe, {source.tensor.uid: output.address})(0)
+            if not (outcome := self._judge()):
+                return Outcome(outcome.status, f"in place on {label(source.tensor)}: {outcome.message}")
         return outcome
 
     def time(self, recipe: Recipe, *, best_us: float | None = None) -> Timing:
@@ -120,6 +119,13 @@ class Bench:
     def _enqueue(self, recipe: Recipe, moved: Mapping[int, int] | None = None) -> Callable[[int], None]:
         launch = self.plan(recipe).launch
         return partial(launch, {**self._arguments, **(moved or {})}, self._workspace.address if self._workspace else 0)
+
+    def _in_place_pairs(self, recipe: Recipe) -> list[tuple[Guarded, Guarded]]:
+        return [
+            (output, source)
+            for output, source in product(self._outputs.values(), self._inputs.values())
+            if _may_coincide(output.tensor, source.tensor, recipe) and output.address % source.alignment == 0
+        ]
 
     def _written(self) -> list[Guarded]:
         return [*self._outputs.values(), *filter(None, [self._workspace])]
@@ -196,10 +202,6 @@ def _repeats(launch_us: float) -> int:
 def _workspace_tensor(nbytes: int) -> Tensor:
     dtype, count = ("UINT8", nbytes) if nbytes % 4 else ("FLOAT", nbytes // 4)
     return Tensor(-1, "workspace", dtype, (count,), (1,), alignment=WORKSPACE_ALIGNMENT)
-
-
-def _can_share(output: Guarded, source: Guarded) -> bool:
-    return same_elements(output.tensor, source.tensor) and output.address % source.alignment == 0
 
 
 def _check_fits(graph: Graph, device: Device) -> None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from ingestor.arrays import numpy_dtype
+from ingestor.loading.promises import _may_overlap_itself
 from ingestor.reference import Uncovered, expected
 from ingestor.reference.evaluation import Array
 from ingestor.trial.inputs import random_values
@@ -47,7 +48,7 @@ class Problem(Struct, frozen=True, eq=False):
         stored = {}
         for tensor in graph.inputs:
             if inputs and tensor.uid in inputs:
-                stored[tensor.uid] = _supplied(tensor, np.asarray(inputs[tensor.uid]))
+                stored[tensor.uid] = supplied(tensor, np.asarray(inputs[tensor.uid]))
             else:
                 stored[tensor.uid] = _agreeing(tensor, random_values(graph, tensor, seed, special_values))
         try:
@@ -118,7 +119,7 @@ def _check_limits(tensor: Tensor) -> None:
         raise UkdError(f"{label(tensor)} has a negative stride, which no kernel is given")
 
 
-def _supplied(tensor: Tensor, values: Array) -> Array:
+def supplied(tensor: Tensor, values: Array) -> Array:
     if values.shape != tensor.dims and not values.size == tensor.numel == 1:
         raise UkdError(f"{label(tensor)} has dims {list(tensor.dims)}, but its array has {list(values.shape)}")
     if not np.can_cast(values.dtype, np.float64, "same_kind"):
@@ -133,12 +134,7 @@ def _supplied(tensor: Tensor, values: Array) -> Array:
 
 def _agreeing(tensor: Tensor, flat: Array) -> Array:
     """Gives elements that share an address, as in a broadcast view, one value."""
-    reach = 0
-    for stride, extent in sorted(zip(tensor.strides, tensor.dims, strict=True)):
-        if extent > 1 and stride <= reach:
-            break
-        reach += (extent - 1) * stride
-    else:
+    if not _may_overlap_itself(tensor.dims, tensor.strides):
         return flat
     offsets = np.zeros(1, np.int64)
     for axis in tensor.stride_order:

@@ -1,0 +1,138 @@
+"""`ukd run`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ingestor.cli.common import (
+    NO,
+    DeviceName,
+    EngineName,
+    GraphFile,
+    Json,
+    Knobs,
+    NoBuiltin,
+    Roots,
+    open_library,
+    parse_settings,
+    say,
+    say_json,
+)
+from umd.diagnostics import quoted
+from umd.errors import UkdError, did_you_mean
+
+if TYPE_CHECKING:
+    from ingestor import Candidate, Library, Selection
+    from ingestor.trial import Outcome
+
+
+def command(
+    graph_file: GraphFile,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="F.npz", help="Arrays by uid or name. Missing ones are random.")
+    ] = None,
+    outputs: Annotated[Path | None, typer.Option(metavar="F.npz", help="Write the outputs here, by uid.")] = None,
+    knobs: Knobs = None,
+    engine: EngineName = None,
+    kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Run this kernel, by name or id.")] = None,
+    seed: Annotated[int, typer.Option(help="Of the random inputs.")] = 0,
+    special_values: Annotated[
+        bool, typer.Option("--special-values", help="Put NaN and infinities among random pointwise operands.")
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="When a kernel counts as hung. Default: 10, more for a large graph."),
+    ] = None,
+    roots: Roots = None,
+    no_builtin: NoBuiltin = False,
+    device: DeviceName = None,
+    as_json: Json = False,
+) -> None:
+    """Select a kernel, compile and launch it, check it against the reference, and time it."""
+    from ingestor.backends import find_device
+    from ingestor.reference import Malformed
+    from ingestor.selection import NoKernelError
+    from ingestor.trial import Problem
+    from ingestor.trial.archive import read_inputs, write_outputs
+    from ingestor.worker import Worker
+    from umd.graph import Graph
+
+    if timeout is not None and not timeout > 0:
+        raise UkdError(f"--timeout must be above 0, not {timeout:g}")
+    graph = Graph.load(graph_file)
+    given = read_inputs(inputs, graph) if inputs else None
+    device = find_device(device).name
+    library = open_library(roots, no_builtin, device)
+    selection = library.select(graph, knobs=parse_settings(knobs), engine=engine)
+    report: dict[str, Any] = dict.fromkeys(("engine", "kernel", "device", "verified", "max_error", "time_us"))
+    report |= {"device": device, "verified": False}
+    try:
+        recipe = (selection.best if kernel is None else _named(kernel, selection, library)).recipe()
+        report |= {"engine": recipe.engine, "kernel": recipe.kernel}
+        with Worker(device, timeout=timeout) as worker:
+            problem = Problem.prepare(recipe.graph, seed=seed, inputs=given, special_values=special_values)
+            worker.load(problem)
+            outcome = worker.attempt(recipe, timed=True)
+            if outcome.status == "refused":
+                raise UkdError(outcome.message)
+            if outcome.status not in ("fault", "crash", "hang"):
+                results = worker.outputs()
+                report["max_error"] = problem.max_error(results)
+                if outputs:
+                    write_outputs(outputs, results)
+        report |= _findings(outcome)
+    except NoKernelError as error:
+        report |= {"status": "declined", "message": str(error)}
+    except Malformed as error:
+        report |= {"status": "malformed", "message": f"the kernel accepts a graph that has no right result: {error}"}
+    if as_json:
+        say_json(report)
+    else:
+        _render(report)
+    if report["status"] not in ("verified", "unverified"):
+        raise typer.Exit(NO)
+
+
+def _named(name: str, selection: "Selection", library: "Library") -> "Candidate":
+    from ingestor.selection import NoKernelError
+
+    for candidate in selection.candidates:
+        if name in (candidate.kernel, str(candidate.id)):
+            return candidate
+    homes = [(engine, pack, kernel) for engine in library.engines for pack in engine.packs for kernel in pack.kernels]
+    for engine, pack, kernel in homes:
+        if name in (kernel.name, str(kernel.id)):
+            reasons = "".join(
+                f"\n  {each.name}: {each.reason}"
+                for each in selection.declined
+                if each.engine == engine.name
+                and each.pack in (pack.name, None)
+                and (kernel in each.kernels or not each.kernels)
+            )
+            raise NoKernelError(f"{kernel.name} does not apply to this graph:{reasons}")
+    raise UkdError(f"no kernel {quoted(name)} is loaded{did_you_mean(name, (kernel.name for *_, kernel in homes))}")
+
+
+def _findings(outcome: "Outcome") -> dict[str, Any]:
+    findings = {"verified": outcome.status == "verified", "status": outcome.status, "message": outcome.message}
+    if timing := outcome.timing:
+        return findings | {"time_us": timing.time_us, "stddev_us": timing.stddev_us, "iterations": timing.iterations}
+    return findings
+
+
+def _render(report: dict[str, Any]) -> None:
+    if report["kernel"] is None:
+        say(report["message"])
+        return
+    say(f"kernel  {report['engine']} / {report['kernel']}")
+    say(f"device  {report['device']}")
+    if report["verified"]:
+        say(f"result  verified, largest error {report['max_error']:.3g}")
+    elif report["status"] == "unverified":
+        say(f"result  unverified: {report['message']}")
+    else:
+        say(f"result  FAILED ({report['status'].replace('_', ' ')}): {report['message']}")
+    if report["time_us"] is not None:
+        spread = f", standard deviation {report['stddev_us']:,.2f}" if report["iterations"] > 1 else ""
+        say(f"time    {report['time_us']:,.2f} us{spread}")

@@ -1,0 +1,65 @@
+"""A graph's arrays in an .npz file: keyed by uid, in logical shape."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ingestor.reference.evaluation import Array
+from ingestor.trial.problem import label, supplied
+from umd.diagnostics import quoted
+from umd.errors import UkdError, did_you_mean
+from umd.files import write_atomically
+from umd.graph import Graph, Tensor
+
+_WIDEST_ELEMENT_BYTES = 16
+_MOST_HEADER_BYTES = 1 << 16
+
+
+def read_inputs(path: Path, graph: Graph) -> dict[int, Array]:
+    """Tensor names serve as keys too. Arrays for the graph's outputs are passed over."""
+    inputs: dict[int, Array] = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                tensor = _named(member.filename.removesuffix(".npy"), graph)
+                if tensor in graph.outputs:
+                    continue
+                if member.file_size > tensor.numel * _WIDEST_ELEMENT_BYTES + _MOST_HEADER_BYTES:
+                    raise UkdError(f"{label(tensor)} has dims {list(tensor.dims)}, but its array is far larger")
+                with archive.open(member) as file:
+                    array = np.lib.format.read_array(file, allow_pickle=False)
+                flat = supplied(tensor, array)
+                if supplied(tensor, inputs.setdefault(tensor.uid, array)).tobytes() != flat.tobytes():
+                    raise UkdError(f"{label(tensor)} is given twice, with different values")
+    except UkdError as error:
+        raise UkdError(f"{path}: {error}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, SyntaxError, MemoryError) as error:
+        raise UkdError(f"{path}: not an .npz file of numbers, as numpy.savez writes: {error}") from None
+    return inputs
+
+
+def write_outputs(path: Path, outputs: Mapping[int, Array]) -> None:
+    """The format has no bfloat16 or 8-bit floats, so those are written as float32."""
+    buffer = io.BytesIO()
+    arrays = {
+        str(uid): array.astype(array.dtype if array.dtype.type.__module__ == "numpy" else np.float32, order="C")
+        for uid, array in outputs.items()
+    }
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]
+    write_atomically(path, buffer.getvalue())
+
+
+def _named(key: str, graph: Graph) -> Tensor:
+    tensors = (*graph.inputs, *graph.outputs)
+    found = [x for x in tensors if str(x.uid) == key] or [x for x in tensors if x.name == key]
+    if len(found) > 1:
+        raise UkdError(f"several tensors are named {quoted(key)}; key each by its uid")
+    if not found:
+        known = ", ".join(tensor.label for tensor in graph.inputs[:10])
+        hint = did_you_mean(key, (tensor.name for tensor in graph.inputs)) or f"; the graph takes {known}"
+        raise UkdError(f"{quoted(key)} is not the uid or the name of an input{hint}")
+    return found[0]
