@@ -11,7 +11,11 @@ from ingestor.library import Folder, default_roots
 from ingestor.loading.files import Entry, Root, find_files
 from ingestor.loading.formats import Udd, Ued
 from ingestor.loading.linker import Linked
+from ingestor.ranking import heuristic_of
+from uhd.format import Uhd
 from umd.diagnostics import Diagnostic, Place, in_order
+from umd.errors import UkdError
+from umd.expr import Checker, Scope
 from umd.format import Umd
 
 
@@ -24,6 +28,8 @@ def check(
     """
     others = [*context, *default_roots(builtin)]
     checked = [Root.at(path, 0) for path in paths] or [Root.at(path, rank) for rank, path in enumerate(others)]
+    if empty := [path for path, root in zip(paths, checked, strict=False) if not root.files]:
+        raise UkdError(f"{empty[0]} holds no descriptor; they are named <stem>.<kind>.json, such as conv.umd.json")
     roots = list(checked)
     if paths:
         folders = dict.fromkeys(Path(path).parent for path in paths if Path(path).is_file())
@@ -33,7 +39,11 @@ def check(
     faults = list(linked.diagnostics)
     for engine in linked.engines:
         engine.ranker.check(faults)
+    roles = [listed for engine in linked.engines for listed in engine.heuristics.values()]
+    in_use = {uhd.descriptor.id for listed in roles for _, uhd in listed}
     for entry in linked.table.entries.values():
+        if isinstance(entry.descriptor, Uhd) and entry.sound and entry.descriptor.id not in in_use:
+            faults += heuristic_of(entry, [Checker(Scope(is_open=True), [])]).check()
         for symbol, place in _native_symbols(entry):
             if not natives.is_registered(symbol):
                 faults.append(place.report("note", f'the native symbol "{symbol}" is not registered'))
@@ -48,5 +58,7 @@ def _native_symbols(entry: Entry[Any]) -> Iterator[tuple[str, Place]]:
             yield symbol, entry.place / "match_symbol"
         case Udd(dispatch_symbol=str(symbol)):
             yield symbol, entry.place / "dispatch_symbol"
+        case Uhd(native=native) if native:
+            yield native.symbol, entry.place / "native" / "symbol"
         case Ued(graph_match=graph_match) if graph_match and graph_match.native:
             yield graph_match.native, entry.place / "graph_match" / "native"

@@ -109,12 +109,12 @@ class Catalog:
         )
 
     def _candidate(self, position: int) -> Candidate:
-        scores, index = self.ranking.scores, position
+        index = position
         for offer in self.offers:
             if index < len(offer.kernels):
                 break
             index -= len(offer.kernels)
-        return Candidate(self, offer, offer.kernels[index], None if scores is None else float(scores[position]))
+        return Candidate(self, offer, offer.kernels[index], self.ranking.score(position))
 
 
 class Selection:
@@ -194,10 +194,8 @@ class Sieves(dict[Any, Sieve]):
 
 
 def _precedence(catalog: Catalog, preferred: str | int | None, order: EngineOrder) -> tuple[Any, ...]:
-    engine = catalog.engine
-    tflops = (
-        catalog.ranking.tflops if order == "score" else engine.ranker.estimate(catalog.offers, catalog.query.target)
-    )
+    engine, ranker, target = catalog.engine, catalog.engine.ranker, catalog.query.target
+    tflops = ranker.top_speed(catalog.ranking, target) if order == "score" else ranker.estimate(catalog.offers, target)
     return preferred not in (engine.name, engine.id), engine.ued.root.rank, tflops is None, -(tflops or 0), engine.name
 
 

@@ -1,0 +1,87 @@
+"""`ukd train`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ingestor.cli.common import Json, NoBuiltin, Roots, open_library, say, say_json, say_table
+from umd.errors import UkdError
+
+if TYPE_CHECKING:
+    from ingestor.library import Library
+    from ingestor.loading.engine import Engine
+    from uhd.format import Uhd
+    from uhd.report import Report
+    from umd.diagnostics import Place
+
+
+def command(
+    tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help="Timing tables: CSV, plain or gzipped.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the model and its report go.")],
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The engine to attach the model to. Default: the only one in -d.")
+    ] = None,
+    arch: Annotated[str | None, typer.Option(help="The arch to attach it for. Default: the table's.")] = None,
+    hold_out: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Never train on benchmarks that match, and report on them alone."),
+    ] = None,
+    compare: Annotated[list[Path] | None, typer.Option(metavar="UHD", help="Report on this heuristic too.")] = None,
+    max_trees: Annotated[int, typer.Option(min=1, max=5000, help="The model has at most this many trees.")] = 500,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Equal tables and seeds give equal files.")] = 0,
+    roots: Roots = None,
+    no_builtin: NoBuiltin = False,
+    as_json: Json = False,
+) -> None:
+    """Train a model that ranks kernels, from timing tables."""
+    from ingestor.training import subject_of
+    from uhd.timings import read_timings
+    from uhd.training import train
+
+    timings = read_timings(tables, engine)
+    found = _find_engine(open_library(roots, no_builtin), engine, timings.engine)
+    report = train(
+        timings,
+        output,
+        subject_of(found) if found else None,
+        arch=arch,
+        seed=seed,
+        most_trees=max_trees,
+        hold_out=hold_out or (),
+        compare=[_read_uhd(path) for path in compare or ()],
+    )
+    if as_json:
+        say_json(report)
+    else:
+        say_report(report)
+
+
+def say_report(report: "Report") -> None:
+    header, *rows = report.quality_table()
+    say(f"{report.summary()}\n")
+    say_table(header, rows)
+    say("\n" + "\n".join([*report.notes(), *(f"Wrote {file}" for file in report.files)]))
+
+
+def _find_engine(library: "Library", name: str | None, in_table: str) -> "Engine | None":
+    """The one that is named, or that the table names, or else the only one in the caller's own roots."""
+    if name or any(engine.name == in_table for engine in library.engines):
+        return library.engine(name or in_table)
+    own = [engine for engine in library.engines if engine.ued.root.rank < len(library.roots)]
+    if library.roots and len(own) != 1:
+        names = ", ".join(engine.name for engine in own or library.engines) or "none is loaded"
+        raise UkdError(f"choose the engine with --engine: {names}")
+    return own[0] if own else None
+
+
+def _read_uhd(path: Path) -> "tuple[Uhd, Place]":
+    from uhd.format import Uhd
+    from umd import documents
+    from umd.diagnostics import DescriptorError, Diagnostic, Place, has_errors
+
+    document, faults = documents.read(path), list[Diagnostic]()
+    uhd = documents.decode(documents.parse(document), Uhd, Place(document), faults)
+    if uhd is None or has_errors(faults):
+        raise DescriptorError(faults)
+    return uhd, Place(document)

@@ -1,0 +1,68 @@
+"""Growing trees with LightGBM."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uhd.errors import TrainingError
+from uhd.forest import Floats, Indices, Tree
+from uhd.tree_model import from_splits
+
+_SETTINGS: dict[str, Any] = {
+    "learning_rate": 0.1,
+    # Random thresholds smooth over the noise in timings.
+    "extra_trees": True,
+    "feature_fraction": 0.5,
+    "max_bin": 63,
+    "min_data_in_bin": 1,
+    "feature_pre_filter": False,
+    "use_missing": False,
+    # One thread gives the same trees on any machine. Folds run side by side instead.
+    "num_threads": 1,
+    "deterministic": True,
+    "force_col_wise": True,
+    "verbose": -1,
+}
+
+
+class Grown(NamedTuple):
+    trees: list[Tree]
+    gains: Floats
+
+
+def grow(rows: Floats, target: Floats, problem: Indices | None, rounds: int, leaves: int, seed: int) -> Grown:
+    """With `problem`, only differences between the rows of one problem are learnt, since no more decides a ranking."""
+    try:
+        import lightgbm
+    except ImportError:
+        raise TrainingError('training needs LightGBM: pip install "ukd[train]"') from None
+    if not np.ptp(rows, axis=0).any():
+        return Grown([], np.zeros(rows.shape[1]))
+    settings = _SETTINGS | {"num_leaves": leaves, "seed": seed, "min_data_in_leaf": int(np.clip(len(rows) // 50, 1, 5))}
+    settings["objective"] = "l2" if problem is None else _within_problems(target, problem)
+    booster = lightgbm.train(settings, lightgbm.Dataset(rows, target), rounds, keep_training_booster=True)
+    return Grown(trees_of(booster), booster.feature_importance("gain"))
+
+
+def trees_of(booster: Any) -> list[Tree]:
+    """Read from LightGBM's text form, which keeps every digit."""
+    sections = booster.model_to_string().partition("end of trees")[0].split("\nTree=")[1:]
+    return [_tree(dict(line.split("=") for line in section.splitlines()[1:] if line)) for section in sections]
+
+
+def _tree(fields: dict[str, str]) -> Tree:
+    if fields["num_cat"] != "0" or fields["is_linear"] != "0":
+        raise TrainingError("a model file cannot hold categorical splits or linear leaves")
+    kinds = {"split_feature": int, "threshold": float, "left_child": int, "right_child": int, "leaf_value": float}
+    return from_splits(*(np.array(fields[name].split(), kind) for name, kind in kinds.items()))
+
+
+def _within_problems(target: Floats, problem: Indices) -> Callable[[Floats, object], tuple[Floats, Floats]]:
+    sizes, curvature = np.bincount(problem).clip(1), np.ones(len(target))
+
+    def gradient(scores: Floats, _: object) -> tuple[Floats, Floats]:
+        error = scores - target
+        return error - (np.bincount(problem, error) / sizes)[problem], curvature
+
+    return gradient

@@ -1,0 +1,193 @@
+"""Sums of decision trees, by leaf masks (QuickScorer).
+
+Each tree is a 64-bit word with a bit for each leaf, or several words if it is large. For each feature, a table
+gives the leaves that are still possible at each value. The AND over all features leaves one bit in each tree,
+and the order of the ANDs is free: so a kernel's features are applied once, and a problem's once for all kernels.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uhd.errors import ModelError
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Masks = NDArray[np.uint64]
+
+MOST_LEAVES = 4096
+MOST_TABLE_BYTES = 512 << 20
+
+# Multiplying by a de Bruijn sequence brings a different 6-bit number to the top for each single bit. An empty
+# word gives the same number as bit 0, so that bit holds no leaf, and is worth 0.
+_DE_BRUIJN = np.array(0x03F79D71B4CB0A89, np.uint64)
+_TOP_SIX_BITS = np.array(58, np.uint64)
+_LEAVES_PER_WORD = 63
+# Candidates are scored in blocks that stay in the processor's cache.
+_BLOCK_WORDS = 1 << 15
+
+
+class Tree(NamedTuple):
+    """An entry for each node, the root first. `left` is -1 at a leaf. A value at the threshold goes left."""
+
+    feature: NDArray[Any]
+    threshold: NDArray[Any]
+    left: NDArray[Any]
+    right: NDArray[Any]
+    value: NDArray[Any]
+
+
+class Forest:
+    def __init__(
+        self, trees: Sequence[Tree], feature_count: int, base: float = 0.0, room: int = MOST_TABLE_BYTES
+    ) -> None:
+        nodes, roots = _joined(trees or [Tree(*np.array([[0], [0], [-1], [-1], [0]]))], feature_count)
+        first, count = _leaf_ranges(nodes, roots)
+        leaves, splits = np.flatnonzero(nodes.left < 0), np.flatnonzero(nodes.left >= 0)
+
+        word, place = np.divmod(first[leaves], _LEAVES_PER_WORD)
+        bit = np.uint64(2) << place.astype(np.uint64)
+        self.feature_count = feature_count
+        self.base = base
+        self.words = int(word.max()) + 1
+        self.all_leaves: Masks = np.zeros(self.words, np.uint64)
+        np.bitwise_or.at(self.all_leaves, word, bit)
+        self.leaf_values = np.zeros(64 * self.words)
+        self.leaf_values[64 * word + _slots(bit)] = nodes.value[leaves]
+
+        # A feature's rows are one for each of its thresholds, which ends that row's values, and one for the rest.
+        by_feature = splits[np.argsort(nodes.feature[splits].astype(np.uint16), kind="stable")]
+        splits_of = np.split(by_feature, np.searchsorted(nodes.feature[by_feature], range(1, feature_count)))
+        self.bounds = [np.unique(np.append(nodes.threshold[own], np.inf)) for own in splits_of]
+        self.starts: list[int] = np.cumsum([0, *map(len, self.bounds)]).tolist()
+        self.all_bounds: list[float] = np.concatenate(self.bounds).tolist()
+        if 8 * self.starts[-1] * self.words > room:
+            raise ModelError(f"the trees need more than {room >> 20} MiB of look-up tables")
+
+        self.table: Masks = np.zeros((self.starts[-1], self.words), np.uint64)
+        self.tables = np.split(self.table, self.starts[1:-1])
+        for own, bounds, ruled_out in zip(splits_of, self.bounds, self.tables, strict=True):
+            row, left, right = bounds.searchsorted(nodes.threshold[own]), nodes.left[own], nodes.right[own]
+            ruled_out |= _from_row_on(row + 1, first[left], count[left], ruled_out.shape)
+            ruled_out[::-1] |= _from_row_on(len(bounds) - 1 - row, first[right], count[right], ruled_out.shape)
+        np.invert(self.table, out=self.table)
+
+    def possible_leaves(self, features: Sequence[int], rows: Floats) -> Masks:
+        """A row of words for each row of values of those features."""
+        masks = self.all_leaves[None].repeat(len(rows), 0)
+        for feature, values in zip(features, rows.T, strict=True):
+            masks &= self.tables[feature].take(self.bounds[feature].searchsorted(values), 0)
+        return masks
+
+    def predict(self, rows: Floats) -> Floats:
+        features = range(self.feature_count)
+        blocks = np.split(rows, range(1024, len(rows), 1024))
+        return np.concatenate([Catalog(self, features, block, ()).score(()) for block in blocks])
+
+
+class Catalog:
+    """A forest with the features of some kernels applied, ready for any problem."""
+
+    def __init__(
+        self, forest: Forest, kernel_features: Sequence[int], rows: Floats, problem_features: Sequence[int]
+    ) -> None:
+        self._forest = forest
+        self._starts = [forest.starts[feature] for feature in problem_features]
+        self._ends = [forest.starts[feature + 1] for feature in problem_features]
+        masks = forest.possible_leaves(kernel_features, rows)
+        width = max(128, _BLOCK_WORDS // forest.words)
+        spans = [slice(start, start + width) for start in range(0, len(rows), width)]
+        blocks = [masks[span].T.copy() for span in spans]
+        # Written out in full, since NumPy adds arrays of one shape twice as fast as it broadcasts.
+        column = 64 * np.arange(forest.words)[:, None]
+        offsets = {count: column.repeat(count, 1) for count in {block.shape[1] for block in blocks}}
+        self._blocks = [(span, block, offsets[block.shape[1]]) for span, block in zip(spans, blocks, strict=True)]
+
+    def score(self, problem: Sequence[float], mixed: Masks | None = None) -> Floats:
+        """`mixed` is each kernel's `possible_leaves` under the features that read both kernel and problem."""
+        forest = self._forest
+        rows = [*map(bisect_left, repeat(forest.all_bounds), problem, self._starts, self._ends)]
+        possible = np.bitwise_and.reduce(forest.table.take(rows, 0))[:, None]
+        sums = []
+        for span, block, offsets in self._blocks:
+            masks = block & possible
+            if mixed is not None:
+                masks &= mixed[span].T
+            slots = _slots(masks)
+            slots += offsets
+            leaves = forest.leaf_values.take(slots)
+            # Trees are added in order, as LightGBM adds them. NumPy would add a lone column pairwise.
+            sums.append(np.add.reduce(leaves) if leaves.size > forest.words else leaves.cumsum()[-1:])
+        scores: Floats = sums[0] if len(sums) == 1 else np.concatenate(sums)
+        return scores + forest.base if forest.base else scores
+
+
+def _slots(bits: Masks) -> NDArray[np.int64]:
+    slots = bits * _DE_BRUIJN
+    slots >>= _TOP_SIX_BITS
+    return slots.view(np.int64)
+
+
+def _joined(trees: Sequence[Tree], feature_count: int) -> tuple[Tree, Indices]:
+    """All nodes in one set of arrays, checked, and the index of each root."""
+    sizes = np.array([len(tree.left) for tree in trees])
+    if not 0 < sizes.min() <= sizes.max() < 2 * MOST_LEAVES:
+        raise ModelError(f"a tree must have 1 to {MOST_LEAVES} leaves")
+    if any(len(array) != len(tree.left) for tree in trees for array in tree):
+        raise ModelError("the arrays of a tree differ in length")
+    kinds = (np.intp, np.float64, np.intp, np.intp, np.float64)
+    feature, threshold, left, right, value = (
+        np.concatenate(arrays, dtype=kind) for arrays, kind in zip(zip(*trees, strict=True), kinds, strict=True)
+    )
+    is_split = left != -1
+    if (is_split & ((np.minimum(left, right) < 0) | (np.maximum(left, right) >= sizes.repeat(sizes)))).any():
+        raise ModelError("a child index is outside its tree")
+    if (is_split & ((feature < 0) | (feature >= feature_count))).any():
+        raise ModelError(f"a split reads a feature outside the {feature_count} that the model has")
+    if not np.isfinite(np.where(is_split, threshold, value)).all():
+        raise ModelError("a threshold or a leaf is not finite")
+    roots = sizes.cumsum() - sizes
+    shift = roots.repeat(sizes) * is_split
+    return Tree(feature, threshold, left + shift, right + shift, value), roots
+
+
+def _leaf_ranges(nodes: Tree, roots: Indices) -> tuple[Indices, Indices]:
+    """Numbers the leaves left to right, each tree from a new word. Gives each node's first leaf and leaf count."""
+    is_split = nodes.left >= 0
+    reached = np.concatenate([roots, nodes.left[is_split], nodes.right[is_split]])
+    if np.bincount(reached).max() > 1:
+        raise ModelError("a tree has a cycle, or a node with two parents")
+    levels, level = [], roots
+    while len(level := level[is_split[level]]):
+        levels.append((level, nodes.left[level], nodes.right[level]))
+        level = np.concatenate(levels[-1][1:])
+    count = np.ones(len(is_split), np.intp)
+    for level, left, right in reversed(levels):
+        count[level] = count[left] + count[right]
+    if (2 * count[roots] - 1).sum() != len(count):
+        raise ModelError("a tree has a cycle, or a node that its root does not lead to")
+
+    words = -(-count[roots] // _LEAVES_PER_WORD)
+    first = np.zeros_like(count)
+    first[roots] = (words.cumsum() - words) * _LEAVES_PER_WORD
+    for level, left, right in levels:
+        first[left] = first[level]
+        first[right] = first[level] + count[left]
+    return first, count
+
+
+def _from_row_on(row: Indices, first: Indices, count: Indices, shape: tuple[int, ...]) -> Masks:
+    """A table in which each range of leaves is set in its row, and in every row after it."""
+    table = np.zeros(shape, np.uint64)
+    while len(row):
+        word, place = np.divmod(first, _LEAVES_PER_WORD)
+        fits = np.minimum(count, _LEAVES_PER_WORD - place)
+        bits = ((np.uint64(1) << fits.astype(np.uint64)) - np.uint64(1)) << (place + 1).astype(np.uint64)
+        np.bitwise_or.at(table.reshape(-1), row * shape[1] + word, bits)
+        rest = count > fits
+        row, first, count = row[rest], (first + fits)[rest], (count - fits)[rest]
+    return np.bitwise_or.accumulate(table, out=table)

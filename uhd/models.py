@@ -1,0 +1,168 @@
+"""The adapters that read a file: loading each, and scoring rows of features with it."""
+
+import ctypes
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uhd.errors import MissingModel, ModelError
+from uhd.features import Features, Row
+from uhd.forest import Catalog, Floats, Forest
+from uhd.format import CustomLibrary, Uhd
+from uhd.table_model import TableModel
+from uhd.tree_model import TreeModel
+from umd.diagnostics import quoted
+from umd.expr import Binding, Kernel
+
+MOST_MODEL_BYTES = 256 << 20
+
+
+class Model:
+    """Scores whole rows. `for_kernels` gives one pack's share of a catalog, and `scores` joins the shares."""
+
+    def __init__(self, predict: Callable[[Floats], Floats]) -> None:
+        self._predict = predict
+
+    def for_kernels(self, features: Features, kernels: Sequence[Kernel]) -> Callable[[Binding], list[Any]]:
+        return lambda binding: features.every.rows(binding, kernels)
+
+    def scores(self, shares: list[Any]) -> tuple[list[float], list[bool] | None]:
+        """Also which candidates rank ahead of the others whatever their scores, if any do."""
+        scores = self._predict(np.array(shares, np.float64))
+        if np.isnan(scores).any():
+            raise ModelError("the model gave a score that is not a number")
+        return scores.tolist(), None
+
+
+class _Trees(Model):
+    def __init__(self, forest: Forest) -> None:
+        self._forest = forest
+
+    def for_kernels(self, features: Features, kernels: Sequence[Kernel]) -> Callable[[Binding], list[Any]]:
+        forest, of_problem, of_both = self._forest, features.of_problem, features.of_both
+        rows = _matrix(features.of_kernel.rows([], kernels))
+        catalog = Catalog(forest, features.of_kernel.positions, rows, of_problem.positions)
+        if not of_both.positions:
+            return lambda binding: catalog.score(of_problem.values(binding)).tolist()
+        examples, numbers = of_both.distinct(kernels)
+        example_of = np.array(numbers)
+
+        def score(binding: Binding) -> list[Any]:
+            mixed = forest.possible_leaves(of_both.positions, _matrix(of_both.rows(binding, examples)))
+            return catalog.score(of_problem.values(binding), mixed.take(example_of, 0)).tolist()  # type: ignore[no-any-return]
+
+        return score
+
+    def scores(self, shares: list[Any]) -> tuple[list[float], None]:
+        return shares, None
+
+
+class _GroupedTrees(Model):
+    def __init__(self, model: TreeModel, prefers_low: bool) -> None:
+        self._model, self._best_of = model, np.min if prefers_low else np.max
+
+    def scores(self, shares: list[Any]) -> tuple[list[float], list[bool]]:
+        scores, ahead = self._model.score_groups(_matrix(shares), self._best_of)
+        return scores.tolist(), ahead.tolist()
+
+
+def load_model(uhd: Uhd, folder: Path, trusted: bool) -> Model:
+    if uhd.custom_library:
+        path, _ = read_artifact(uhd, folder)
+        if not trusted:
+            raise ModelError(f"{path.name} is machine code, which runs only with --trust or Library(trusted=True)")
+        return Model(_from_library(path, uhd.custom_library))
+    path, data = read_artifact(uhd, folder)
+    try:
+        return _parse(uhd, data)
+    except ModelError as error:
+        raise ModelError(f"{path.name}: {error}") from None
+
+
+def read_artifact(uhd: Uhd, folder: Path) -> tuple[Path, bytes]:
+    """The model's file, which must lie in the UHD's folder and have the hash that the UHD gives."""
+    body = getattr(uhd, uhd.adapter)
+    name = body.library if uhd.custom_library else body.artifact
+    try:
+        path = (folder / name).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise ModelError(f"{quoted(name)} is outside the folder of its UHD")
+        if not path.is_file():
+            raise MissingModel(f"the model file {quoted(name)} is missing")
+        if path.stat().st_size > MOST_MODEL_BYTES:
+            raise ModelError(f"{quoted(name)} is larger than the limit of {MOST_MODEL_BYTES >> 20} MiB")
+        data = path.read_bytes()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ModelError(f"{quoted(name)} cannot be read: {getattr(error, 'strerror', error)}") from None
+    if body.hash and (actual := hashlib.sha256(data).hexdigest()) != body.hash.lower():
+        raise ModelError(f'{quoted(name)} has the SHA-256 {actual}, which is not the "hash" in its UHD')
+    return path, data
+
+
+def _parse(uhd: Uhd, data: bytes) -> Model:
+    if uhd.onnx:
+        return Model(_from_onnx(uhd, data))
+    if uhd.table:
+        # A time of 0 would put the kernels that the table lacks first.
+        table = TableModel(data, missing=math.inf if uhd.prefers_low else 0.0)
+        _check_contract(uhd, table.feature_count, table.features_hash)
+        return Model(table.predict)
+    trees = TreeModel(data)
+    _check_contract(uhd, trees.feature_count, trees.features_hash)
+    return _GroupedTrees(trees, uhd.prefers_low) if trees.groups else _Trees(trees.forest)
+
+
+def _check_contract(uhd: Uhd, feature_count: object, features_hash: str | None) -> None:
+    if features_hash != uhd.features_hash:
+        raise ModelError(f"trained on the features {quoted(features_hash)}, but the UHD has {uhd.features_hash}")
+    if feature_count != len(uhd.features_signature):
+        raise ModelError(f"takes {feature_count} features, but the signature has {len(uhd.features_signature)}")
+
+
+def _from_onnx(uhd: Uhd, data: bytes) -> Callable[[Floats], Floats]:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ModelError('an ONNX model needs onnxruntime: pip install "ukd[onnx]"') from None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise ModelError(f"not a usable ONNX model: {error}") from None
+    inputs = session.get_inputs()
+    if len(inputs) != 1 or len(inputs[0].shape) != 2:
+        raise ModelError("an ONNX model must have one input, of candidates by features")
+    metadata = session.get_modelmeta().custom_metadata_map
+    height, width = inputs[0].shape
+    width = width if isinstance(width, int) else len(uhd.features_signature)
+    _check_contract(uhd, width, metadata.get("features_hash", uhd.features_hash))
+    dtype = np.float64 if inputs[0].type == "tensor(double)" else np.float32
+
+    def predict(rows: Floats) -> Floats:
+        batches = np.split(rows.astype(dtype), len(rows) if height == 1 else 1)
+        try:
+            scores = [session.run(None, {inputs[0].name: batch})[0] for batch in batches]
+            return np.array(scores, np.float64).reshape(len(rows))
+        except Exception as error:
+            raise ModelError(f"the ONNX model did not give one score for each candidate: {error}") from None
+
+    return predict
+
+
+def _from_library(path: Path, body: CustomLibrary) -> Callable[[Floats], Floats]:
+    """hipDNN's interface: `double symbol(const double* features, size_t count)`."""
+    try:
+        score = ctypes.CDLL(str(path))[body.symbol]
+    except (OSError, AttributeError, TypeError, ValueError) as error:
+        raise ModelError(f"{path.name} cannot be loaded: {error}") from None
+    score.argtypes, score.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_double
+    return lambda rows: np.array([score(row.ctypes.data, len(row)) for row in rows], np.float64)
+
+
+def _matrix(rows: list[Row]) -> Floats:
+    return np.array(rows, np.float64)

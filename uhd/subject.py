@@ -1,0 +1,93 @@
+"""What training needs to know of the engine that a model is for."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import numpy as np
+
+from uhd.columns import with_lets
+from uhd.errors import TrainingError
+from uhd.features import check_feature
+from uhd.forest import Floats
+from uhd.format import Encoding, TrainedAgainst
+from uhd.timings import Timings
+from umd.diagnostics import has_errors, quoted
+from umd.documents import Expression
+from umd.expr import NOWHERE, Checker, Expr, Kernel
+
+
+class SubjectKernel(NamedTuple):
+    name: str
+    id: UUID
+    metadata: Kernel
+    pack: Checker
+
+
+class Subject:
+    """`kernels` come by priority and id."""
+
+    def __init__(self, name: str, revisions: TrainedAgainst, kernels: Sequence[SubjectKernel]) -> None:
+        self.name, self.revisions, self._kernels = name, revisions, kernels
+        self._packs = list(dict.fromkeys(kernel.pack for kernel in kernels))
+
+    @property
+    def has_tilings(self) -> bool:
+        return any(let.kernel_fields and let.reads_problem for pack in self._packs for let in pack.lets().values())
+
+    def with_lets(self, timings: Timings) -> Timings:
+        """Leaves out the rows of kernels that the engine does not have, since they can never be picked."""
+        rows = [row for row, position in enumerate(self._positions(timings)) if position is not None]
+        if not rows:
+            raise TrainingError(f"{self.name} has none of the table's kernels, such as {quoted(timings.kernel[0])}")
+        timings = timings.only(rows, f"not a kernel of {self.name}")
+        kernels = [self._kernels[position or 0] for position in self._positions(timings)]
+        return with_lets(timings, [(kernel.pack, kernel.metadata) for kernel in kernels])
+
+    def static_scores(self, timings: Timings) -> Floats:
+        return -np.array(self._positions(timings), np.float64)
+
+    def can_compute(self, written: Expression, encoding: Encoding) -> bool:
+        return next(self._checked(written, encoding), None) is not None
+
+    def reads(self, written: Expression, encoding: Encoding) -> tuple[bool, bool]:
+        """Whether, in any pack, the feature reads the kernel, and the problem."""
+        exprs = list(self._checked(written, encoding))
+        return any(expr.kernel_fields for expr in exprs), any(expr.reads_problem for expr in exprs)
+
+    def _checked(self, written: Expression, encoding: Encoding) -> Iterator[Expr]:
+        for pack in self._packs:
+            checker = pack.fork()
+            expr = check_feature(checker, written, NOWHERE, encoding)
+            if not has_errors(checker.faults):
+                yield expr
+
+    def _positions(self, timings: Timings) -> list[int | None]:
+        """Each row's kernel: the one of that name or id, or else the first with that metadata."""
+        named: dict[str, list[int]] = defaultdict(list)
+        for position, kernel in enumerate(self._kernels):
+            for label in (kernel.name, str(kernel.id)):
+                named[label].append(position)
+        columns = {
+            name.removeprefix("kernel."): column
+            for name, column in timings.columns.items()
+            if any(name.removeprefix("kernel.") in (pack.scope.kernel or ()) for pack in self._packs)
+        }
+
+        def find(label: str, *values: Any) -> int | None:
+            found = [
+                position
+                for position in named.get(label) or range(len(self._kernels))
+                if all(map(_agrees, values, map(self._kernels[position].metadata.get, columns)))
+            ]
+            return found[0] if found and (columns or label in named) else None
+
+        keys = list(zip(timings.kernel, *columns.values(), strict=True))
+        positions = {key: find(*key) for key in set(keys)}
+        return [positions[key] for key in keys]
+
+
+def _agrees(cell: object, value: object) -> bool:
+    """A table cannot tell the text "64" from the number."""
+    return cell is None or cell == value or str(cell) == value
