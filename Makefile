@@ -23,10 +23,10 @@ bench: .venv/installed-bench
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | .venv/bin/pip
-	$(RUN) pip install --quiet --disable-pip-version-check --editable .
+	$(RUN) pip install --quiet --disable-pip-version-check --no-compile --editable .
 	@touch $@
 
 # The stem is one extra, or several with commas between them.
 .venv/installed-%: pyproject.toml | .venv/bin/pip
-	$(RUN) pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(RUN) pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
 	@touch $@ .venv/installed $$(echo $* | tr , '\n' | sed 's|^|.venv/installed-|')
