@@ -7,6 +7,6 @@ from codegen.reflection import SchemaError
 
 try:
     REGISTRY.write_text(generate(), encoding="utf-8")
-except SchemaError as error:
+except (SchemaError, OSError) as error:
     sys.exit(f"error: {error}")
 print(f"wrote {REGISTRY}")

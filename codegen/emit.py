@@ -62,15 +62,11 @@ def generate(root_schema: Path = ROOT_SCHEMA) -> str:
         "ENUMS: dict[str, tuple[str, ...]]": {enum.name: enum_names(enum) for enum in enums},
         "JSON_SPELLINGS: dict[str, tuple[str, ...]]": {enum.name: json_spellings(enum) for enum in enums},
         "VALUE_ARMS: dict[str, Attribute]": {
-            name: read_attribute(schema, objects[name].fields[0])
-            for name in enum_names(unions["TensorValue"])[1:]
+            name: read_attribute(schema, objects[name].fields[0]) for name in enum_names(unions["TensorValue"])[1:]
         },
         "TABLES: dict[str, dict[str, Attribute]]": {
-            name: {field.name: read_attribute(schema, field) for field in objects[name].fields}
-            for name in ENVELOPE
+            name: {field.name: read_attribute(schema, field) for field in objects[name].fields} for name in ENVELOPE
         },
-        "OPS: dict[str, Op]": {
-            op.opcode: op for op in read_ops(schema, unions["NodeAttributes"], root_schema.parent)
-        },
+        "OPS: dict[str, Op]": {op.opcode: op for op in read_ops(schema, unions["NodeAttributes"], root_schema.parent)},
     }
     return HEADER + "".join(f"\n{name} = {_source(value)}\n" for name, value in definitions.items())

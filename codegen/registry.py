@@ -99,9 +99,7 @@ def _json(where: str, text: bytes) -> Any:
         raise SchemaError(f"{where}: {error}") from None
 
 
-def _commutation(
-    table: Object, inputs: dict[str, Edge], attributes: dict[str, Attribute]
-) -> Commutation | None:
+def _commutation(table: Object, inputs: dict[str, Edge], attributes: dict[str, Attribute]) -> Commutation | None:
     if "umd_commutes" not in table.annotations:
         return None
     match table.annotations["umd_commutes"].split():
@@ -132,7 +130,7 @@ def _op(schema: Schema, table: Object, tag: int, folder: Path) -> Op:
             raise SchemaError(f"{where}: an attribute must be a scalar, a string or a vector of integers")
     for name in attributes.keys() & (edges["inputs"] | edges["outputs"]):
         raise SchemaError(f'{table.name}.{name}: repeats the name "{name}" of an edge')
-    let_file = notes.get("umd_flops_let")
+    lets = [_json(file, (folder / file).read_bytes()) for file in notes.get("umd_flops_let", "").split()]
     return Op(
         opcode=notes["umd_opcode"],
         table=table.name,
@@ -142,7 +140,7 @@ def _op(schema: Schema, table: Object, tag: int, folder: Path) -> Op:
         attributes=attributes,
         aliases=tuple(notes.get("umd_alias", "").split()),
         flops=_json(f"{table.name}: umd_flops", notes.get("umd_flops", "null").encode()),
-        flops_let=_json(let_file, (folder / let_file).read_bytes()) if let_file else {},
+        flops_let={name: expression for let in lets for name, expression in let.items()},
         commutes=_commutation(table, edges["inputs"], attributes),
         json_omits_unset="umd_json_omit_unset" in notes,
     )
@@ -151,9 +149,7 @@ def _op(schema: Schema, table: Object, tag: int, folder: Path) -> Op:
 def read_ops(schema: Schema, union: Enum, folder: Path) -> list[Op]:
     """The op of each member of the union, in tag order."""
     tags = enum_names(union)
-    ops = [
-        _op(schema, schema.objects[index], tags.index(name), folder) for name, index in union.members.items()
-    ]
+    ops = [_op(schema, schema.objects[index], tags.index(name), folder) for name, index in union.members.items()]
     owners: dict[str, str] = {}
     for op in ops:
         for spelling in (op.opcode, *op.aliases):

@@ -5,25 +5,30 @@ Tables with the same vtable have their fields in the same places, so each vtable
 """
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
+from msgspec import Struct
+
 from umd.errors import GraphError
 from umd.graph.model import MAX_BYTES, Graph, Node, check_counts, node_label, repeated_uid
-from umd.graph.registry import ENUMS, OPS, TABLES, VALUE_ARMS, flatten_edge
+from umd.graph.registry import ENUMS, MAX_VECTOR, OPS, TABLES, VALUE_ARMS, flatten_edge
 from umd.graph.spec import Attribute, Edge, Op
 from umd.graph.tensor import Tensor
 
 CONTAINER_IDENTIFIER = b"HDGP"
-# Offsets may share a string or vector. Beyond this many extra elements, a small file is posing as a huge one.
-MAX_SHARED_ELEMENTS = 1 << 20
+# Offsets may share a string or vector. Beyond this many extra bytes, a small file is posing as a huge one.
+MAX_SHARED_BYTES = 1 << 20
 # The limits on tensors and nodes already bound what this short can add up to, so it is not counted.
 SHORT_TEXT = 255
 SHORT_VECTOR = 8
 
 Unpack = Callable[[bytes, int], tuple[Any, ...]]
+
+# UTF-16 and UTF-32. None of these can start a root offset, which is small and a multiple of 4.
+_WIDE_TEXT = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff", b"{\0")
 
 VERSION = struct.Struct("<3I")
 _UINT = struct.Struct("<I").unpack_from
@@ -44,7 +49,7 @@ class _VectorReaders(dict[int, Unpack]):
     """By length, for one type of element."""
 
     def __init__(self, code: str) -> None:
-        self.code = code
+        self.code, self.element_bytes = code, struct.calcsize(code)
         self.update({count: self[count] for count in range(SHORT_VECTOR + 1)})
 
     def __missing__(self, count: int) -> Unpack:
@@ -121,40 +126,56 @@ _tensor_reader = _table_reader(
     "ragged_offset_tensor_uid alignment ragged_offset_multiplier",
 )
 _node_reader = _table_reader("Node", "name compute_data_type attributes_type attributes")
+_ABSENT_UID = (0,)
 _OPS_BY_TAG = {op.tag: op for op in OPS.values()}
 
 
+class _OpReader(Struct):
+    """How to read one op's table under one vtable. Each index is into what `unpack` gives."""
+
+    op: Op
+    unpack: Unpack
+    inputs: list[tuple[str, int]] = []
+    outputs: list[tuple[str, int]] = []
+    scalars: list[tuple[str, int]] = []
+    enums: list[tuple[str, int, _EnumNames]] = []
+    # These give the field's offset in the table too.
+    vectors: list[tuple[str, int, int, _VectorReaders]] = []
+    others: list[tuple[Attribute | Edge, int, int]] = []
+
+
 @lru_cache(maxsize=1024)
-def _op_reader(tag: int, vtable: bytes) -> tuple[Any, ...]:
-    """`opcode, unpack, inputs, outputs, defaults, scalars, enums, vectors`, as `_read_nodes` uses them."""
-    op: Op = _OPS_BY_TAG[tag]
-    edges = op.inputs | op.outputs
-    codes = {edge.slot: "I" if edge.vector else "q" for edge in edges.values()}
+def _op_reader(tag: int, vtable: bytes) -> _OpReader:
+    op = _OPS_BY_TAG[tag]
+    codes = {edge.slot: "I" if edge.vector else "q" for edge in (op.inputs | op.outputs).values()}
     unpack, places = _places(vtable, codes | {field.slot: _code(field) for field in op.attributes.values()})
-
-    def uids(edges: Iterable[Edge]) -> list[tuple[str, int]]:
-        # A required uid that is absent is 0, which the reader puts after the fields.
-        single = (edge for edge in edges if not edge.vector and (edge.slot in places or not edge.optional))
-        return [(edge.name, places.get(edge.slot, (-1,))[0]) for edge in single]
-
-    present = [(field, *places[field.slot]) for field in op.attributes.values() if field.slot in places]
-    vectors: list[tuple[Attribute | Edge, int, int]] = [entry for entry in present if not entry[0].is_scalar]
-    vectors += [(edge, *places[edge.slot]) for edge in edges.values() if edge.vector and edge.slot in places]
-    return (
-        op,
-        unpack,
-        uids(op.inputs.values()),
-        uids(op.outputs.values()),
-        {name: field.default for name, field in op.attributes.items()},
-        [(field.name, index) for field, index, _ in present if field.is_scalar and not field.enum],
-        [(field.name, index, _ENUM_NAMES[field.enum]) for field, index, _ in present if field.enum],
-        vectors,
-    )
+    reader = _OpReader(op, unpack)
+    for edges, uids in ((op.inputs, reader.inputs), (op.outputs, reader.outputs)):
+        for name, edge in edges.items():
+            if edge.slot not in places:
+                if not edge.optional:
+                    uids.append((name, -1))  # uid 0, which `node` puts after the fields
+            elif edge.vector:
+                reader.others.append((edge, *places[edge.slot]))
+            else:
+                uids.append((name, places[edge.slot][0]))
+    for name, field in op.attributes.items():
+        if field.slot in places:
+            index, offset = places[field.slot]
+            if field.enum:
+                reader.enums.append((name, index, _ENUM_NAMES[field.enum]))
+            elif field.is_scalar:
+                reader.scalars.append((name, index))
+            elif field.kind == "ints":
+                reader.vectors.append((name, index, offset, _VECTORS[field.code]))
+            else:
+                reader.others.append((field, index, offset))
+    return reader
 
 
 def is_binary(data: bytes) -> bool:
-    """A FlatBuffer starts with a small, aligned offset. No JSON text in any encoding starts like one."""
-    return len(data) >= 4 and not data[0] & 3 and data[3] < 4 and (not data[2] or 0 not in data[1:4:2])
+    """A FlatBuffer starts with small offsets, and so with zero bytes. Among texts, only wide ones do."""
+    return 0 in data[:8] and not data.startswith(_WIDE_TEXT)
 
 
 def read(data: bytes) -> Graph:
@@ -175,7 +196,7 @@ class _Reader:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.allowance = len(data) + MAX_SHARED_ELEMENTS
+        self.allowance = len(data) + MAX_SHARED_BYTES
 
     def contained_graph(self) -> bytes:
         (table,) = _UINT(self.data, 0)
@@ -217,11 +238,9 @@ class _Reader:
         for offset in self.vector(entry, _UINTS):
             entry += 4
             table = entry + offset
-            unpack, defaults, pick, name_at, dims_at, strides_at, value_at = _tensor_reader(
-                self.vtable(table)
-            )
-            uid, name, dtype, dims, strides, virtual, arm, value, by_value, ragged, alignment, multiplier = (
-                pick(unpack(data, table) + defaults)
+            unpack, defaults, pick, name_at, dims_at, strides_at, value_at = _tensor_reader(self.vtable(table))
+            uid, name, dtype, dims, strides, virtual, arm, value, by_value, ragged, alignment, multiplier = pick(
+                unpack(data, table) + defaults
             )
             arm, value = self.constant(arm, value and table + value_at + value) if arm else (None, None)
             tensor = Tensor(
@@ -268,28 +287,28 @@ class _Reader:
         return tuple(nodes)
 
     def node(self, name: str, dtype: str, tag: int, table: int) -> Node:
-        op, unpack, reads, writes, defaults, scalars, enums, vectors = _op_reader(tag, self.vtable(table))
-        values = (*unpack(self.data, table), 0)
+        reader = _op_reader(tag, self.vtable(table))
+        values = reader.unpack(self.data, table) + _ABSENT_UID
         # In Python 3.11 these loops are quicker than comprehensions.
-        inputs, outputs, attributes = {}, {}, defaults.copy()
-        for key, index in reads:
+        inputs, outputs, attributes = {}, {}, reader.op.defaults.copy()
+        for key, index in reader.inputs:
             inputs[key] = values[index]
-        for key, index in writes:
+        for key, index in reader.outputs:
             outputs[key] = values[index]
-        for key, index in scalars:
+        for key, index in reader.scalars:
             attributes[key] = values[index]
-        for key, index, names in enums:
+        for key, index, names in reader.enums:
             attributes[key] = names[values[index]]
-        for field, index, offset in vectors:
+        for key, index, offset, readers in reader.vectors:
+            attributes[key] = self.vector(table + offset + values[index], readers)
+        for field, index, offset in reader.others:
             at = table + offset + values[index]
-            if type(field) is Edge:
-                uids = inputs if field.name in op.inputs else outputs
+            if isinstance(field, Edge):
+                uids = inputs if field.name in reader.op.inputs else outputs
                 uids |= flatten_edge(field, self.vector(at, _LONGS))
-            elif field.kind == "ints":
-                attributes[field.name] = self.vector(at, _VECTORS[field.code])
             else:
                 attributes[field.name] = self.text(at) if field.kind == "string" else self.blob(at)
-        return Node(name, op.opcode, dtype, inputs, outputs, attributes)
+        return Node(name, reader.op.opcode, dtype, inputs, outputs, attributes)
 
     def vtable(self, table: int) -> bytes:
         data = self.data
@@ -307,11 +326,13 @@ class _Reader:
             raise GraphError("the buffer is corrupt: a string has no terminator")
         return data[at + 4 : at + 4 + size].decode()
 
-    def vector(self, at: int, readers: "_VectorReaders") -> tuple[int, ...]:
+    def vector(self, at: int, readers: _VectorReaders) -> tuple[int, ...]:
         data = self.data
         (count,) = _UINT(data, at)
         if count > SHORT_VECTOR:
-            self.charge(at, count)
+            if count > MAX_VECTOR:
+                raise GraphError(f"the buffer is corrupt, or holds a list longer than the limit of {MAX_VECTOR}")
+            self.charge(at, count * readers.element_bytes)
         return readers[count](data, at)
 
     def blob(self, at: int) -> bytes:
@@ -319,9 +340,9 @@ class _Reader:
         self.charge(at, size)
         return self.data[at + 4 : at + 4 + size]
 
-    def charge(self, at: int, count: int) -> None:
-        if at + 4 + count > len(self.data):
+    def charge(self, at: int, size: int) -> None:
+        if at + 4 + size > len(self.data):
             raise IndexError
-        self.allowance -= count
+        self.allowance -= size
         if self.allowance < 0:
             raise GraphError("the buffer is corrupt: its offsets lead to far more data than it holds")

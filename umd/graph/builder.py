@@ -1,14 +1,15 @@
 """Builds a graph in a few lines. Only this part of the package knows what some ops mean."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
 from msgspec import structs
 
 from umd.errors import GraphError, did_you_mean
-from umd.graph.layout import LAYOUTS, Ints, dense_strides, permuted_rank
+from umd.graph.layout import LAYOUTS, Ints, dense_strides, is_order
 from umd.graph.model import Graph, Node, repeated_uid
+from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import (
     TABLES,
     VALUE_ARMS,
@@ -89,6 +90,8 @@ class GraphBuilder:
     def constant(self, name: str, value: float, dtype: str = "FLOAT") -> Tensor:
         """Adds a scalar that the graph itself holds. For an 8-bit type, the value is its bits, 0 to 255."""
         arm = _ARMS.get(_data_type(dtype), "Float8Value")
+        if arm == "Float8Value" and DTYPE_BITS.get(_data_type(dtype)) != 8:
+            raise GraphError(f"a tensor of type {dtype} cannot hold a constant")
         value = checked(VALUE_ARMS[arm], value)
         return self._replace(self.tensor(name, (1,), dtype), value_type=arm, value=value)
 
@@ -103,7 +106,7 @@ class GraphBuilder:
         alignment: int | None = None,
     ) -> Tensor:
         """Makes a result one that the caller receives. What is not given stays as it was inferred."""
-        tensor = self._tensors[tensor.uid]
+        tensor = self._own(tensor)
         keeps_strides = layout is None and strides is None
         return self._replace(
             tensor,
@@ -130,8 +133,8 @@ class GraphBuilder:
             name or f"{spec.opcode}_{len(self._nodes)}",
             spec.opcode,
             _data_type(compute) if compute else self._compute,
-            _uids(f"{spec.opcode} has no input", spec.inputs, inputs),
-            _uids(f"{spec.opcode} has no output", spec.outputs, outputs),
+            self._uids(f"{spec.opcode} has no input", spec.inputs, inputs),
+            self._uids(f"{spec.opcode} has no output", spec.outputs, outputs),
             checked_attributes(spec, attributes),
         )
         self._nodes.append(node)
@@ -156,22 +159,18 @@ class GraphBuilder:
         if groups == 0 or groups * per_group != channels or w.dims[0] % groups:
             raise GraphError(f"the channels do not divide into whole groups: {_dims_of(x, w)}")
         axes = x.rank - 2
-        window = {
+        window: dict[str, Any] = {
             "pre_padding": _per_axis("padding", padding, axes, 0),
-            "post_padding": _per_axis(
-                "post_padding", padding if post_padding is None else post_padding, axes, 0
-            ),
+            "post_padding": _per_axis("post_padding", padding if post_padding is None else post_padding, axes, 0),
             "stride": _per_axis("stride", stride, axes, 1),
             "dilation": _per_axis("dilation", dilation, axes, 1),
         }
         extents = [
             (size + pre + post - spacing * (taps - 1) - 1) // step + 1
-            for size, taps, pre, post, step, spacing in zip(
-                x.dims[2:], w.dims[2:], *window.values(), strict=True
-            )
+            for size, taps, pre, post, step, spacing in zip(x.dims[2:], w.dims[2:], *window.values(), strict=True)
         ]
-        if min(extents) < 1:
-            raise GraphError(f"the filter is larger than the padded input: {_dims_of(x, w)}")
+        if min(extents) < 1 or 0 in w.dims[2:]:
+            raise GraphError(f"the filter is empty, or larger than the padded input: {_dims_of(x, w)}")
         y = self._result("y", (x.dims[0], w.dims[0], *extents), x.stride_order)
         self.node("convolution_fwd", {"x": x, "w": w}, {"y": y}, conv_mode=mode, **window)
         return y
@@ -219,6 +218,29 @@ class GraphBuilder:
             raise GraphError("every result is virtual: call output() on those that the caller receives")
         return graph
 
+    def _own(self, tensor: Tensor) -> Tensor:
+        """The tensor as it is now, since `output` replaces it."""
+        known = self._tensors.get(tensor.uid)
+        if known is None or known.dims != tensor.dims:
+            raise GraphError(f"{tensor.label} is not from this builder")
+        return known
+
+    def _uids(self, complaint: str, edges: dict[str, Edge], given: Edges) -> dict[str, int]:
+        for name in given.keys() - edges.keys():
+            raise GraphError(f'{complaint} "{name}"{did_you_mean(name, edges)}')
+        uids = {}
+        for name, edge in edges.items():
+            match given.get(name):
+                case Tensor() as tensor if not edge.vector:
+                    uids[name] = self._own(tensor).uid
+                case [*tensors] if edge.vector:
+                    uids |= flatten_edge(edge, [self._own(tensor).uid for tensor in tensors])
+                case None if edge.optional:
+                    pass
+                case _:
+                    raise GraphError(f'the edge "{name}" needs {"a list of tensors" if edge.vector else "a tensor"}')
+        return uids
+
     def _result(self, edge: str, dims: Ints, layout: Layout) -> Tensor:
         return self.tensor(f"{edge}_of_{len(self._nodes)}", dims, layout=layout, virtual=True)
 
@@ -245,13 +267,13 @@ def _axis_order(layout: Layout, rank: int) -> Ints:
     order = aliases.get(layout.lower()) if isinstance(layout, str) else integers(layout)
     if order is None:
         raise GraphError(f'"{layout}" is not a layout{did_you_mean(str(layout), aliases)}')
-    if permuted_rank(order) != rank:
+    if not is_order(order, rank):
         raise GraphError(f"the layout {layout!r} is not an order of {rank} axes")
     return order
 
 
 def _per_axis(name: str, value: PerAxis, axes: int, least: int) -> Ints:
-    values = integers(value if isinstance(value, Sequence) else [value] * axes)
+    values = integers(value if isinstance(value, Iterable) else [value] * axes)
     if len(values) != axes or min(values) < least:
         raise GraphError(f"{name} must be one integer or {axes}, each {least} or more; found {value!r}")
     return values
@@ -262,22 +284,3 @@ def _broadcast(shapes: Sequence[Ints], tensors: Sequence[Tensor]) -> Ints:
     if any(len(axis) > 1 for axis in sizes):
         raise GraphError(f"the dims do not broadcast: {_dims_of(*tensors)}")
     return tuple(axis.pop() for axis in reversed(sizes))
-
-
-def _uids(complaint: str, edges: dict[str, Edge], given: Edges) -> dict[str, int]:
-    for name in given.keys() - edges.keys():
-        raise GraphError(f'{complaint} "{name}"{did_you_mean(name, edges)}')
-    uids = {}
-    for name, edge in edges.items():
-        match given.get(name):
-            case Tensor(uid=uid) if not edge.vector:
-                uids[name] = uid
-            case [*tensors] if edge.vector:
-                uids |= flatten_edge(edge, [tensor.uid for tensor in tensors])
-            case None if edge.optional:
-                pass
-            case _:
-                raise GraphError(
-                    f'the edge "{name}" needs {"a list of tensors" if edge.vector else "a tensor"}'
-                )
-    return uids

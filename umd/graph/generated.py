@@ -340,19 +340,21 @@ OPS: dict[str, Op] = {
         flops={'*': [2, '$let.multiply_adds']},
         flops_let={
             'sq': '$q.dims[-2]',
-            'skv': '$k.dims[-2]',
+            'skv': {
+                'if': [{'not_present': '$page_table_k'}, '$k.dims[-2]', {'value_or_default': ['$node.max_seq_len_kv', {'*': ['$page_table_k.dims[-2]', '$k.dims[-2]']}]}],
+            },
             'bottom_right': {'or': ['$node.causal_mask_bottom_right', {'==': ['$node.diagonal_alignment', 'BOTTOM_RIGHT']}]},
             'diagonal': {'if': ['$let.bottom_right', {'-': ['$let.skv', '$let.sq']}, 0]},
             'left': {'value_or_default': ['$node.left_bound', -1]},
             'right': {
-                'if': [{'or': ['$node.causal_mask', '$node.causal_mask_bottom_right']}, 0, {'value_or_default': ['$node.right_bound', -1]}],
+                'max': [{'value_or_default': ['$node.right_bound', -1]}, {'if': [{'or': ['$node.causal_mask', '$node.causal_mask_bottom_right']}, 0, -1]}],
             },
             'far': {'+': ['$let.sq', '$let.skv']},
             'above': {
                 '+': ['$let.diagonal', {'if': [{'<': ['$let.right', 0]}, '$let.far', {'min': ['$let.right', '$let.far']}]}],
             },
             'below': {
-                '-': [{'-': ['$let.diagonal', 1]}, {'if': [{'<': ['$let.left', 0]}, '$let.far', {'min': ['$let.left', '$let.far']}]}],
+                '-': ['$let.diagonal', {'if': [{'<': ['$let.left', 0]}, '$let.far', {'min': ['$let.left', '$let.far']}]}],
             },
             'a0': {'max': [0, {'+': ['$let.above', '$let.sq']}]},
             'a1': {'max': [0, '$let.above']},
@@ -443,14 +445,14 @@ OPS: dict[str, Op] = {
             'diagonal': {'if': ['$let.bottom_right', {'-': ['$let.skv', '$let.sq']}, 0]},
             'left': {'value_or_default': ['$node.left_bound', -1]},
             'right': {
-                'if': [{'or': ['$node.causal_mask', '$node.causal_mask_bottom_right']}, 0, {'value_or_default': ['$node.right_bound', -1]}],
+                'max': [{'value_or_default': ['$node.right_bound', -1]}, {'if': [{'or': ['$node.causal_mask', '$node.causal_mask_bottom_right']}, 0, -1]}],
             },
             'far': {'+': ['$let.sq', '$let.skv']},
             'above': {
                 '+': ['$let.diagonal', {'if': [{'<': ['$let.right', 0]}, '$let.far', {'min': ['$let.right', '$let.far']}]}],
             },
             'below': {
-                '-': [{'-': ['$let.diagonal', 1]}, {'if': [{'<': ['$let.left', 0]}, '$let.far', {'min': ['$let.left', '$let.far']}]}],
+                '-': ['$let.diagonal', {'if': [{'<': ['$let.left', 0]}, '$let.far', {'min': ['$let.left', '$let.far']}]}],
             },
             'a0': {'max': [0, {'+': ['$let.above', '$let.sq']}]},
             'a1': {'max': [0, '$let.above']},

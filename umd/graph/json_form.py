@@ -3,7 +3,7 @@
 import json
 import math
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from umd import jsonc
@@ -34,12 +34,14 @@ _TENSOR_OPTIONS = (
     "alignment",
     "ragged_offset_multiplier",
 )
+_PLAIN_TENSOR_FIELDS = {key: field for key, field in _TENSOR.items() if key not in ("value_type", "value")}
 _OPS_BY_TABLE = {op.table: op for op in OPS.values()}
 _NODE_KEYS = {
     op.table: {"name", "type", "compute_data_type", *_GROUPS, *op.attributes}
     | {edge.field for edge in (op.inputs | op.outputs).values()}
     for op in OPS.values()
 }
+_MAX_SPELLING_CHECKS = 100
 # JSON has no infinity, but any reader makes one of this on the way to 32 bits.
 _BEYOND_FLOAT32 = 1e39
 
@@ -57,13 +59,14 @@ def read(document: object) -> Graph:
     for key in ("nodes", "tensors"):
         if not isinstance(members.get(key), list):
             raise GraphError(f'not a hipDNN graph: it has no list of "{key}"')
-    _refuse_misspellings(members, _GRAPH.keys())
+    passed_over: set[str] = set()
+    _refuse_misspellings(members, _GRAPH.keys(), passed_over)
     check_counts(len(members["nodes"]), len(members["tensors"]))
     compute, intermediate, io = (checked(_GRAPH[key], members.get(key)) for key in _DATA_TYPES)
     tensors: dict[int, Tensor] = {}
     for index, item in enumerate(members["tensors"]):
         try:
-            tensor = _read_tensor(_object(item), intermediate, io)
+            tensor = _read_tensor(_object(item), intermediate, io, passed_over)
         except GraphError as error:
             name = f' ("{item["name"]}")' if _name_of(item) else ""
             raise GraphError(f"tensors[{index}]{name}: {error}") from None
@@ -72,7 +75,7 @@ def read(document: object) -> Graph:
     nodes = []
     for index, item in enumerate(members["nodes"]):
         try:
-            nodes.append(_read_node(_object(item), compute))
+            nodes.append(_read_node(_object(item), compute, passed_over))
         except GraphError as error:
             raise GraphError(f"{node_label(index, _name_of(item))}: {error}") from None
     return Graph(
@@ -100,12 +103,16 @@ def _name_of(item: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _refuse_misspellings(members: Mapping[str, Any], known: Collection[str]) -> None:
+def _refuse_misspellings(members: Mapping[str, Any], known: Set[str], passed_over: set[str]) -> None:
     """Like hipDNN, we pass over keys that we do not know; but not one that looks meant for a missing key."""
-    for key in list(members.keys() - known)[:16]:
-        missing = (name for name in known if name not in members)
-        if members[key] is not None and (hint := did_you_mean(str(key), missing)):
-            raise GraphError(f'"{key}" is not a key here{hint}')
+    if members.keys() <= known:
+        return
+    for key, value in members.items():
+        is_new = key not in known and key not in passed_over
+        if is_new and value is not None and len(passed_over) < _MAX_SPELLING_CHECKS:
+            if hint := did_you_mean(str(key), known - members.keys()):
+                raise GraphError(f'"{key}" is not a key here{hint}')
+            passed_over.add(key)
 
 
 def _read_version(stamp: object) -> tuple[int, int, int] | None:
@@ -125,18 +132,22 @@ def _read_id(text: object) -> bytes | None:
         raise GraphError("id: expected a UUID string") from None
 
 
-def _read_tensor(members: dict[str, Any], intermediate: str, io: str) -> Tensor:
-    _refuse_misspellings(members, _TENSOR.keys())
+def _read_tensor(members: dict[str, Any], intermediate: str, io: str, passed_over: set[str]) -> Tensor:
+    _refuse_misspellings(members, _TENSOR.keys(), passed_over)
+    fields = _read_fields(_PLAIN_TENSOR_FIELDS, members)
     for key in ("uid", "dims", "strides"):
-        if members.get(key) is None:
+        if key not in fields:
             raise GraphError(f'"{key}" is missing')
-    uid, name, dtype, dims, strides, virtual, *options = [
-        checked(_TENSOR[key], members.get(key))
-        for key in ("uid", "name", "data_type", "dims", "strides", "virtual", *_TENSOR_OPTIONS)
-    ]
+    dtype = fields.pop("data_type", "UNSET")
     if dtype == "UNSET":
-        dtype = intermediate if virtual else io
-    return Tensor(uid, name, dtype, dims, strides, virtual, *_read_constant(members), *options)
+        dtype = intermediate if fields.get("virtual") else io
+    arm, value = _read_constant(members)
+    return Tensor(name=fields.pop("name", ""), dtype=dtype, value_type=arm, value=value, **fields)
+
+
+def _read_fields(fields: dict[str, Attribute], members: dict[str, Any]) -> dict[str, Any]:
+    """Those that are there, checked."""
+    return {key: checked(fields[key], value) for key, value in members.items() if value is not None and key in fields}
 
 
 def _read_constant(members: dict[str, Any]) -> tuple[str | None, float | None]:
@@ -152,14 +163,14 @@ def _read_constant(members: dict[str, Any]) -> tuple[str | None, float | None]:
     return arm, checked(VALUE_ARMS[arm], value)
 
 
-def _read_node(members: dict[str, Any], compute: str) -> Node:
+def _read_node(members: dict[str, Any], compute: str, passed_over: set[str]) -> Node:
     table = members.get("type")
     if not isinstance(table, str):
         raise GraphError('"type" must name the op, as "PointwiseAttributes" does')
     if not (op := _OPS_BY_TABLE.get(table)):
         raise GraphError(f'"{table[:80]}" is not a type of node{did_you_mean(table, _OPS_BY_TABLE)}')
     fields = _merge_groups(members)
-    _refuse_misspellings(fields, _NODE_KEYS[table])
+    _refuse_misspellings(fields, _NODE_KEYS[table], passed_over)
     own_compute = checked(_NODE["compute_data_type"], fields.get("compute_data_type"))
     return Node(
         checked(_NODE["name"], members.get("name")),
@@ -167,7 +178,7 @@ def _read_node(members: dict[str, Any], compute: str) -> Node:
         compute if own_compute == "UNSET" else own_compute,
         _read_edges(op.inputs, fields),
         _read_edges(op.outputs, fields),
-        {name: checked(attribute, fields.get(name)) for name, attribute in op.attributes.items()},
+        op.defaults | _read_fields(op.attributes, fields),
     )
 
 
@@ -190,7 +201,7 @@ def _merge_groups(members: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_edges(edges: dict[str, Edge], fields: dict[str, Any]) -> dict[str, int]:
-    uids = {}
+    uids: dict[str, int] = {}
     for name, edge in edges.items():
         value = fields.get(edge.field)
         if value is None:
@@ -198,7 +209,10 @@ def _read_edges(edges: dict[str, Edge], fields: dict[str, Any]) -> dict[str, int
                 raise GraphError(f'"{edge.field}" is missing')
             continue
         try:
-            uids |= flatten_edge(edge, integers(value)) if edge.vector else {name: integer(value)}
+            if edge.vector:
+                uids |= flatten_edge(edge, integers(value))
+            else:
+                uids[name] = integer(value)
         except GraphError as error:
             raise GraphError(f"{edge.field}: {error}") from None
     return uids
@@ -251,9 +265,7 @@ def _write_tensor(tensor: Tensor) -> dict[str, Any]:
     }
     if arm := tensor.value_type:
         members |= {"value_type": arm, "value": _write_value(VALUE_ARMS[arm], tensor.value)}
-    return members | {
-        key: value for key in _TENSOR_OPTIONS if (value := getattr(tensor, key)) != _TENSOR[key].default
-    }
+    return members | {key: value for key in _TENSOR_OPTIONS if (value := getattr(tensor, key)) != _TENSOR[key].default}
 
 
 def _write_node(node: Node, op: Op) -> dict[str, Any]:

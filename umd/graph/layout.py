@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import mul
 
 Ints = tuple[int, ...]
 
@@ -34,8 +35,19 @@ def stride_order(strides: Ints) -> Ints:
     return tuple(sorted(axes, key=strides.__getitem__, reverse=True))
 
 
-def is_dense(dims: Ints, strides: Ints, order: Sequence[int]) -> bool:
+def span(dims: Ints, strides: Ints) -> int:
+    return 0 if 0 in dims else 1 + sum(map(mul, dims, map(abs, strides))) - sum(map(abs, strides))
+
+
+def is_order(order: Ints, rank: int) -> bool:
+    return sorted(order) == list(range(rank))
+
+
+@lru_cache(maxsize=4096)
+def is_dense(dims: Ints, strides: Ints, order: Ints) -> bool:
     """Axes of size 1 may have any stride, and so may every axis of a tensor with no elements."""
+    if not is_order(order, len(dims)):
+        return False
     step = 1
     for axis in reversed(order):
         if (size := dims[axis]) != 1:
@@ -43,9 +55,3 @@ def is_dense(dims: Ints, strides: Ints, order: Sequence[int]) -> bool:
                 return 0 in dims
             step *= size
     return True
-
-
-@lru_cache(maxsize=256)
-def permuted_rank(order: Ints) -> int | None:
-    """How many axes the order arranges, or None if it is no permutation."""
-    return len(order) if sorted(order) == list(range(len(order))) else None

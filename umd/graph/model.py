@@ -59,10 +59,10 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
             for size in dims:
                 if size < 0:
                     raise GraphError(f"{tensor.label} has a negative dim: {list(dims)}")
+            if tensor.alignment < 1:
+                raise GraphError(f"{tensor.label} has an alignment of {tensor.alignment}; the least is 1")
             if (offsets := tensor.ragged_offset_tensor_uid) is not None and offsets not in tensors:
-                raise GraphError(
-                    f"{tensor.label} has its ragged offsets in uid {offsets}, which no tensor has"
-                )
+                raise GraphError(f"{tensor.label} has its ragged offsets in uid {offsets}, which no tensor has")
         # Nearly every graph lists its nodes in dependency order, which one cheap pass proves sound.
         seen = set()
         in_order = True
@@ -164,10 +164,15 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
     @lazy
     def inputs(self) -> tuple[Tensor, ...]:
         """What a caller supplies, by uid. The graph itself holds its constants, so those are left out."""
-        read = {uid for node in self.nodes for uid in node.inputs.values()}
-        read |= {self.tensors[uid].ragged_offset_tensor_uid for uid in read | self.producers.keys()}  # type: ignore[misc]
-        given = (self.tensors[uid] for uid in sorted(self.tensors.keys() & read - self.producers.keys()))
-        return tuple(t for t in given if not t.virtual and (t.value is None or t.is_runtime_pass_by_value))
+        used = {uid for node in self.nodes for uid in (node.inputs | node.outputs).values()}
+        offsets = {self.tensors[uid].ragged_offset_tensor_uid for uid in used}
+        given = (self.tensors[uid] for uid in sorted(self.tensors) if uid in used or uid in offsets)
+        return tuple(
+            tensor
+            for tensor in given
+            if not (tensor.virtual or tensor.uid in self.producers)
+            and (tensor.value is None or tensor.is_runtime_pass_by_value)
+        )
 
     @lazy
     def outputs(self) -> tuple[Tensor, ...]:
@@ -220,9 +225,7 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
             for edge, uid in node.outputs.items():
                 writer = f"{edge} of {self.node_label(index)}"
                 if uid in writers:
-                    raise GraphError(
-                        f"{self.tensors[uid].label} has two producers: {writers[uid]} and {writer}"
-                    )
+                    raise GraphError(f"{self.tensors[uid].label} has two producers: {writers[uid]} and {writer}")
                 writers[uid] = writer
 
     def _sort_nodes(self) -> tuple[Node, ...]:

@@ -14,6 +14,8 @@ from umd.graph.spec import Attribute, Edge, Op
 
 __all__ = ["ENUMS", "JSON_SPELLINGS", "OPS", "TABLES", "VALUE_ARMS"]
 
+MAX_VECTOR = 1 << 16
+
 OPS_BY_SPELLING = {spelling: op for op in OPS.values() for spelling in (op.opcode, *op.aliases)}
 
 _ENUM_VALUES = {
@@ -83,7 +85,14 @@ def integer(value: Any, code: str = "q") -> int:
 def integers(values: Any, code: str = "q") -> tuple[int, ...]:
     if type(values) is not list and (isinstance(values, str | Mapping) or not isinstance(values, Iterable)):
         raise _expected("a list of integers", values)
-    return tuple([integer(value, code) for value in values])
+    items = tuple(values)
+    if len(items) > MAX_VECTOR and code != "B":
+        raise GraphError(f"the list is longer than the limit of {MAX_VECTOR}")
+    low, end = _INTEGER_RANGES[code]
+    for item in items:
+        if type(item) is not int or not low <= item < end:
+            return tuple([integer(item, code) for item in items])
+    return items
 
 
 def checked(field: Attribute, value: Any) -> Any:
@@ -99,14 +108,14 @@ def checked(field: Attribute, value: Any) -> Any:
             case "int":
                 return integer(value, field.code)
             case "string":
-                return _of_type(str, "a string", value)
+                return _text(value)
             case "bool":
-                return _of_type(bool, "true or false", value)
+                return _truth(value)
             case "other":
                 return value if isinstance(value, bytes) else bytes(integers(value, "B"))
-        if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        if isinstance(value, bool) or not issubclass(type(value), numbers.Real):
             raise _expected("a number", value)
-        return round_to_float32(value) if field.kind == "float32" else float(value)  # type: ignore[arg-type]
+        return round_to_float32(value) if field.kind == "float32" else float(value)
     except (GraphError, OverflowError) as error:
         raise GraphError(f"{field.name}: {error}") from None
 
@@ -130,9 +139,15 @@ def edge_value(edge: Edge, uids: Mapping[str, int]) -> int | list[int] | None:
     return uids.get(edge.name)
 
 
-def _of_type(type_: type, description: str, value: object) -> object:
-    if not isinstance(value, type_):
-        raise _expected(description, value)
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not (value.isascii() or value.encode(errors="replace").decode() == value):
+        raise _expected("a string of Unicode text", value)
+    return value
+
+
+def _truth(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _expected("true or false", value)
     return value
 
 

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from umd.graph.lazy import lazy
+
 Kind = Literal["bool", "int", "float32", "float64", "enum", "string", "ints", "other"]
 
 
@@ -45,7 +47,7 @@ class Commutation(Struct, frozen=True):
     values: tuple[str, ...]
 
 
-class Op(Struct, frozen=True):
+class Op(Struct, frozen=True, dict=True):
     """One member of hipDNN's union of node attributes."""
 
     opcode: str
@@ -60,3 +62,8 @@ class Op(Struct, frozen=True):
     flops_let: dict[str, Any] = {}
     commutes: Commutation | None = None
     json_omits_unset: bool = False
+
+    @lazy
+    def defaults(self) -> dict[str, Any]:
+        """The attributes of a node that sets none."""
+        return {name: field.default for name, field in self.attributes.items()}

@@ -39,10 +39,7 @@ class Tensor(Struct, frozen=True, dict=True):
     @lazy
     def span(self) -> int:
         """Elements from the lowest address to the highest, inclusive; 0 for a tensor with none."""
-        span = 1
-        for size, stride in zip(self.dims, self.strides, strict=True):
-            span += (size - 1) * abs(stride)
-        return 0 if 0 in self.dims else span
+        return layout.span(self.dims, self.strides)
 
     @lazy
     def stride_order(self) -> tuple[int, ...]:
@@ -79,5 +76,4 @@ class Tensor(Struct, frozen=True, dict=True):
 
     def has_layout(self, order: tuple[int, ...]) -> bool:
         """Dense in this order of the axes, outermost first. False if that is no order of its axes."""
-        dims = self.dims
-        return layout.permuted_rank(order) == len(dims) and layout.is_dense(dims, self.strides, order)
+        return layout.is_dense(self.dims, self.strides, order)
