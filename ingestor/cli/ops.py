@@ -1,0 +1,86 @@
+"""`ukd ops`: what a pattern can name."""
+
+import json
+import textwrap
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from ingestor.cli.common import Json, say, say_json, say_table
+from umd.graph import ENUMS, OPS, Attribute, Edge, Op
+from umd.graph.registry import require_op
+
+
+def command(
+    opcode: Annotated[str | None, typer.Argument(metavar="[OP]", help="An opcode, in either spelling.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the ops, or show the edges and attributes of one."""
+    if opcode is None and as_json:
+        say_json({"ops": [_describe(op) for op in OPS.values()]})
+    elif opcode is None:
+        say_table(("op", "required operands -> results"), ((name, _signature(OPS[name])) for name in sorted(OPS)))
+    elif as_json:
+        say_json(_describe(require_op(opcode)))
+    else:
+        _show(require_op(opcode))
+
+
+def _signature(op: Op) -> str:
+    def required(edges: Iterable[Edge]) -> str:
+        return ", ".join(edge.name for edge in edges if not edge.optional) or "(a list)"
+
+    return f"{required(op.inputs.values())} -> {required(op.outputs.values())}"
+
+
+def _default(attribute: Attribute) -> object:
+    return [] if isinstance(attribute.default, bytes) else attribute.default
+
+
+def _describe(op: Op) -> dict[str, object]:
+    def edges(items: Iterable[Edge]) -> list[dict[str, object]]:
+        return [{"name": e.name, "field": e.field, "optional": e.optional, "vector": e.vector} for e in items]
+
+    return {
+        "opcode": op.opcode,
+        "aliases": op.aliases,
+        "type": op.table,
+        "operands": edges(op.inputs.values()),
+        "results": edges(op.outputs.values()),
+        "attributes": [
+            {
+                "name": attribute.name,
+                "kind": attribute.kind,
+                "optional": attribute.optional,
+                "default": _default(attribute),
+                "values": ENUMS.get(attribute.enum or ""),
+            }
+            for attribute in op.attributes.values()
+        ],
+        "flops": op.flops,
+        "flops_let": op.flops_let,
+    }
+
+
+def _attribute_row(attribute: Attribute) -> tuple[str, str, str]:
+    default = "unset" if attribute.optional else json.dumps(_default(attribute))
+    return attribute.name, attribute.enum or attribute.kind, default
+
+
+def _show(op: Op) -> None:
+    also = "".join(f", also {alias}" for alias in op.aliases)
+    say(f'{op.opcode}{also} ("type": "{op.table}" in a graph)\n')
+    say_table(
+        ("edge", "role", "bind as", "graph field"),
+        (
+            (name, role, "(a list)" if edge.vector else f"${name}{'?' * edge.optional}", edge.field)
+            for role, edges in (("operand", op.inputs), ("result", op.outputs))
+            for name, edge in edges.items()
+        ),
+    )
+    if op.attributes:
+        say()
+        say_table(("attribute", "type", "default"), map(_attribute_row, op.attributes.values()))
+    for enum in dict.fromkeys(attribute.enum for attribute in op.attributes.values() if attribute.enum):
+        say("\n" + textwrap.fill(f"{enum}: {', '.join(ENUMS[enum])}", 100, subsequent_indent="  "))
