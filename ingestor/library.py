@@ -11,7 +11,7 @@ from ingestor import natives
 from ingestor.backends import find_device, find_target
 from ingestor.loading.engine import Engine
 from ingestor.loading.files import Root
-from ingestor.loading.linker import Linked
+from ingestor.loading.linker import Linked, link
 from ingestor.selection import EngineOrder, Selection, Sieves
 from ingestor.sieve import Query
 from umd.diagnostics import Diagnostic, quoted
@@ -58,7 +58,7 @@ class Library:
         """Picks up added, changed and removed files. Selections and plans made before keep working."""
         roots = [Root.at(path, rank) for rank, path in enumerate(self._paths)]
         disabled = [word for word in re.split(r"\s*,\s*", os.environ.get("UKD_DISABLE", "").strip()) if word]
-        self._loaded: tuple[Linked, dict[str, Sieves]] = Linked(roots, disabled, self.trusted), {}
+        self._loaded: tuple[Linked, dict[str, Sieves]] = link(roots, disabled, self.trusted), {}
         self.clear_cache()
 
     def clear_cache(self) -> None:

@@ -1,5 +1,6 @@
 """One kernel's launches for one graph, with every formula worked out. Plain data, so it can cross processes."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,10 @@ from umd.graph import Graph
 
 Define = bool | int | float | str | tuple[int, ...]
 ScalarType = Literal["i32", "u32", "i64", "f32"]
+
+SAFE_TEXT_RULE = "text may hold only names, numbers, brackets and operators"
+# Enough for a type or an expression; not for a statement, a string, a comment or another line.
+is_safe_text = re.compile(r"(?!.*(/\*|//|\?\?|_Pragma))[A-Za-z0-9_ :<>,.+\-*/()\[\]&|^~!=?]*").fullmatch
 
 
 class Source(Struct, frozen=True):

@@ -8,14 +8,11 @@ import re
 import struct
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from ingestor.backends.errors import CompileError
-
-if TYPE_CHECKING:
-    from ingestor.recipe import Define, Source
+from ingestor.recipe import SAFE_TEXT_RULE, Define, Source, is_safe_text
 
 SUPPORT = Path(__file__).parent / "support"
 BUILT_IN_HEADERS = Path(next(iter(import_module("ingestor.kernels").__path__)))
@@ -25,8 +22,6 @@ MAX_FILES = 256
 
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-# Enough for a type or an expression; not for a statement, a string, a comment or another line.
-_PLAIN_TEXT = re.compile(r"(?!.*(/\*|//|\?\?|_Pragma))[A-Za-z0-9_ :<>,.+\-*/()\[\]&|^~!=?]*")
 _ALIAS = re.compile(r"(?:[^\s\"'(]*/)?(ukd[0-9]+_[A-Za-z0-9_.]*[A-Za-z0-9_])")
 
 
@@ -106,10 +101,8 @@ def _read_text(path: Path) -> str:
 def _define(path: Path, name: str, value: Define) -> str:
     if not _IDENTIFIER.fullmatch(name):
         raise CompileError(f"{path}: the define {name!r} is not a C identifier")
-    if isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value):
-        raise CompileError(
-            f"{path}: the define {name} is {value[:80]!r}; text may hold only names, numbers, brackets and operators"
-        )
+    if isinstance(value, str) and not is_safe_text(value):
+        raise CompileError(f"{path}: the define {name} is {value[:80]!r}; {SAFE_TEXT_RULE}")
     return f"#define {name} {_literal(value)}"
 
 

@@ -89,7 +89,7 @@ class Table:
         else:
             self._decode(members, kind, place, root)
 
-    def _decode(self, members: dict[str, Any], kind: type[Header], place: Place, root: Root) -> None:
+    def _decode(self, members: dict[str, Any], kind: type[Header], place: Place, root: Root) -> Header | None:
         faults: list[Diagnostic] = []
         descriptor = documents.decode(members, kind, place, faults)
         self.faults += faults
@@ -100,14 +100,15 @@ class Table:
             self._add(Entry(descriptor, place, root, sound=not has_errors(faults)))
         elif id := _written_id(members):
             self.refused[id.int] = place.document.file
+        return descriptor
 
     def _read_pack(self, members: dict[str, Any], place: Place, root: Root) -> None:
-        """Inline kernels are read one by one, so that a fault in one costs only that one."""
+        """Inline kernels become entries of their own, so that a fault in one costs only that one."""
         listed = members.get("kernelDescriptors")
         for index, kernel in enumerate(listed if isinstance(listed, list) else ()):
             if isinstance(kernel, dict):
-                self._decode(kernel, Ukd, Place(place.document, ("kernelDescriptors", index)), root)
-                members["kernelDescriptors"][index] = str(_written_id(kernel) or _NO_ID)
+                ukd = self._decode(kernel, Ukd, Place(place.document, ("kernelDescriptors", index)), root)
+                members["kernelDescriptors"][index] = kernel["id"] if ukd and ukd.id.int else str(_NO_ID)
         self._decode(members, Kdp, place, root)
 
     def _add(self, entry: Entry[Any]) -> None:

@@ -55,8 +55,9 @@ class KernelReader:
         self._launches = launches
 
     def read(self, entry: Entry[Ukd], all_faults: list[Diagnostic]) -> list[Kernel]:
-        """None of a UKD's kernels, if it has a fault. One whose code is missing has no `code`."""
-        ukd, faults = entry.descriptor, list[Diagnostic]()
+        """A fault costs all the UKD's kernels. One whose code is missing has no `code`."""
+        ukd = entry.descriptor
+        faults: list[Diagnostic] = []
         arch = self._arch(ukd, entry.place, faults) if ukd.arch else self._pack_arch
         code = self._code(entry, faults)
         shared = self._values(ukd.metadata, entry.place, ("metadata",), faults)
@@ -96,12 +97,14 @@ class KernelReader:
     def _values(
         self, written: Mapping[str, Any], place: Place, steps: tuple[str | int, ...], faults: list[Diagnostic]
     ) -> dict[str, Any]:
-        values = {}
-        for name, value in written.items():
-            try:
-                values[name] = self._schema.value(name, value)
-            except Fault as fault:
-                faults.append(Place(place.document, (*place.path, *steps, name)).error(str(fault)))
+        values = self._schema.values(written)
+        if values is None:
+            values = {}
+            for name, value in written.items():
+                try:
+                    values[name] = self._schema.value(name, value)
+                except Fault as fault:
+                    faults.append(Place(place.document, (*place.path, *steps, name)).error(str(fault)))
         self.fields_set.update(values)
         return values
 

@@ -1,5 +1,6 @@
 """Joins descriptors into engines. A fault costs the least that it can: a kernel, a pack, or an engine."""
 
+import gc
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import Any
@@ -121,7 +122,7 @@ class Linked:
             assert isinstance(id, UUID)
             if entry := self.table.find(id, Ukd):
                 entries[id.int] = entry
-            elif id.int and self.table.refused.get(id.int) != kdp.place.document.file:
+            elif id.int:  # an inline kernel that could not be read has no id, and is already reported
                 self._find(id, Ukd, kdp.place / "kernelDescriptors" / index)
         return list(entries.values())
 
@@ -144,8 +145,12 @@ class Linked:
         """Keeps each key unique for each arch, and puts the kernels in the order that settles ties."""
         by_key: dict[tuple[Any, ...], list[Kernel]] = {}
         for pack in engine.packs:
-            own = set(pack.kernels)
-            unique = [kernel for kernel in pack.kernels if self._claims_key(kernel, own, by_key)]
+            own, unique = set(pack.kernels), []
+            for kernel in pack.kernels:
+                rivals = by_key.setdefault(tuple(map(kernel.metadata.get, engine.schema.fields)), [])
+                if not rivals or not self._clashes(kernel, rivals, own):
+                    rivals.append(kernel)
+                    unique.append(kernel)
             if self._disabled:
                 unique = [
                     each for each in unique if not self._is_off(each) and not self._is_off(each.family.descriptor)
@@ -155,14 +160,23 @@ class Linked:
         engine.rivals = [[each for each in rivals if each in kept] for rivals in by_key.values() if len(rivals) > 1]
         engine.rivals = [rivals for rivals in engine.rivals if len(rivals) > 1]
 
-    def _claims_key(self, kernel: Kernel, own_pack: set[Kernel], by_key: dict[tuple[Any, ...], list[Kernel]]) -> bool:
-        rivals = by_key.setdefault((*kernel.metadata, *kernel.metadata.values()), [])
+    def _clashes(self, kernel: Kernel, rivals: list[Kernel], own_pack: set[Kernel]) -> bool:
         for rival in rivals:
             is_in_two_packs = rival.id == kernel.id and rival not in own_pack
-            shared = set(kernel.arch) & set(rival.arch) or ({"every arch"} if not kernel.arch + rival.arch else set())
+            shared = set(kernel.arch or ["every arch"]) & set(rival.arch or ["every arch"])
             if shared and not is_in_two_packs:
                 cause = f"{quoted(kernel.name)} has the same metadata as {quoted(rival.name)} for {min(shared)}"
                 self._faults.append((kernel.family.place / "metadata").error(f"{cause}, at {rival.family.place}"))
-                return False
-        rivals.append(kernel)
-        return True
+                return True
+        return False
+
+
+def link(roots: Sequence[Root], disabled: Collection[str] = (), trusted: bool = False) -> Linked:
+    # Nearly all that loading allocates is kept, so collecting meanwhile finds nothing and takes a third of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return Linked(roots, disabled, trusted)
+    finally:
+        if was_collecting:
+            gc.enable()

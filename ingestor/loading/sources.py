@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ingestor.loading.files import Entry, Root
 from ingestor.loading.formats import Defines, EmbeddedSource, HipSource, Hsaco, KernelSource, Ukd
+from ingestor.recipe import SAFE_TEXT_RULE, is_safe_text
 from umd.diagnostics import Diagnostic, Document, Place, quoted
 from umd.expr import STRING, Checker, Expr
 from umd.expr.tree import walk
@@ -36,27 +37,28 @@ class SourceFinder:
         self, source: KernelSource, entry: Entry[Ukd], launch: str | None, faults: list[Diagnostic]
     ) -> Code | None:
         kind = str(source.__struct_config__.tag)
-        match source:
-            case HipSource(source=name, entry=symbol, build=build):
-                key = "source"
-            case EmbeddedSource(source_file=name, entry_point=symbol, build=build):
-                key = "source_file"
-            case Hsaco(file=name, symbol=symbol):
-                key, build = "file", None
-            case _:
-                return Code(kind, None, "", {})
-        document, steps = entry.place.document, ("kernel_source",) if launch is None else ("sources", launch)
+        if isinstance(source, HipSource):
+            key, name, symbol, build = "source", source.source, source.entry, source.build
+        elif isinstance(source, EmbeddedSource):
+            key, name, symbol, build = "source_file", source.source_file, source.entry_point, source.build
+        elif isinstance(source, Hsaco):
+            key, name, symbol, build = "file", source.file, source.symbol, None
+        else:
+            return Code(kind, None, "", {})
+        document = entry.place.document
         where = (kind, document.file.rpartition("/")[0], name)
         if where not in self._found:
             self._found[where] = _find(name, kind == "embedded_source", document, entry.root)
-        defines = build.defines if build else {}
-        if not all(map(_is_plain, defines.values())):
-            defines = self.defines(defines, Place(document, (*entry.place.path, *steps, "build", "defines")), faults)
-        if (path := self._found[where]) is None:
-            cause = f"{quoted(name)} is missing, or outside {entry.root.folder}; its kernel never applies"
-            faults.append(Place(document, (*entry.place.path, *steps, key)).report("warning", cause))
-            return None
-        return Code(kind, path, symbol, defines)
+        path, defines = self._found[where], build.defines if build else {}
+        if path and not [value for value in defines.values() if type(value) is not int and not _is_plain(value)]:
+            return Code(kind, path, symbol, defines)
+        place = entry.place / "kernel_source" if launch is None else entry.place / "sources" / launch
+        defines = self.defines(defines, place / "build" / "defines", faults)
+        if path:
+            return Code(kind, path, symbol, defines)
+        cause = f"{quoted(name)} is missing, or outside {entry.root.folder}; its kernel never applies"
+        faults.append((place / key).report("warning", cause))
+        return None
 
     def defines(self, written: Defines, place: Place, faults: list[Diagnostic]) -> dict[str, Any]:
         return {name: self._define(value, place / name, faults) for name, value in written.items()}
@@ -69,7 +71,9 @@ class SourceFinder:
             return self._checked[key]
         checker = self._checker.fork()
         expr = checker.check(written, place)
-        if expr.type == STRING and any(map(_is_graph_text, walk([expr]))):
+        if isinstance(expr.value, str) and expr.op == "constant":
+            checker.refuse(place, f"in a define, {SAFE_TEXT_RULE}")
+        elif expr.type == STRING and any(map(_is_graph_text, walk([expr]))):
             checker.refuse(place, "a define cannot take free text from the graph, which would then be code")
         faults += checker.faults
         if not checker.faults:
@@ -78,7 +82,7 @@ class SourceFinder:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in (int, bool) or (type(value) is str and not value.startswith("$"))
+    return type(value) in (int, bool) or (type(value) is str and is_safe_text(value) is not None)
 
 
 def _is_graph_text(expr: Expr) -> bool:

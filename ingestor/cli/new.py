@@ -1,0 +1,52 @@
+import re
+import shlex
+from collections import defaultdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+from uuid import uuid4
+
+import typer
+
+from ingestor.cli.common import Json, say, say_json
+from umd import GraphBuilder, UkdError
+
+_PLACEHOLDER_ID = re.compile(r"00000000-0000-4000-8000-[0-9]{12}")
+
+
+def command(
+    name: Annotated[str, typer.Argument(help="The engine's name, as NAME, NAMESPACE:NAME or a path that ends in one.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: NAME.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a small working engine to start from."""
+    namespace, _, stem = Path(name).name.rpartition(":")
+    if not re.fullmatch(r"([\w.-]+:)?\w[\w.-]*", Path(name).name):
+        raise UkdError(f"{name!r} cannot name an engine; use letters, digits, '_', '-' and '.'")
+    folder, engine = output or Path(name).with_name(stem), f"{namespace or 'local'}:{stem}"
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UkdError(f"{folder} already exists; choose another name, or another folder with -o")
+    folder.mkdir(parents=True, exist_ok=True)
+    _copy_starter(folder, engine, stem)
+    _save_example(folder / "graph.json")
+    if as_json:
+        say_json({"engine": engine, "files": sorted(folder.iterdir())})
+    else:
+        where = shlex.quote(str(folder))
+        say(f"Wrote the engine {engine} to {folder}. Try it:")
+        say(f"  ukd check {where}\n  ukd run {where}/graph.json -d {where}\n  ukd verify {where}")
+
+
+def _copy_starter(folder: Path, engine: str, stem: str) -> None:
+    fresh_ids = defaultdict[str, str](lambda: str(uuid4()))
+    for template in files("ingestor").joinpath("starter").iterdir():
+        text = _PLACEHOLDER_ID.sub(lambda found: fresh_ids[found[0]], template.read_text("utf-8"))
+        text = re.sub("(local:)?starter", lambda found: engine if found[1] else stem, text)
+        (folder / template.name.replace("starter", stem)).write_text(text, "utf-8")
+
+
+def _save_example(path: Path) -> None:
+    builder = GraphBuilder("product")
+    a, b = (builder.tensor(name, (2, 3, 100)) for name in "ab")
+    builder.output(builder.pointwise("MUL", a, b), "y")
+    builder.build().save(path)
