@@ -48,13 +48,13 @@ def _unfit_as_pointer(tensor: Tensor, graph: Graph, use: TensorUse, criteria_rea
         return "has a negative stride"
     if tensor.ragged_offset_tensor_uid is not None and f"{use.tensor.label}.ragged" not in criteria_read:
         return "is ragged, and no criterion reads its `ragged`"
-    if tensor.uid in graph.producers and not tensor.packed and _may_overlap_itself(tensor.dims, tensor.strides):
+    if tensor.uid in graph.producers and not tensor.packed and may_overlap_itself(tensor.dims, tensor.strides):
         return "is an output whose axes overlap or interleave"
     return None
 
 
 @lru_cache(maxsize=1024)
-def _may_overlap_itself(dims: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def may_overlap_itself(dims: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """False when each axis steps past all that the faster ones span, as in any slice or transpose."""
     span = 1
     for stride, size in sorted(zip(strides, dims, strict=True)):

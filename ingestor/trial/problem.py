@@ -9,7 +9,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from ingestor.arrays import numpy_dtype
-from ingestor.loading.promises import _may_overlap_itself
+from ingestor.loading.promises import may_overlap_itself
 from ingestor.reference import Uncovered, expected
 from ingestor.reference.evaluation import Array
 from ingestor.trial.inputs import random_values
@@ -134,7 +134,7 @@ def supplied(tensor: Tensor, values: Array) -> Array:
 
 def _agreeing(tensor: Tensor, flat: Array) -> Array:
     """Gives elements that share an address, as in a broadcast view, one value."""
-    if not _may_overlap_itself(tensor.dims, tensor.strides):
+    if not may_overlap_itself(tensor.dims, tensor.strides):
         return flat
     offsets = np.zeros(1, np.int64)
     for axis in tensor.stride_order:
