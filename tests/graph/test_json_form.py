@@ -1,7 +1,6 @@
 import json
 import math
 import re
-from contextlib import suppress
 from functools import reduce
 from operator import getitem
 
@@ -163,7 +162,8 @@ JUNK = [GONE, None, True, -1, 0, 3, 10**400, 1.5, math.inf, math.nan, "", "add",
 @settings(max_examples=300)
 @given(st.sampled_from(list(paths(document()))), st.sampled_from(JUNK))
 def test_an_edited_graph_is_refused_or_sound(path, junk):
-    graph = conv_bias_relu()
-    with suppress(GraphError):
+    try:
         graph = Graph.from_json(edited(path, junk))
+    except GraphError:
+        return
     assert Graph.from_bytes(graph.to_bytes()) == graph

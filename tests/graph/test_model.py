@@ -73,7 +73,8 @@ def test_with_attribute_checks_the_value_and_leaves_the_original():
 
 def test_a_graph_survives_pickling():
     graph = every_op(0)
-    assert pickle.loads(pickle.dumps(graph)) == graph
+    copy = pickle.loads(pickle.dumps(graph))
+    assert (copy == graph, copy != graph, copy != every_op(1)) == (True, False, True)
 
 
 @pytest.mark.parametrize(

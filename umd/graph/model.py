@@ -144,6 +144,9 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
     def __eq__(self, other: object) -> bool:
         return self.key == other.key if isinstance(other, Graph) else NotImplemented
 
+    def __ne__(self, other: object) -> bool:  # Struct's own would compare identities
+        return not self == other
+
     def __hash__(self) -> int:
         return hash(self.key)
 
