@@ -25,7 +25,8 @@ class Query:
 
     def __init__(self, graph: Graph, target: Target, knobs: Mapping[str, Any], max_workspace: int | None) -> None:
         self.graph, self.target, self.knobs, self.max_workspace = graph, target, knobs, max_workspace
-        self.launches_nothing = not any(0 not in tensor.dims for tensor in graph.outputs)
+        results = map(graph.tensors.__getitem__, graph.producers)
+        self.launches_nothing = not [tensor for tensor in results if not tensor.virtual and 0 not in tensor.dims]
         self.shared: dict[Any, Any] = {}
 
 

@@ -126,11 +126,10 @@ class Dispatch:
         self.limits.append(Limit(test, cause, shown, place))
 
     def _within(self, what: str, value: Expr, lowest: int, highest: Expr, place: Place) -> None:
+        cause = f"{what} is {{}}, and must be a whole number from {lowest} to {{}}"
         if value.op != "constant" or value.value != lowest:
-            test = make("<=", BOOL, constant(lowest), value, highest)
-            self._require(
-                test, f"{what} is {{}}, and must be a whole number from {lowest} to {{}}", (value, highest), place
-            )
+            for test in _between(constant(lowest), value, highest):
+                self._require(test, cause, (value, highest), place)
 
     def _tensor(self, reference: str, place: Place) -> Expr:
         tensor = self._checker.check(reference, place, TENSOR)
@@ -178,7 +177,7 @@ class Dispatch:
             ends = [value]
             if argument.length:
                 ends = [make("value_or_default", INT, make(op, INT, value), low) for op in ("reduce_min", "reduce_max")]
-            tests = [make("<=", BOOL, low, end, high) for end in ends]
+            tests = [test for end in ends for test in _between(low, end, high)]
             if argument.length:
                 tests.append(make("<=", BOOL, make("length", INT, value), constant(argument.length)))
         name = argument.name.replace("{", "{{").replace("}", "}}")
@@ -186,6 +185,10 @@ class Dispatch:
         for test in tests:
             self._require(test, f'the argument "{name}" is {{}}, which does not fit {fit}', (value,), place)
         return value
+
+
+def _between(low: Expr, value: Expr, high: Expr) -> list[Expr]:
+    return [make("<=", BOOL, low, value), make("<=", BOOL, value, high)]
 
 
 def _as_int(value: Expr) -> Expr:
