@@ -74,7 +74,7 @@ class Operands:
         self._alignments = [operand.alignment for operand in self._operands]
         # Each output against each other operand: their places, their sizes, and whether they may be one.
         self._hazards = [
-            (i, j, output.nbytes, other.nbytes, _may_coincide(output.tensor, other.tensor, recipe))
+            (i, j, output.nbytes, other.nbytes, may_coincide(output.tensor, other.tensor, recipe))
             for (i, output), (j, other) in combinations(enumerate(self._operands), 2)
             if output.written and output.nbytes and other.nbytes
         ]
@@ -141,9 +141,9 @@ class Operands:
     def _close_pairs(self, addresses: Sequence[int]) -> tuple[tuple[int, int], ...]:
         """The outputs and other operands whose ranges of addresses meet."""
         pairs: tuple[tuple[int, int], ...] = ()
-        for output, other, output_bytes, other_bytes, may_coincide in self._hazards:
+        for output, other, output_bytes, other_bytes, in_place in self._hazards:
             distance = addresses[other] - addresses[output]
-            if -other_bytes < distance < output_bytes and (distance or not may_coincide):
+            if -other_bytes < distance < output_bytes and (distance or not in_place):
                 pairs += ((output, other),)
         return pairs
 
@@ -163,7 +163,7 @@ def _likeness(arrays: Sequence[Any]) -> Callable[..., bool] | None:
     return alike
 
 
-def _may_coincide(output: Tensor, other: Tensor, recipe: Recipe) -> bool:
+def may_coincide(output: Tensor, other: Tensor, recipe: Recipe) -> bool:
     """From one address, each element of the output must lie exactly on that element of the input."""
     same_elements = output.element_bytes == other.element_bytes and _steps(output) == _steps(other)
     return same_elements and (output.uid, other.uid) in recipe.in_place

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ingestor.backends import Device, DeviceError
-from ingestor.operands import WORKSPACE_ALIGNMENT, _may_coincide
+from ingestor.operands import WORKSPACE_ALIGNMENT, may_coincide
 from ingestor.plan import Plan
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
@@ -28,6 +28,7 @@ _SAMPLE_US = 200
 _MOST_REPEATS = 20
 _SAMPLES = 5
 _MOST_WARM_UPS = 3
+_SLOW_LAUNCH_US = 500
 # A launch this long is steady enough to be its own measurement.
 _LONG_LAUNCH_US = 200_000
 
@@ -109,8 +110,8 @@ class Bench:
             if latest > 0.95 * earlier:
                 break
         repeats = _repeats(latest)
-        samples = [self.device.time(enqueue, repeats) for _ in range(_SAMPLES)]
-        return Timing(statistics.median(samples), min(samples), statistics.stdev(samples), _SAMPLES * repeats)
+        samples = [self.device.time(enqueue, repeats) for _ in range(_SAMPLES if repeats > 1 else 3)]
+        return Timing(statistics.median(samples), min(samples), statistics.stdev(samples), len(samples) * repeats)
 
     def outputs(self) -> dict[int, Array]:
         """What the last launch left, by uid and in logical shape."""
@@ -124,7 +125,7 @@ class Bench:
         return [
             (output, source)
             for output, source in product(self._outputs.values(), self._inputs.values())
-            if _may_coincide(output.tensor, source.tensor, recipe) and output.address % source.alignment == 0
+            if may_coincide(output.tensor, source.tensor, recipe) and output.address % source.alignment == 0
         ]
 
     def _written(self) -> list[Guarded]:
@@ -196,7 +197,8 @@ def _which(tensor: Tensor, count: int, verdict: str, first: int) -> str:
 
 
 def _repeats(launch_us: float) -> int:
-    return min(math.ceil(_SAMPLE_US / max(launch_us, 1)), _MOST_REPEATS)
+    """A lone launch is timed with its overhead, which only a slow kernel can ignore."""
+    return 1 if launch_us > _SLOW_LAUNCH_US else min(1 + math.ceil(_SAMPLE_US / max(launch_us, 1)), _MOST_REPEATS)
 
 
 def _workspace_tensor(nbytes: int) -> Tensor:
