@@ -103,11 +103,12 @@ def named_target(arch: str) -> Target | None:
 
 
 # Blocks run one at a time, and the limits are a GPU's, so that selection behaves as it does on one.
+# Shared memory is the most that any GPU has, so that every kernel can be tried here.
 CPU = make_target(
     "cpu",
     "cpu",
     cu_count=1,
-    lds_size=64 * KIB,
+    lds_size=max(lds_kib for _, _, lds_kib, *_ in PUBLISHED.values()) * KIB,
     total_global_mem=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
 )
 

@@ -202,7 +202,7 @@ def test_arguments_must_fit_the_real_parameters(place, argument, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"shared_mem_bytes": 65537}, "needs 65537 bytes of shared memory .* cpu has 65536; use smaller"),
+        ({"shared_mem_bytes": 232449}, "needs 232449 bytes of shared memory .* cpu has 232448; use smaller"),
         ({"block": (64, 32, 1)}, "2048 threads in a block, and can have 1024"),
     ],
 )

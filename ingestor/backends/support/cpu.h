@@ -19,7 +19,7 @@
 
 namespace ukd_cpu {
 
-constexpr unsigned max_shared_bytes = 64 * 1024;
+constexpr unsigned max_shared_bytes = 227 << 10;
 constexpr unsigned shared_guard_bytes = 4096;
 
 struct Site {
