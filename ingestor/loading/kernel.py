@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from uuid import UUID, uuid5
 
@@ -65,7 +65,7 @@ class KernelReader:
         try:
             for variant in ({},) if ukd.variants is None else self._variants(ukd, entry.place, faults):
                 metadata = self._schema.filled(shared | variant if variant else shared)
-                id, name = _derived(ukd, variant, metadata) if variant else (ukd.id, ukd.name)
+                id, name = _derived(ukd, variant, self._schema.fields) if variant else (ukd.id, ukd.name)
                 kernels.append(Kernel(id, name, metadata, ukd.priority, arch, code, entry))
         except Fault as fault:
             faults += [] if has_errors(faults) else [(entry.place / "metadata").error(str(fault))]
@@ -138,10 +138,10 @@ class KernelReader:
         return kept
 
 
-def _derived(ukd: Ukd, variant: Mapping[str, Any], metadata: Mapping[str, Any]) -> tuple[UUID, str]:
+def _derived(ukd: Ukd, variant: Mapping[str, Any], fields: Iterable[str]) -> tuple[UUID, str]:
     """A variant's id and name. They depend only on what it sets, so they outlast new variants and new fields."""
     id = uuid5(ukd.id, json.dumps(variant, sort_keys=True))
-    settings = (f"{name}={_spelt(metadata[name])}" for name in variant)
+    settings = (f"{name}={_spelt(variant[name])}" for name in fields if name in variant)
     return id, f"{ukd.name}[{','.join(settings)}]"
 
 

@@ -146,7 +146,7 @@ def test_variants_expand_with_ids_that_outlast_new_ones(engine):
     family = engine.kernel("family") | {"variants": {"block": [32, 64, 96], "dtype": ["FLOAT", "HALF"]}}
     engine.kernels[:] = [family | {"where": {"!=": ["$kernel.block", 64]}}]
     before = {each.kernel: each.id for each in engine.library().select(negation()).candidates}
-    assert sorted(before) == ["family[block=32,dtype=FLOAT]", "family[block=96,dtype=FLOAT]"]
+    assert sorted(before) == ["family[dtype=FLOAT,block=32]", "family[dtype=FLOAT,block=96]"]
     engine.kernels[:] = [family | {"variants": [{"dtype": "FLOAT", "block": size} for size in (8, 96, 32)]}]
     after = {each.id for each in engine.library().select(negation()).candidates}
     assert len(after) == 3
