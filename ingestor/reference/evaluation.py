@@ -67,6 +67,7 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimat
     if ragged := [tensor.name for tensor in graph.tensors.values() if tensor.ragged]:
         raise Uncovered(f'the reference does not cover ragged tensors, such as "{ragged[0]}"')
     steps = [(node, _reference_for(node)) for node in graph.ordered_nodes]
+    last_reader = {uid: node for node, _ in steps for uid in node.inputs.values()}
     known: dict[int, Estimate] = {}
     with np.errstate(all="ignore"):
         for node, compute in steps:
@@ -79,7 +80,17 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimat
                 if edge not in results:
                     raise Uncovered(f'the reference for {node.op} does not give "{edge}"')
                 known[uid] = _checked(results[edge], graph.tensors[uid], node)
+            del operands, results
+            for uid in node.inputs.values():
+                if last_reader[uid] is node and graph.tensors[uid].virtual:
+                    known.pop(uid, None)
         return {tensor.uid: _stored(known[tensor.uid], tensor) for tensor in graph.outputs}
+
+
+def scaled_size(values: Array, scale: float) -> Array:
+    """`scale * abs(values)` in float32, which is enough for a bound, and with no temporary array."""
+    scaled = np.multiply(values, scale, out=np.empty_like(values, np.float32), casting="same_kind")
+    return np.abs(scaled, out=scaled)
 
 
 def _reference_for(node: Node) -> Callable[..., Mapping[str, Estimate | Array]]:
@@ -135,9 +146,9 @@ def _stored(result: Estimate, tensor: Tensor) -> Estimate:
     else:
         limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         relative, absolute = float(limits.eps), np.array(float(limits.smallest_subnormal))
-    bound = np.abs(result.values, out=np.empty_like(result.values))
-    bound *= relative + FLOAT32_ROUNDING
+    bound = scaled_size(result.values, relative + FLOAT32_ROUNDING)
     bound += absolute + _FLOAT32_SMALLEST_NORMAL
-    bound += (1 + relative) * result.error
+    bound += result.error
+    bound *= 1 + relative
     bound[~np.isfinite(result.values)] = 0
     return Estimate(result.values, bound)

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ingestor.reference.evaluation import FLOAT32_ROUNDING, Array, Estimate, Malformed, Uncovered, reference
+from ingestor.reference.evaluation import (
+    FLOAT32_ROUNDING,
+    Array,
+    Estimate,
+    Malformed,
+    Uncovered,
+    reference,
+    scaled_size,
+)
 from umd.graph import Node
 
 Function = Callable[..., Any]
@@ -93,8 +101,7 @@ def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
 def add(node: Node, **edges: Estimate) -> dict[str, Estimate]:
     a, b = _operands(node, edges, 2)
     values = a.values + b.values
-    error = np.abs(values)
-    error *= FLOAT32_ROUNDING
+    error = scaled_size(values, FLOAT32_ROUNDING)
     for operand in (a, b):
         if not operand.is_exact:
             error += operand.error

@@ -2,14 +2,13 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from ingestor.reference.evaluation import Array
-from ingestor.trial.problem import label, supplied
+from ingestor.trial.problem import MAX_ELEMENTS, label, supplied
 from umd.diagnostics import quoted
 from umd.errors import UkdError, did_you_mean
 from umd.files import write_atomically
@@ -21,25 +20,13 @@ _MOST_HEADER_BYTES = 1 << 16
 
 def read_inputs(path: Path, graph: Graph) -> dict[int, Array]:
     """Tensor names serve as keys too. Arrays for the graph's outputs are passed over."""
-    inputs: dict[int, Array] = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
-                tensor = _named(member.filename.removesuffix(".npy"), graph)
-                if tensor in graph.outputs:
-                    continue
-                if member.file_size > tensor.numel * _WIDEST_ELEMENT_BYTES + _MOST_HEADER_BYTES:
-                    raise UkdError(f"{label(tensor)} has dims {list(tensor.dims)}, but its array is far larger")
-                with archive.open(member) as file:
-                    array = np.lib.format.read_array(file, allow_pickle=False)
-                flat = supplied(tensor, array)
-                if supplied(tensor, inputs.setdefault(tensor.uid, array)).tobytes() != flat.tobytes():
-                    raise UkdError(f"{label(tensor)} is given twice, with different values")
-    except UkdError as error:
-        raise UkdError(f"{path}: {error}") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, SyntaxError, MemoryError) as error:
-        raise UkdError(f"{path}: not an .npz file of numbers, as numpy.savez writes: {error}") from None
-    return inputs
+    with path.open("rb") as file:
+        try:
+            return _read(zipfile.ZipFile(file), graph)
+        except UkdError as error:
+            raise UkdError(f"{path}: {error}") from None
+        except Exception as error:  # zipfile, its codecs and NumPy's header parser raise a dozen kinds
+            raise UkdError(f"{path}: not an .npz file of numbers, as numpy.savez writes: {error}") from None
 
 
 def write_outputs(path: Path, outputs: Mapping[int, Array]) -> None:
@@ -51,6 +38,22 @@ def write_outputs(path: Path, outputs: Mapping[int, Array]) -> None:
     }
     np.savez(buffer, **arrays)  # type: ignore[arg-type]
     write_atomically(path, buffer.getvalue())
+
+
+def _read(archive: zipfile.ZipFile, graph: Graph) -> dict[int, Array]:
+    inputs: dict[int, Array] = {}
+    for member in archive.infolist():
+        tensor = _named(member.filename.removesuffix(".npy"), graph)
+        if tensor in graph.outputs:
+            continue
+        if member.file_size > min(tensor.numel, MAX_ELEMENTS) * _WIDEST_ELEMENT_BYTES + _MOST_HEADER_BYTES:
+            raise UkdError(f"{label(tensor)} has dims {list(tensor.dims)}, but its array is far larger")
+        # Reading to the end is what makes zipfile test the checksum.
+        array = np.lib.format.read_array(io.BytesIO(archive.read(member)), allow_pickle=False)
+        flat, first = supplied(tensor, array), inputs.setdefault(tensor.uid, array)
+        if first is not array and supplied(tensor, first).tobytes() != flat.tobytes():
+            raise UkdError(f"{label(tensor)} is given twice, with different values")
+    return inputs
 
 
 def _named(key: str, graph: Graph) -> Tensor:

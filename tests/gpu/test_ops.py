@@ -1,0 +1,31 @@
+import pytest
+
+from ingestor import ops
+from ingestor.arrays import ArrayError
+from tests.elementwise.like_pytorch import LikePyTorch
+
+
+class TestOnAGpu(LikePyTorch):
+    @pytest.fixture
+    def where(self, gpu, torch):
+        if not torch.cuda.is_available():
+            pytest.skip("this PyTorch cannot use the GPU")
+        return "cuda"
+
+    def test_calls_can_be_captured(self, torch, random):
+        x, bias = random(4, 64), random(64)
+        ops.relu(ops.add(x, bias))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = ops.relu(ops.add(x, bias))
+        x.neg_()
+        graph.replay()
+        assert torch.equal(y, (x + bias).relu())
+
+    def test_operands_on_different_devices_are_refused(self, random):
+        with pytest.raises(ArrayError, match="is on cpu"):
+            ops.add(random(4), random(4).cpu())
+
+    def test_more_elements_than_32_bits_can_count(self, torch, where):
+        x = torch.ones(2, 1024, 1024, 1024, dtype=torch.half, device=where)
+        ops.add(x, torch.tensor([1, 2], dtype=torch.half, device=where).view(2, 1, 1, 1), out=x)
+        assert (x.amin((1, 2, 3)).tolist(), x.amax((1, 2, 3)).tolist()) == ([2, 3], [2, 3])
