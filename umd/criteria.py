@@ -8,10 +8,12 @@ from msgspec import UNSET
 from umd.diagnostics import Place
 from umd.documents import version_pair
 from umd.expr import BOOL, Binding, Checker, Decline, Expr, Interpreter, Kernel, conjuncts, explain
+from umd.expr.tree import walk
 from umd.format import Umd
 from umd.graph import Graph
 
 _MOST_COMPARED = 256
+_MOST_STEPS = 200_000
 
 
 def check_criteria(checker: Checker, matchers: Sequence[tuple[Umd, Place]]) -> list[list[Expr]]:
@@ -53,7 +55,7 @@ class Gate:
         return None
 
 
-def first_failure(clauses: Iterable[Expr], binding: Binding, kernel: Kernel | None = None) -> Decline | None:
+def _first_failure(clauses: Iterable[Expr], binding: Binding, kernel: Kernel | None = None) -> Decline | None:
     evaluate = Interpreter(binding, kernel)
     return next((explain(clause, evaluate) for clause in clauses if not evaluate(clause)), None)
 
@@ -65,5 +67,6 @@ def nearest_miss(clauses: Sequence[Expr], bindings: Iterable[Binding], kernel: K
         evaluate = Interpreter(binding, kernel)
         return sum(not evaluate(clause) for clause in clauses)
 
-    nearest = min(islice(bindings, _MOST_COMPARED), key=failures, default=None)
-    return first_failure(clauses, nearest, kernel) if nearest else None
+    cost = criteria_cost(clauses, {expr.key: expr for expr in walk(clauses) if expr.op == "let"})
+    nearest = min(islice(bindings, min(_MOST_COMPARED, 1 + _MOST_STEPS // (1 + cost))), key=failures, default=None)
+    return _first_failure(clauses, nearest, kernel) if nearest else None

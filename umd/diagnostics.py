@@ -14,7 +14,11 @@ from umd.jsonc import JsonPath
 
 Severity = Literal["error", "warning", "note"]
 
+# For one file. Suggestions are slow to find, and nobody reads further.
+MAX_FAULTS = 200
+
 _EXCERPT_WIDTH = 100
+_MOST_INDEXED_STEPS = 5_000_000
 _MOST_SHOWN = 20
 
 
@@ -63,15 +67,17 @@ class Document:
 
     @cached_property
     def spans(self) -> dict[tuple[JsonPath, bool], tuple[int, int, int]]:
-        """Line, start and end of each key and value."""
-        found, line, counted = {}, 1, 0
+        """Line, start and end of each key and value. Of a huge file, only the first part is indexed."""
+        found, line, counted, steps = {}, 1, 0, 0
         for path, is_key, start, end in jsonc.spans(self.text):
+            if (steps := steps + len(path) + 2) > _MOST_INDEXED_STEPS:
+                break
             line += self.text.count("\n", counted, start)
             found[path, is_key], counted = (line, start, end), start
         return found
 
 
-class Place(Struct, frozen=True):
+class Place(Struct, frozen=True, gc=False):
     """A value in a document, or the key that it stands under. `place / "key" / 0` goes down."""
 
     document: Document
@@ -112,8 +118,11 @@ def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
 
 def quoted(value: object) -> str:
     """A value as JSON, short enough for a message."""
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    return shortened(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def shortened(text: str, longest: int = 60) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
 def _excerpt(text: str, line: int, start: int, end: int) -> str:

@@ -12,7 +12,7 @@ from umd import jsonc
 from umd.diagnostics import DescriptorError, Diagnostic, Document, Place, quoted
 
 Expression = Any
-Version = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$", description='a string "major.minor"')]
+Version = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$(?!\n)", description='a string "major.minor"')]
 Identifier = Annotated[
     str,
     Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$(?!\n)", description="a name of letters, digits and underscores"),
@@ -81,7 +81,7 @@ def parse(document: Document) -> dict[str, Any]:
         raise DescriptorError([Diagnostic("error", document.file, error.line, "", str(error))]) from None
     if not isinstance(members, dict):
         raise DescriptorError([Place(document).error(f"expected an object, found {quoted(members)}")])
-    document.has_schema = "schema" in members
+    document.has_schema = members.get("schema") is not None
     if _MAY_HAVE_EXTENSIONS.search(document.data):
         return dict(_without_extensions(members))
     return members

@@ -1,16 +1,17 @@
 """The matcher descriptor (UMD)."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import UNSET
+from msgspec import UNSET, Meta
 
 from umd.diagnostics import Diagnostic, Place
 from umd.documents import Expression, Header, Identifier, Version, check_ceiling
 from umd.pattern import PatternNodes
 
 SDK_VERSION = "1.4"
+MAX_LETS = 1024
 
-Lets = dict[Identifier, Expression]
+Lets = Annotated[dict[Identifier, Expression], Meta(max_length=MAX_LETS)]
 
 
 class Umd(Header, kw_only=True):

@@ -1,5 +1,6 @@
 """JSON as people write it: comments, trailing commas, a byte-order mark, CRLF."""
 
+import gc
 import json
 import re
 from collections.abc import Iterator
@@ -15,8 +16,6 @@ MAX_DEPTH = 200
 JsonPath = tuple[str | int, ...]
 
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|//[^\n]*|/\*.*?\*/|[][{}:,]|[^][{}:,"/\s]+', re.DOTALL)
-_BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class JsonError(UkdError):
@@ -73,7 +72,7 @@ def parse(data: bytes) -> Any:
         raise _repeated_key(text) from None
     except ValueError as error:
         raise _syntax_error(text, error) from None
-    if _is_too_deep(data):
+    if _is_too_deep(value):
         raise JsonError(too_deep)
     return value
 
@@ -102,13 +101,13 @@ def spans(text: str) -> Iterator[Span]:
                 path.append("" if expects_key else 0)
 
 
-def _is_too_deep(data: bytes) -> bool:
-    brackets = data.translate(_BRACES_AS_BRACKETS, _NOT_BRACKETS)
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
     for _ in range(MAX_DEPTH):
-        if b"[]" not in brackets or len(brackets) < MAX_DEPTH:
+        level = gc.get_referents(*level)  # the members of every list and dict, at the speed of C
+        if not level:
             return False
-        brackets = brackets.replace(b"[]", b"")
-    return b"[]" in brackets
+    return True
 
 
 def _repeated_key(text: str) -> JsonError:
@@ -123,6 +122,6 @@ def _repeated_key(text: str) -> JsonError:
 def _syntax_error(text: str, error: ValueError) -> JsonError:
     found = re.match(r"Parse error at offset (\d+): (.*?)\.?$", str(error))
     if not found:
-        return JsonError("not JSON: a number is too long")
+        return JsonError(f"not JSON: {error}")
     cause = found[2][0].lower() + found[2][1:]
     return JsonError(f"not JSON: {cause}", text.encode().count(b"\n", 0, int(found[1])) + 1)

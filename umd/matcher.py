@@ -1,6 +1,7 @@
 """One matcher on its own."""
 
 import json
+from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -76,15 +77,20 @@ class Matcher:
         if self.descriptor.match_symbol:
             raise UkdError(f"{self.place.document.file}: a native matcher runs only in its pack; use `ukd select`")
         kernel = kernel or {}
-        if not self._gate.refusal(graph):
-            predicate = self.predicate
-            for binding in self._search(graph, device):
-                if predicate(binding, kernel):
+        if self._gate.refusal(graph) is None:
+            for binding in Search(self.pattern, graph, device, criteria_cost=self._cost):
+                if self.predicate(binding, kernel):
                     return Match(self, graph, kernel, device, binding)
         return Match(self, graph, kernel, device, None)
 
-    def _search(self, graph: Graph, device: DeviceFacts | None) -> Search:
-        return Search(self.pattern, graph, device, criteria_cost=self._cost)
+    def _explain(self, graph: Graph, kernel: Kernel, device: DeviceFacts | None) -> Decline:
+        if refusal := self._gate.refusal(graph):
+            return refusal
+        search = Search(self.pattern, graph, device, criteria_cost=self._cost)
+        assignments = iter(search)
+        miss = nearest_miss(self.clauses, assignments, kernel)
+        deque(assignments, maxlen=0)  # to learn whether the search reaches its end
+        return miss if miss and not search.is_capped else Decline(search.miss, str(self.place / "nodes"))
 
 
 class Match:
@@ -116,14 +122,7 @@ class Match:
 
     @cached_property
     def decline(self) -> Decline | None:
-        if self:
-            return None
-        search = self._matcher._search(self._graph, self._device)
-        if refusal := self._matcher._gate.refusal(self._graph):
-            return refusal
-        assignments = list(search)
-        miss = None if search.is_capped else nearest_miss(self._matcher.clauses, assignments, self._kernel)
-        return miss or Decline(search.miss, str(self._matcher.place / "nodes"))
+        return None if self else self._matcher._explain(self._graph, self._kernel, self._device)
 
     @property
     def reason(self) -> str | None:

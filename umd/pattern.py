@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -14,18 +15,18 @@ from umd.expr import NodeVariable, Scope, Variable
 from umd.expr.scope import RESERVED
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.graph import OPS
+from umd.graph.registry import OPS_BY_SPELLING
 from umd.graph.spec import Attribute, Edge
 
 MAX_NODES = 32
 MAX_EDGES = 64
 
-_OPCODES = {name: op.opcode for op in OPS.values() for name in (op.opcode, *op.aliases)}
 Edges = Annotated[dict[str, str], Meta(max_length=MAX_EDGES)]
 Side = Literal["operands", "results"]
 
 
 class OneOf(Strict):
-    one_of: Annotated[list[str], Meta(min_length=1)]
+    one_of: Annotated[list[str], Meta(min_length=1, max_length=64)]
 
 
 class PatternNode(Strict):
@@ -107,7 +108,7 @@ class PatternBuilder:
         ]:
             if name in RESERVED:
                 self._refuse(place, f'"{name}" is reserved, and cannot name a node or a variable')
-        for name in self._variables.keys() & self._nodes.keys():
+        for name in sorted(self._variables.keys() & self._nodes.keys()):
             self._refuse(self._variables[name], f'"{name}" names both a node and a variable')
         if len(self._nodes) > MAX_NODES:
             last = list(self._nodes.values())[-1]
@@ -119,12 +120,15 @@ class PatternBuilder:
                 tuple(Link(edge, slots[name], optional) for edge, name, optional in links)
                 for links in (node.operands, node.results)
             )
-            bypass = self._bypass(node.place, inputs, outputs, steps) if node.optional else None
+            bypass = self._bypass(node.place, inputs, outputs, steps) if node.optional and steps else None
             edges = frozenset(link.edge for link in inputs + outputs)
             steps.append(Step(id, FIRST_PATTERN_SLOT + len(steps), node.opcodes, inputs, outputs, edges, bypass))
         always = {link.slot for step in steps if not step.bypass for link in _links([step]) if not link.optional}
         tensors = {name: Variable(slot, slot not in always) for name, slot in slots.items()}
-        nodes = {step.id: NodeVariable(step.slot, _shared_attributes(step.opcodes)) for step in steps}
+        nodes = {
+            step.id: NodeVariable(step.slot, _shared_attributes(step.opcodes), step.opcodes == frozenset())
+            for step in steps
+        }
         return Pattern(tuple(steps), tuple(slots)), Scope(tensors, nodes)
 
     def _refuse(self, place: Place, cause: str) -> None:
@@ -157,10 +161,10 @@ class PatternBuilder:
             return None
         names = [op] if isinstance(op, str) else op.one_of
         for index, name in enumerate(names):
-            if name not in _OPCODES:
-                hint = did_you_mean(name, _OPCODES) or "; `ukd ops` lists them"
+            if name not in OPS_BY_SPELLING:
+                hint = did_you_mean(name, OPS_BY_SPELLING) or "; `ukd ops` lists them"
                 self._refuse(place if name is op else place / "one_of" / index, f"{quoted(name)} is not an op{hint}")
-        return frozenset(_OPCODES[name] for name in names if name in _OPCODES)
+        return frozenset(OPS_BY_SPELLING[name].opcode for name in names if name in OPS_BY_SPELLING)
 
     def _check_edge(
         self, opcodes: frozenset[str] | None, side: Side, edge: str, name: str, optional: bool, place: Place
@@ -169,7 +173,7 @@ class PatternBuilder:
             self._refuse(place / edge, f'the edges of "any" are matched by membership; write "${name}"')
         if not opcodes:
             return
-        offered = [_edges(opcode, side) for opcode in opcodes]
+        offered = [_edges(opcode, side) for opcode in sorted(opcodes)]
         shared = [each for each in offered[0] if all(each in edges for edges in offered)]
         generic = re.sub(r"\[(0|[1-9][0-9]*)\]$", "[i]", edge)
         if generic not in shared or edge.endswith("[i]"):
@@ -182,15 +186,13 @@ class PatternBuilder:
     def _bypass(
         self, place: Place, inputs: Sequence[Link], outputs: Sequence[Link], earlier: list[Step]
     ) -> tuple[int, int] | None:
+        """The operand that passes through is the first, or the first that carries an earlier node's tensor on."""
         bound = {link.slot for link in _links(earlier)}
-        if inputs and outputs:
-            operand = next((link for link in inputs if link.slot in bound), inputs[0])
+        for operand in inputs if outputs else ():
             if operand.slot in bound or outputs[0].slot in bound:
                 return operand.slot, outputs[0].slot
-        self._refuse(
-            place / "optional",
-            "an optional node needs an operand and a result, one shared with an earlier node",
-        )
+        cause = "an optional node needs an operand and a result, one of them shared with an earlier node"
+        self._refuse(place / "optional", cause)
         return None
 
 
@@ -198,11 +200,13 @@ def _links(steps: Iterable[Step]) -> list[Link]:
     return [link for step in steps for link in (*step.inputs, *step.outputs)]
 
 
+@cache
 def _edges(opcode: str, side: Side) -> dict[str, Edge]:
     edges = OPS[opcode].inputs if side == "operands" else OPS[opcode].outputs
     return {f"{name}[i]" if edge.vector else name: edge for name, edge in edges.items()}
 
 
+@cache
 def _shared_attributes(opcodes: frozenset[str] | None) -> dict[str, Attribute]:
     if not opcodes:
         return {}

@@ -9,11 +9,14 @@ from uuid import UUID
 import msgspec
 from jsonschema import Draft202012Validator, ValidationError
 
-from umd.diagnostics import Diagnostic, Place, quoted
+from umd.diagnostics import MAX_FAULTS, Diagnostic, Place, quoted
 from umd.documents import Descriptor, Header
 from umd.errors import did_you_mean, nearest
 
-MOST_FAULTS = 100
+# Stand-ins for members that nothing else depends on, so that a fault in one does not hide the faults of the rest.
+_SOUND_HEADER = {"id": UUID(int=0), "name": "not:named"}
+_INDEPENDENT = ("version", "revision", "sdk_version", "allow_override_shape")
+_COUNTS = {"minItems": "at least", "maxItems": "at most", "maxProperties": "at most"}
 
 _TYPE_WORDS = {
     "array": "a list",
@@ -43,7 +46,7 @@ def salvage(
 ) -> Descriptor | None:
     """Reports every fault. Where only key names or the header are wrong, gives the descriptor as it was meant."""
     validator = Draft202012Validator(json_schema(kind), format_checker=Draft202012Validator.FORMAT_CHECKER)
-    errors = list(islice(_causes(validator.iter_errors(members)), MOST_FAULTS))
+    errors = list(islice(_causes(validator.iter_errors(members)), MAX_FAULTS))
     faults += [fault for error in errors for fault in _describe(error, place)] or [place.error(str(refusal))]
     for error in errors:
         if error.validator == "additionalProperties":
@@ -51,8 +54,10 @@ def salvage(
                 value = _members(error).pop(key)
                 if meant:
                     _members(error)[meant] = value
+        elif error.absolute_path and error.absolute_path[0] in _INDEPENDENT:
+            members.pop(str(error.absolute_path[0]), None)
     try:
-        return msgspec.convert(members | {"id": UUID(int=0), "name": "not:named", "version": "1.0"}, kind)
+        return msgspec.convert(members | _SOUND_HEADER, kind)
     except msgspec.ValidationError:
         return None
 
@@ -86,7 +91,7 @@ def _rules_out_branch(error: ValidationError) -> bool:
 def _unknown_keys(error: ValidationError) -> dict[str, str | None]:
     """Each unknown key, with the missing one that it is near to."""
     known, members = _schema(error)["properties"], _members(error)
-    unknown = islice((key for key in members if key not in known), MOST_FAULTS)
+    unknown = islice((key for key in members if key not in known), MAX_FAULTS)
     return {key: nearest(key, known.keys() - members.keys()) for key in unknown}
 
 
@@ -103,9 +108,9 @@ def _describe(error: ValidationError, root: Place) -> Iterator[Diagnostic]:
         for key in _schema(error)["required"]:
             if key not in _members(error) and key not in misspelt:
                 yield place.error(f'"{key}" is required')
-    elif error.validator in ("minItems", "maxItems"):
-        bound = "at least" if error.validator == "minItems" else "at most"
-        yield place.error(f"expected {bound} {error.validator_value} entries, found {len(error.instance)}")  # type: ignore[arg-type]
+    elif bound := _COUNTS.get(str(error.validator)):
+        entries = f"{error.validator_value} {'entry' if error.validator_value == 1 else 'entries'}"
+        yield place.error(f"expected {bound} {entries}, found {len(error.instance)}")  # type: ignore[arg-type]
     else:
         tags = [cause for cause in error.context or () if cause.validator == "enum"]
         culprits = tags or [error]

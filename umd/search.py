@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, product
 from typing import Any
 
 from umd.device import DeviceFacts
 from umd.diagnostics import quoted
 from umd.expr import Binding, show
 from umd.expr.tree import FIRST_PATTERN_SLOT
-from umd.graph import OPS, Graph, Node
-from umd.pattern import Link, Pattern, Step
+from umd.graph import OPS, Graph, Node, Tensor
+from umd.pattern import Pattern, Step
 
 MAX_STEPS = 100_000
 
@@ -69,76 +70,80 @@ class Search:
                 self._fail(depth + len(used), self._uncovered, used)
             else:
                 self._steps_left -= self._steps_per_assignment
-                yield [None if value is _UNBOUND else value for value in binding]
+                yield binding if len(used) == depth else [None if each is _UNBOUND else each for each in binding]
             return
         step, opcodes = steps[depth], steps[depth].opcodes
         for index in range(len(nodes)) if len(nodes) <= _SMALL_GRAPH else self._nodes_near(step, binding):
             node = nodes[index]
-            if (opcodes is None or node.op in opcodes) and index not in used:
-                for inputs in _operand_orders(node) if opcodes else (node.inputs,):
-                    if self._steps_left <= 0:
-                        return
-                    self._steps_left -= 1
-                    for extended in (
-                        self._bind(step, node, inputs, binding) if opcodes else self._bind_any(step, node, binding)
-                    ):
-                        yield from self._extend(depth + 1, extended, (*used, index))
+            if self._steps_left <= 0:
+                return
+            if index in used:
+                continue
+            if opcodes is None:
+                for extended in self._bind_any(step, node, binding):
+                    yield from self._extend(depth + 1, extended, (*used, index))
+            elif node.op in opcodes:
+                if bound := self._bind(step, node, node.inputs, binding):
+                    yield from self._extend(depth + 1, bound, (*used, index))
+                if (swapped := _commuted(node)) and (bound := self._bind(step, node, swapped, binding)):
+                    yield from self._extend(depth + 1, bound, (*used, index))
         if step.bypass is None:
             self._fail(depth, self._no_node, step)
-        elif self._steps_left > 0 and (skipped := _skip(step.bypass, binding)):
+        elif self._steps_left > 0 and (skipped := _skip(step, step.bypass, binding)):
             self._steps_left -= 1
             yield from self._extend(depth + 1, skipped, used)
 
-    def _bind(self, step: Step, node: Node, inputs: dict[str, int], binding: Binding) -> Sequence[Binding]:
-        tensors, progress = self._graph.tensors, step.slot - FIRST_PATTERN_SLOT + 0.5
+    def _bind(self, step: Step, node: Node, inputs: dict[str, int], binding: Binding) -> Binding | None:
+        self._steps_left -= 1
+        tensors, outputs = self._graph.tensors, node.outputs
         binding = binding.copy()
         binding[step.slot] = node
-        for links, uids in ((step.inputs, inputs), (step.outputs, node.outputs)):
+        for links, uids in (step.inputs, inputs), (step.outputs, outputs):
             for edge, slot, optional in links:
                 tensor = tensors[uids[edge]] if edge in uids else None
                 if binding[slot] is _UNBOUND and (optional or tensor is not None):
                     binding[slot] = tensor
                 elif binding[slot] is not tensor or (tensor is None and not optional):
+                    progress = step.slot - FIRST_PATTERN_SLOT + 0.5
                     self._fail(progress, self._wrong_edge, step, node, edge, tensor, slot, binding[slot])
-                    return ()
-        if self._whole and (unnamed := (inputs.keys() | node.outputs.keys()) - step.edges):
-            self._fail(progress + len(binding), self._unbound_edge, node, min(unnamed))
-            return ()
-        return (binding,)
+                    return None
+        if self._whole and not (step.edges.issuperset(inputs) and step.edges.issuperset(outputs)):
+            unnamed = next(edge for edge in chain(inputs, outputs) if edge not in step.edges)
+            self._fail(len(binding) + step.slot, self._unbound_edge, node, unnamed)
+            return None
+        return binding
 
     def _bind_any(self, step: Step, node: Node, binding: Binding) -> Iterator[Binding]:
-        binding = binding.copy()
-        binding[step.slot] = node
-        wanted = [(link, node.inputs) for link in step.inputs] + [(link, node.outputs) for link in step.outputs]
-        for extended in self._bind_members(step, node, wanted, binding):
-            held = {extended[link.slot].uid for link, _ in wanted}
-            unnamed = [edge for edge, uid in (node.inputs | node.outputs).items() if uid not in held]
-            if self._whole and unnamed:
-                self._fail(len(binding), self._unbound_edge, node, unnamed[0])
-            else:
-                yield extended
-
-    def _bind_members(
-        self, step: Step, node: Node, wanted: list[tuple[Link, dict[str, int]]], binding: Binding
-    ) -> Iterator[Binding]:
-        if not wanted:
-            yield binding
-            return
-        (_, slot, _), uids = wanted[0]
-        for uid in dict.fromkeys(uids.values()):
-            self._steps_left -= 1
-            tensor = self._graph.tensors[uid]
-            if self._steps_left > 0 and (binding[slot] is _UNBOUND or binding[slot] is tensor):
-                yield from self._bind_members(step, node, wanted[1:], [*binding[:slot], tensor, *binding[slot + 1 :]])
+        edges, choices = node.inputs | node.outputs, {}
+        for links, uids in (step.inputs, node.inputs), (step.outputs, node.outputs):
+            for _, slot, _ in links:
+                if slot not in choices:
+                    held = [binding[slot].uid] if isinstance(binding[slot], Tensor) else []
+                    choices[slot] = dict.fromkeys(uids.values() if binding[slot] is _UNBOUND else held)
+                choices[slot] = {uid: None for uid in uids.values() if uid in choices[slot]}
+        work = 1 + (len(edges) * len(choices) + len(binding)) // 64
+        self._steps_left -= work
+        for chosen in product(*choices.values()):
+            if self._steps_left <= 0:
+                return
+            self._steps_left -= work
+            if self._whole and (unnamed := [edge for edge, uid in edges.items() if uid not in chosen]):
+                self._fail(len(binding) + step.slot, self._unbound_edge, node, unnamed[0])
+                continue
+            extended = binding.copy()
+            extended[step.slot] = node
+            for slot, uid in zip(choices, chosen, strict=True):
+                extended[slot] = self._graph.tensors[uid]
+            yield extended
 
     def _nodes_near(self, step: Step, binding: Binding) -> Sequence[int]:
         """In a large graph, only the nodes that touch a tensor which is already bound, or else those with the op."""
         for _, slot, _ in (*step.inputs, *step.outputs):
             if binding[slot] is not _UNBOUND and binding[slot] is not None:
-                near = self._nodes_by_uid[binding[slot].uid]
+                near: Sequence[int] = self._nodes_by_uid[binding[slot].uid]
                 break
         else:
-            near = list(range(len(self._graph.nodes)))
+            near = range(len(self._graph.nodes))
         self._steps_left -= len(near) // _SMALL_GRAPH
         return near
 
@@ -171,19 +176,24 @@ class Search:
         return f"the pattern does not cover the {node.op} node {quoted(node.name)}"
 
 
-def _operand_orders(node: Node) -> Sequence[dict[str, int]]:
+def _commuted(node: Node) -> dict[str, int] | None:
     inputs, commutation = node.inputs, _COMMUTATIONS.get(node.op)
     if commutation and node.attributes[commutation.attribute] in commutation.values:
         left, right = commutation.edges
         if left in inputs and right in inputs and inputs[left] != inputs[right]:
-            return inputs, inputs | {left: inputs[right], right: inputs[left]}
-    return (inputs,)
+            return inputs | {left: inputs[right], right: inputs[left]}
+    return None
 
 
-def _skip(bypass: tuple[int, int], binding: Binding) -> Binding | None:
-    operand, result = (binding[slot] for slot in bypass)
+def _skip(step: Step, bypass: tuple[int, int], binding: Binding) -> Binding | None:
+    """Its other operands stay unbound, since a later node may read them too."""
+    operand, result = binding[bypass[0]], binding[bypass[1]]
     if operand is not result and operand is not _UNBOUND and result is not _UNBOUND:
         return None
     binding = binding.copy()
-    binding[bypass[0]] = binding[bypass[1]] = result if operand is _UNBOUND else operand
+    for _, slot, _ in step.outputs[1:]:
+        if binding[slot] is _UNBOUND:
+            binding[slot] = None
+    passed = result if operand is _UNBOUND else operand
+    binding[bypass[0]] = binding[bypass[1]] = None if passed is _UNBOUND else passed
     return binding

@@ -23,14 +23,18 @@ def command(
     for warning in matcher.diagnostics:
         say(warning, to_stderr=True)
     settings = parse_settings(kernel)
-    match = matcher.match(Graph.load(graph), settings, find_target(device))
+    needs_device = device or any(symbol.startswith("$device.") for symbol in matcher.symbols)
+    match = matcher.match(Graph.load(graph), settings, find_target(device) if needs_device else None)
     if as_json:
         say_json({"matched": bool(match), "reason": match.reason, "bindings": match.bindings})
-    elif match.decline:
-        say(f"{matcher.name}   declined{f' at {match.decline.where}' if match.decline.where else ''}")
-        say(f"  {match.decline.detail}")
-        if unset := [name for name in sorted(matcher.kernel_fields - settings.keys()) if name in match.decline.detail]:
-            say(f"  give the kernel's metadata with --kernel {unset[0]}=VALUE")
+    elif decline := match.decline:
+        say(f"{matcher.name}   declined{f' at {decline.where}' if decline.where else ''}")
+        say(f"  {decline.detail}")
+        unset = " ".join(f"--kernel {name}=VALUE" for name in sorted(matcher.kernel_fields - settings.keys()))
+        if decline.is_unknown and not matcher.pattern.steps:
+            say("  the matcher has no pattern, so only its pack can bind what it reads; use `ukd select`")
+        elif decline.is_unknown and unset:
+            say(f"  give the kernel's metadata with {unset}")
     else:
         say(f"{matcher.name}   matched")
         _say_bindings(matcher, match)
@@ -41,11 +45,11 @@ def command(
 def _say_bindings(matcher: Matcher, match: Match) -> None:
     """One line for each tensor and node, with what the criteria read of it."""
     lines: dict[str, list[str]] = {}
+    read = {symbol[1:].partition("[")[0] for symbol in matcher.symbols}
     for name, value in match.bindings.items():
         root, _, field = name.partition(".")
-        is_read = any(symbol.partition("[")[0] == f"${name}" for symbol in matcher.symbols)
         is_named = name in matcher.scope.axes or root == "let"
-        if is_read or is_named or field in _ALWAYS_SHOWN or (field == "present" and not value):
+        if name in read or is_named or field in _ALWAYS_SHOWN or (field == "present" and not value):
             lines.setdefault(root, []).append(f"{field} = {show(value)}".lstrip())
     width = max(map(len, lines), default=0)
     for root, values in lines.items():

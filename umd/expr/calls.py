@@ -4,17 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from umd.diagnostics import Place, quoted
+from umd.diagnostics import Place
 from umd.expr import literals
+from umd.expr.explain import infix
 from umd.expr.operators import MANY, OPERATORS
-from umd.expr.scope import Fault
-from umd.expr.tree import ARRAY, BOOL, FLOAT, INT, NUMBER, Expr, Type, constant, make, type_name
+from umd.expr.scope import Fault, rank_test
+from umd.expr.tree import ARRAY, BOOL, FLOAT, INT, MAX_LOOP_LENGTH, NUMBER, Expr, Type, constant, make, type_name
+from umd.graph import ENUMS
 from umd.graph.numbers import round_to_float32
 
 if TYPE_CHECKING:
     from umd.expr.checker import Checker
 
 MAX_LOOP_DEPTH = 3
+WHOLE_ORDERS_ONLY = 'in a file without "schema", stride_order can only be compared whole, with a literal; add "schema"'
+
 _REDUCERS = ("+", "*", "min", "max")
 
 
@@ -25,9 +29,9 @@ class Call:
         self._checker = checker
         self._name = name
         self._operator = OPERATORS[name]
-        is_list = isinstance(arguments, list)
-        self._written: list[Any] = arguments if is_list else [arguments]
-        self._places = [place / name / index for index in range(len(arguments))] if is_list else [place / name]
+        self._is_list = isinstance(arguments, list)
+        self._written: list[Any] = arguments if self._is_list else [arguments]
+        self._place = place / name
         self._has_schema = place.document.has_schema
 
     def checked(self) -> Expr:
@@ -38,24 +42,22 @@ class Call:
             case "in":
                 return self._membership()
             case "<" | "<=" | ">" | ">=":
-                args = self._arguments()
-                flavored = next((arg for arg in args if arg.flavor), args[0])
-                return make(self._name, BOOL, *(self._like(flavored, arg) for arg in args))
+                return make(self._name, BOOL, *self._alike(self._arguments()))
             case "all" | "map":
                 return self._loop()
             case "if":
                 return self._choice()
             case "value_or_default":
-                first, fallback = self._arguments()
-                either, values = self._unified([first, self._like(first, fallback)])
-                return make(self._name, either, *values, flavor=first.flavor)
+                either, values = self._unified(self._alike(self._arguments()))
+                return make(self._name, either, *values, flavor=values[0].flavor)
             case "present" | "not_present":
                 return make(self._name, BOOL, *map(self._only_reference, self._arguments()))
             case "shape":
                 return self._shape()
             case "has_layout":
                 tensor = self._argument(0)
-                order = self._layout(tensor, self._checker.read(self._written[1], self._places[1]))
+                order = self._checker.read(self._written[1], self._place / 1)
+                order = self._like(replace(tensor, flavor="stride_order"), order)
                 return make(self._name, BOOL, tensor, self._checker.expect(order, ARRAY, " or a layout's name"))
         if self._operator.result is None:
             return self._arithmetic()
@@ -68,19 +70,21 @@ class Call:
         if self._name == "if" and found % 2 == 0:
             raise Fault(f'"if" takes conditions and values in pairs, then an else value; found {found} arguments')
         if not fewest <= found <= most:
-            counts = f"{fewest} or more" if most == MANY > found else " to ".join(map(str, sorted({fewest, most})))
+            between = " or " if most == fewest + 1 else " to "
+            counts = f"{fewest} or more" if most == MANY > found else between.join(map(str, sorted({fewest, most})))
             raise Fault(f'"{self._name}" takes {counts} argument{"s" * (most > 1)}, found {found}')
 
     def _argument(self, index: int, wanted: Type | None = None) -> Expr:
-        parameters = self._operator.parameters
-        expr = self._checker.read(self._written[index], self._places[index], self._name in ("==", "!=", "in"))
-        return self._expect(expr, wanted or parameters[min(index, len(parameters) - 1)])
+        parameters, place = self._operator.parameters, self._place / index if self._is_list else self._place
+        is_compared = self._name in ("==", "!=") or (self._name == "in" and index == 0)
+        expr = self._checker.read(self._written[index], place, is_compared)
+        return self._expect(expr, wanted or parameters[index if index < len(parameters) else -1])
 
     def _expect(self, expr: Expr, wanted: Type) -> Expr:
-        return self._checker.expect(expr, wanted, f' for "{self._name}"')
+        return expr if expr.type <= wanted else self._checker.expect(expr, wanted, f' for "{self._name}"')
 
     def _arguments(self) -> list[Expr]:
-        return [self._argument(index) for index in range(len(self._written))]
+        return [*map(self._argument, range(len(self._written)))]
 
     def _arithmetic(self) -> Expr:
         if self._name in _REDUCERS and len(self._written) == 1:
@@ -99,67 +103,74 @@ class Call:
         return make(self._name, result, *args)
 
     def _equality(self) -> Expr:
-        left, right = self._arguments()
-        left, right = self._like(right, left), self._like(left, right)
-        left, right = self._comparable(left, right)
-        return make(self._name, BOOL, left, right)
+        left, right = self._comparable(*self._alike(self._arguments()))
+        return make(self._name if _is_closed(left.type) else f"open_{self._name}", BOOL, left, right)
 
     def _membership(self) -> Expr:
         value = self._argument(0)
         if not isinstance(self._written[1], list):
             return make("in", BOOL, self._expect(value, NUMBER), self._argument(1))
-        items = []
-        for index, written in enumerate(self._written[1]):
-            item = self._like(value, self._checker.read(written, self._places[1] / index, is_compared=True))
-            value, item = self._comparable(value, item)
-            items.append(item)
-        label = f"[{', '.join(item.label or quoted(item.value) for item in items)}]"
-        listed = self._checker.listed(items)
-        return make("in", BOOL, value, replace(listed, label=label) if listed.op == "constant" else listed)
+        value, *items = self._alike([value, *self._checker.read_items(self._written[1], self._place / 1, True)])
+        for index, item in enumerate(items):
+            value, items[index] = self._comparable(value, item)
+        choices = listed(items)
+        if choices.op == "constant" and any(item.label for item in items):
+            choices.label = f"[{', '.join(map(infix, items))}]"
+        return make("in" if all(_is_closed(item.type) for item in items) else "open_in", BOOL, value, choices)
 
     def _comparable(self, left: Expr, right: Expr) -> tuple[Expr, Expr]:
         """Refuses values that can never be equal. One whose type is open is unknown if it turns out to be another."""
         shared = _widened(left.type) & _widened(right.type)
-        two_enums = left.flavor and right.flavor and left.flavor != right.flavor
-        if not shared or two_enums:
-            kinds = [each.flavor if two_enums else type_name(each.type) for each in (left, right)]
+        if not shared or (left.flavor and right.flavor and left.flavor != right.flavor):
+            kinds = [each.flavor if shared else type_name(each.type) for each in (left, right)]
             return left, self._checker.refuse(right.place, f'"{self._name}" cannot compare {kinds[0]} with {kinds[1]}')
-        left, right = self._expect(left, shared), self._expect(right, shared)
-        return left, right if len(shared) == 1 or shared == NUMBER else make("alike", shared, right, left)
+        return self._expect(left, shared), self._expect(right, shared)
 
-    def _like(self, model: Expr, literal: Expr) -> Expr:
-        """Reads a literal as the kind of value that it stands beside."""
-        if literal.op != "constant" or not model.flavor:
-            return literal
-        if model.flavor == "stride_order":
-            return self._layout(model, literal)
-        if model.flavor == "float32":
-            if not literal.type <= NUMBER:
-                return literal
-            return replace(constant(round_to_float32(literal.value)), label=str(literal.value), place=literal.place)
+    def _alike(self, values: list[Expr]) -> list[Expr]:
+        """Reads literals as the kind of value that they stand beside: an enum, a 32-bit float or a layout."""
+        for model in values:
+            if model.flavor:
+                return [self._like(model, value) for value in values]
+        return values
+
+    def _like(self, model: Expr, expr: Expr) -> Expr:
+        if expr.flavor:
+            return expr
+        if expr.op == "if" and not expr.label:
+            args = list(expr.args)
+            for position in _value_positions(args):
+                args[position] = self._like(model, args[position])
+            return replace(self._chosen(args), place=expr.place)
+        literal = expr.args[0] if expr.op == "let" else expr
         try:
-            if isinstance(literal.value, str):
-                literals.check_enum_value(literal.value, model.flavor)
+            if literal.op == "constant":
+                value = self._read_as(model, literal)
+                if value is not literal.value:
+                    label = expr.label if literal.type == ARRAY else infix(expr)
+                    return replace(constant(value), label=label, place=expr.place)
+            elif model.flavor == "stride_order" and not self._has_schema:
+                raise Fault(WHOLE_ORDERS_ONLY)
         except Fault as fault:
             return self._checker.refuse(literal.place, str(fault))
-        return literal
+        return expr
 
-    def _layout(self, owner: Expr, literal: Expr) -> Expr:
-        if literal.op != "constant" or not isinstance(literal.value, str | tuple):
-            return literal
-        while owner.op == "let":
-            owner = owner.args[0]
-        tensor = (owner.label or "$").partition(".")[0][1:]
-        try:
-            if isinstance(literal.value, str):
-                order = literals.expand_alias(literal.value, self._checker.scope.ranks.get(tensor, []))
-                return replace(constant(order), label=quoted(literal.value), place=literal.place)
-            order, warning = literals.read_order(literal.value, self._has_schema)
-        except Fault as fault:
-            return self._checker.refuse(literal.place, str(fault))
-        if warning and literal.place:
-            self._checker.faults.append(literal.place.report("warning", warning))
-        return replace(constant(order), place=literal.place)
+    def _read_as(self, model: Expr, literal: Expr) -> Any:
+        match model.flavor, literal.value:
+            case "float32", number if literal.type <= NUMBER:
+                return round_to_float32(number)
+            case "stride_order", str(alias):
+                while model.op in ("let", "narrowed"):
+                    model = model.args[0]
+                tensor = (model.label or "$").partition(".")[0][1:]
+                return literals.expand_alias(alias, self._checker.scope.ranks.get(tensor, []))
+            case "stride_order", tuple(written) if literal.place:
+                order, warning = literals.read_order(written, literal.place.document.has_schema)
+                if warning:
+                    self._checker.faults.append(literal.place.report("warning", warning))
+                return order
+            case str(enum), str(name) if enum in ENUMS:
+                literals.check_enum_value(name, enum)
+        return literal.value
 
     def _unified(self, values: list[Expr]) -> tuple[Type, list[Expr]]:
         """The one type that alternatives share. Ints beside a Float become Floats."""
@@ -177,7 +188,10 @@ class Call:
     def _choice(self) -> Expr:
         last = len(self._written) - 1
         args = [self._argument(index, None if index % 2 or index == last else BOOL) for index in range(last + 1)]
-        positions = [*range(1, last, 2), last]
+        return self._chosen(args)
+
+    def _chosen(self, args: list[Expr]) -> Expr:
+        positions = _value_positions(args)
         flavors = {args[position].flavor for position in positions}
         result, values = self._unified([args[position] for position in positions])
         for position, value in zip(positions, values, strict=True):
@@ -185,11 +199,13 @@ class Call:
         return make("if", result, *args, flavor=flavors.pop() if len(flavors) == 1 else None)
 
     def _loop(self) -> Expr:
-        items = make("bounded", ARRAY, self._argument(0))
+        items = self._argument(0)
+        if isinstance(self._written[0], list) and len(self._written[0]) > MAX_LOOP_LENGTH:
+            raise Fault(f'"{self._name}" takes an IntArray of at most {MAX_LOOP_LENGTH} elements')
         if self._checker.loop_depth == MAX_LOOP_DEPTH:
             raise Fault(f'"all" and "map" are nested deeper than the limit of {MAX_LOOP_DEPTH}')
         self._checker.loop_depth += 1
-        mapped = make("map", ARRAY, items, self._argument(1))
+        mapped = make("map", ARRAY, make("bounded", ARRAY, items), self._argument(1))
         self._checker.loop_depth -= 1
         return mapped if self._name == "map" else make("all_true", BOOL, mapped)
 
@@ -209,9 +225,23 @@ class Call:
         try:
             rank = self._checker.scope.name_axes(reference[1:], names)
         except Fault as fault:
-            return self._checker.refuse(self._places[1], str(fault))
-        test = rank.test(replace(tensor, label=reference))
+            return self._checker.refuse(self._place / 1, str(fault))
+        test = rank_test(replace(tensor, label=reference), [rank])
         return replace(test, label=f"shape({reference}, [{', '.join(names)}])")
+
+
+def listed(items: list[Expr]) -> Expr:
+    if all(item.op == "constant" and item.value is not None and not item.is_reference for item in items):
+        return constant(tuple([item.value for item in items]))
+    return make("list", ARRAY, *items)
+
+
+def _value_positions(choice: list[Expr]) -> list[int]:
+    return [*range(1, len(choice), 2), len(choice) - 1]
+
+
+def _is_closed(type: Type) -> bool:
+    return len(type) == 1 or type == NUMBER
 
 
 def _widened(type: Type) -> Type:

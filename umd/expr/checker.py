@@ -1,6 +1,7 @@
 """From JSON to a typed tree. Every fault is collected, and checking goes on past it."""
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
@@ -8,20 +9,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from umd.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors, quoted
+from umd.diagnostics import MAX_FAULTS, DescriptorError, Diagnostic, Document, Place, has_errors, quoted, shortened
 from umd.documents import Expression
 from umd.errors import did_you_mean
-from umd.expr.calls import Call
+from umd.expr.calls import WHOLE_ORDERS_ONLY, Call, listed
+from umd.expr.explain import infix
 from umd.expr.operators import MAX_INT, MIN_INT, OPERATORS
 from umd.expr.scope import Fault, Scope, indexed, narrowed, require, split_reference
-from umd.expr.tree import ANY, ARRAY, INT, VALUE, Expr, Type, constant, make, type_name
+from umd.expr.tree import ANY, INT, VALUE, Expr, Type, constant, make, type_name
 
 MAX_DEPTH = 64
-MAX_NODES = 50_000
-# Nodes evaluated at worst, each loop counted at its longest.
+MAX_NODES = 20_000
 MAX_COST = 1_000_000
 
 NOWHERE = Place(Document("<expression>", b""))
+
+_STRIDE_ORDER = re.compile(r"\$(?!let\.|kernel\.)\w+\.stride_order\b")
 
 
 class Checker:
@@ -35,7 +38,7 @@ class Checker:
         self._lets: dict[str, Expr] = {}
         self._lets_under_way: list[str] = []
         self._references: dict[str, Expr] = {}
-        self._depth = self._nodes = self._let_cost = 0
+        self._depth = self._nodes = self._let_cost = self._refusals = 0
 
     def declare_lets(self, lets: Mapping[str, Expression], place: Place) -> None:
         for name, written in lets.items():
@@ -46,14 +49,18 @@ class Checker:
 
     def declare_shapes(self, written: Expression) -> None:
         """Makes axis names readable before the `shape` that gives them. Its faults are reported when it is checked."""
-        match written:
-            case {"shape": [str(tensor), list(names)]} if tensor[1:] in self.scope.tensors or self.scope.is_open:
-                with suppress(Fault):
-                    self.scope.name_axes(tensor[1:], names)
-            case dict() | list():
-                for part in written.values() if isinstance(written, dict) else written:
-                    if isinstance(part, dict | list):
-                        self.declare_shapes(part)
+        pending = [written]
+        for part in pending:
+            if type(part) is list:
+                pending += part
+            elif type(part) is dict:
+                pending += part.values()
+                match part.get("shape"):
+                    case [str(tensor), list(names)] if tensor[1:] in self.scope.tensors or self.scope.is_open:
+                        with suppress(Fault):
+                            self.scope.name_axes(tensor[1:], names)
+            if len(pending) > 4 * MAX_NODES:  # it will be refused for its size
+                return
 
     def lets(self) -> dict[str, Expr]:
         """Every `let`, checked, whether or not anything reads it."""
@@ -68,7 +75,8 @@ class Checker:
     def fork(self) -> "Checker":
         """A checker that knows the same names and has faults of its own, for use after loading and on any thread."""
         fork = copy(self)
-        fork.faults, fork._references, fork._lets_under_way, fork._nodes = [], dict(self._references), [], 0
+        fork.faults, fork._references, fork._lets_under_way = [], dict(self._references), []
+        fork._nodes = fork._refusals = 0
         return fork
 
     def check_alone(self, written: Expression, wanted: Type = VALUE) -> Expr:
@@ -80,7 +88,11 @@ class Checker:
         return expr
 
     def refuse(self, place: Place | None, cause: str) -> Expr:
-        self.faults.append((place or NOWHERE).error(cause))
+        self._refusals += 1
+        if self._refusals <= MAX_FAULTS:
+            self.faults.append((place or NOWHERE).error(cause))
+        if self._refusals == MAX_FAULTS:
+            self.faults.append((place or NOWHERE).report("note", f"checking stopped after {MAX_FAULTS} faults"))
         return constant(None)
 
     def expect(self, expr: Expr, wanted: Type, role: str = "") -> Expr:
@@ -88,59 +100,53 @@ class Checker:
             return expr
         if expr.type & wanted:
             return replace(narrowed(expr, expr.type & wanted), place=expr.place)
-        found = expr.label or (quoted(expr.value) if expr.op == "constant" else f'the result of "{expr.op}"')
-        cause = f"expected {type_name(wanted)}{role}, but {found} is {type_name(expr.type)}"
+        cause = f"expected {type_name(wanted)}{role}, but {shortened(infix(expr))} is {type_name(expr.type)}"
         return self.refuse(expr.place, cause)
 
     def read(self, written: Expression, place: Place, is_compared: bool = False) -> Expr:
-        """An expression of any type."""
-        self._depth += 1
+        """An expression of any type. `is_compared` is for one side of `==`, `!=` or `in`."""
         self._nodes += 1
+        if self._nodes > MAX_NODES or self._refusals >= MAX_FAULTS:
+            cause = f"the expressions hold more than the limit of {MAX_NODES:,} values"
+            return self.refuse(place, cause) if self._nodes == MAX_NODES + 1 else constant(None)
+        self._depth += 1
         try:
-            if self._nodes > MAX_NODES:
-                if self._nodes == MAX_NODES + 1:
-                    raise Fault(f"the expressions hold more than the limit of {MAX_NODES:,} values")
-                return constant(None)
             expr = self._read(written, place) if self._depth <= MAX_DEPTH else None
             if expr is None or expr.depth > MAX_DEPTH:
-                raise Fault(
-                    f"the expression, with the `let` names that it reads, is deeper than the limit of {MAX_DEPTH}"
-                )
-            if not place.document.has_schema and not is_compared and ".stride_order" in (expr.label or ""):
-                raise Fault('in a file without "schema", stride_order can only be compared whole; add "schema"')
+                raise Fault(f"the expression, with the `let` names it reads, is deeper than the limit of {MAX_DEPTH}")
+            is_compared_whole = is_compared and expr.flavor
+            if not place.document.has_schema and not is_compared_whole and _STRIDE_ORDER.match(expr.label or ""):
+                raise Fault(WHOLE_ORDERS_ONLY)
             return replace(expr, place=place)
         except Fault as fault:
             return self.refuse(place, str(fault))
         finally:
             self._depth -= 1
 
+    def read_items(self, written: list[Expression], place: Place, is_compared: bool = False) -> list[Expr]:
+        return [self.read(item, place / index, is_compared) for index, item in enumerate(written[:MAX_NODES])]
+
     def _read(self, written: Expression, place: Place) -> Expr:
         match written:
-            case str() if written.startswith("$$"):
-                return constant(written[1:])
-            case str() if written.startswith("$"):
-                return self._reference(written)
+            case str():
+                if written[:1] != "$":
+                    return constant(written)
+                return constant(written[1:]) if written[:2] == "$$" else self._reference(written)
+            case dict() if len(written) == 1:
+                ((name, arguments),) = written.items()
+                return self._call(name, arguments, place)
             case int() if not MIN_INT <= written <= MAX_INT:
                 raise Fault("the number does not fit 64 bits")
             case float() if math.isnan(written):
                 raise Fault("NaN equals nothing, so it cannot be a literal")
-            case str() | int() | float():
+            case int() | float():
                 return constant(written)
             case list():
-                items = [self.read(item, place / index) for index, item in enumerate(written)]
-                return self.listed([self.expect(item, INT, " in an IntArray") for item in items])
-            case dict() if len(written) == 1:
-                ((name, arguments),) = written.items()
-                return self._call(name, arguments, place)
+                return listed([self.expect(item, INT, " in an IntArray") for item in self.read_items(written, place)])
             case dict():
                 keys = ", ".join(map(quoted, list(written)[:4])) or "none"
                 raise Fault(f'an operation is an object with one key, found {keys}; join several with "and"')
         raise Fault('null is not a value; test for one with "present" or "not_present"')
-
-    def listed(self, items: list[Expr]) -> Expr:
-        if all(item.op == "constant" and item.value is not None for item in items):
-            return constant(tuple(item.value for item in items))
-        return make("list", ARRAY, *items)
 
     def _call(self, name: str, arguments: Any, place: Place) -> Expr:
         if name == "var":

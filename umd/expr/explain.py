@@ -1,19 +1,22 @@
 """Saying why a clause is not true: its infix form, and the values that it read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from umd.diagnostics import quoted
+from umd.diagnostics import quoted, shortened
 from umd.expr.interpreter import Interpreter
 from umd.expr.operators import OPERATORS
 from umd.expr.tree import ARRAY, Expr, make
 from umd.graph import Node, Tensor
 
-_UNSEEN = ("narrowed", "alike", "as_float", "as_whole", "bounded")
+_UNSEEN = ("narrowed", "as_float", "as_whole", "bounded")
 _TIGHTEST = 9
+_LONGEST_CLAUSE = 400
+_MOST_VALUES = 20
 
 
 class Decline(Struct, frozen=True):
@@ -25,6 +28,10 @@ class Decline(Struct, frozen=True):
     values: tuple[tuple[str, str], ...] = ()
 
     @property
+    def is_unknown(self) -> bool:
+        return self.cause.startswith("is unknown")
+
+    @property
     def detail(self) -> str:
         values = ", ".join(f"{reference} = {value}" for reference, value in self.values)
         return "   ".join(filter(None, [f"{self.clause} {self.cause}".strip(), values]))
@@ -34,17 +41,16 @@ class Decline(Struct, frozen=True):
 
 
 def explain(clause: Expr, evaluate: Interpreter) -> Decline:
-    """For a clause that is not true. It goes through `let` names and conjunctions to the part that decided."""
+    """For a clause that is not true. It goes through `let` names, conjunctions and guards to the part that decided."""
     verdict, names = evaluate(clause), []
-    while clause.op in ("let", "and"):
+    while parts := _deciding_parts(clause):
         names += [clause.label] if clause.label else []
-        clause = next(arg for arg in clause.args if evaluate(arg) is verdict)
+        clause = next(part for part in parts if evaluate(part) is verdict)
     cause = "is false" if verdict is False else "is unknown"
-    values = {expr.label: show(evaluate(expr)) for expr in _shown_values(clause) if expr.label}
-    if clause.is_reference:
-        values.pop(str(clause.label))
+    read = {expr.label: expr for expr in _shown_values(clause) if expr.label and expr is not clause}
+    values = tuple((label, show(evaluate(read[label]))) for label in islice(read, _MOST_VALUES))
     within = f" (in {', '.join(names)})" if names else ""
-    return Decline(cause + within, str(clause.place or ""), infix(clause), tuple(values.items()))
+    return Decline(cause + within, str(clause.place or ""), shortened(infix(clause), _LONGEST_CLAUSE), values)
 
 
 def show(value: Any) -> str:
@@ -64,12 +70,19 @@ def infix(expr: Expr, tighter_than: int = 0) -> str:
         return f"{infix(expr.args[0], _TIGHTEST)}.{expr.value}"
     if expr.op in ("!", "!!", "-") and len(expr.args) == 1:
         return expr.op + infix(expr.args[0], _TIGHTEST)
-    if expr.op in OPERATORS and (precedence := OPERATORS[expr.op].precedence):
-        text = f" {expr.op} ".join(infix(arg, precedence) for arg in expr.args)
+    if (op := expr.op.removeprefix("open_")) in OPERATORS and (precedence := OPERATORS[op].precedence):
+        text = f" {op} ".join(infix(arg, precedence) for arg in expr.args)
         return text if precedence > tighter_than else f"({text})"
     arguments = ", ".join(map(infix, expr.args[0].args if expr.op == "all_true" else expr.args))
     name = {"all_true": "all", "reduce_+": "sum", "reduce_*": "product"}.get(expr.op, expr.op.removeprefix("reduce_"))
     return f"[{arguments}]" if expr.op == "list" else f"{name}({arguments})"
+
+
+def _deciding_parts(clause: Expr) -> Sequence[Expr]:
+    if clause.op == "or":  # "absent, or else ..." fails for the reason that the rest does
+        rest = [arg for arg in clause.args if arg.op != "not_present"]
+        return rest if len(rest) == 1 else ()
+    return clause.args if clause.op in ("let", "and") else ()
 
 
 def _shown_values(expr: Expr) -> Iterator[Expr]:

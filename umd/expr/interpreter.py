@@ -15,13 +15,17 @@ class Interpreter:
     def __init__(self, binding: Binding, kernel: Kernel | None = None) -> None:
         self._binding = binding
         self._kernel = kernel or {}
-        self._lets: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}
 
     def __call__(self, expr: Expr, element: tuple[int, int] = (0, 0)) -> Any:
-        if expr.op == "let":
-            if expr.key not in self._lets:
-                self._lets[expr.key] = self(expr.args[0])
-            return self._lets[expr.key]
+        """`element` is the index and the item of the enclosing loop."""
+        if expr.reads_item:
+            return self._evaluate(expr, element)
+        if expr.key not in self._values:
+            self._values[expr.key] = self._evaluate(expr, element)
+        return self._values[expr.key]
+
+    def _evaluate(self, expr: Expr, element: tuple[int, int]) -> Any:
         if expr.op == "map":
             items = self(expr.args[0], element)
             if items is None:
@@ -39,6 +43,8 @@ class Interpreter:
         match expr.op:
             case "constant":
                 return expr.value
+            case "let":
+                return values[0]
             case "slot":
                 return self._binding[expr.value]
             case "kernel":

@@ -1,7 +1,5 @@
 """Reading a literal in the light of what it is compared with: an enum, a 32-bit float or a layout."""
 
-from typing import Any
-
 from umd.diagnostics import quoted
 from umd.errors import did_you_mean
 from umd.expr.scope import Fault, Rank
@@ -19,15 +17,17 @@ def check_enum_value(value: str, enum: str) -> None:
 def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...]:
     """`ranks` are those that `shape` allows the tensor, if any."""
     if alias == "contiguous":
-        if len(ranks) != 1 or ranks[0].is_minimum:
+        exact = [rank.axes for rank in ranks if not rank.is_minimum]
+        if len(exact) != 1:
             raise Fault('"contiguous" needs the tensor\'s rank to be pinned by one `shape`')
-        return tuple(range(ranks[0].axes))
+        return tuple(range(exact[0]))
     if alias not in LAYOUTS:
         hint = did_you_mean(alias, [*LAYOUTS, "contiguous"]) or f"; the aliases are {', '.join(LAYOUTS)}, contiguous"
         raise Fault(f"{quoted(alias)} is not a layout{hint}")
     order = LAYOUTS[alias]
     if ranks and not any(rank.fits(len(order)) for rank in ranks):
-        raise Fault(f'"{alias}" has rank {len(order)}, but `shape` gives the tensor rank {ranks[0].axes}')
+        allowed = " or ".join(f"{rank.axes}{' or more' * rank.is_minimum}" for rank in ranks)
+        raise Fault(f'"{alias}" has rank {len(order)}, but `shape` gives the tensor rank {allowed}')
     return order
 
 
@@ -44,11 +44,8 @@ def read_order(written: tuple[int, ...], has_schema: bool) -> tuple[tuple[int, .
         if has_schema
         else 'a file without "schema" gives the rank of each axis\'s stride, 0 being fastest'
     )
-    return (
-        order,
-        f'{quoted(written)} is "{alias}" only in the other convention: {convention}; write "{alias}"',
-    )
+    return order, f'{quoted(written)} is "{alias}" only in the other convention: {convention}; write "{alias}"'
 
 
-def _alias_of(order: Any) -> str | None:
+def _alias_of(order: tuple[int, ...]) -> str | None:
     return next((alias for alias, axes in LAYOUTS.items() if axes == order), None)

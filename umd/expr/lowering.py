@@ -12,10 +12,10 @@ from functools import reduce
 from itertools import count
 from typing import Any, NamedTuple
 
-from umd.expr.interpreter import Kernel
+from umd.expr.interpreter import Interpreter, Kernel
 from umd.expr.operators import EVERY_OPERATOR, MAX_INT, MIN_INT, UNKNOWN, in_range, unknown
-from umd.expr.templates import POSITION, literal, load, template
-from umd.expr.tree import FLOAT, INT, Binding, Expr
+from umd.expr.templates import LOAD, POSITION, expression, literal, load, statements
+from umd.expr.tree import FLOAT, INT, SCALAR, Binding, Expr
 
 Predicate = Callable[[Binding, Kernel], bool]
 Values = Callable[[Binding, Kernel], tuple[Any, ...]]
@@ -24,8 +24,11 @@ Rows = Callable[[Binding, Sequence[Kernel]], list[tuple[Any, ...]]]
 Classes = Sequence[tuple[Kernel, int]]
 Filter = Callable[[Binding, Sequence[Classes], int], int]
 
-_LONGEST_INLINED = 8
-_NEVER_NONE = frozenset({"dims", "strides", "dtype", "packed", "virtual", "stride_order", "numel", "attributes"})
+# Longer sums and `if` chains are not written as nested nodes, since compile() recurses on those.
+_LONGEST_NESTED = 6
+_NEVER_NONE = frozenset(
+    {"dims", "strides", "dtype", "packed", "virtual", "stride_order", "numel", "span", "alignment", "attributes"}
+)
 _LIMITS = {INT: (MIN_INT, MAX_INT), FLOAT: (-sys.float_info.max, sys.float_info.max)}
 
 
@@ -33,7 +36,7 @@ def lower_predicate(clauses: Sequence[Expr]) -> Predicate:
     """A function of a binding and a kernel's metadata: are all the clauses true?"""
     lowering = _Lowering()
     with lowering.block() as tests:
-        lowering.require(clauses, template("return False"))
+        lowering.require(clauses, statements("return False"))
     lowering.add("try: tests\nexcept UNKNOWN: return False\nreturn True", tests=tests)
     return lowering.function("def lowered(binding, kernel): body")
 
@@ -70,7 +73,7 @@ if not alive: return 0"""
     lowering = _Lowering()
     for group, clauses in enumerate(groups):
         with lowering.for_each_kernel() as tests:
-            lowering.require(clauses, template("alive &= others\ncontinue"))
+            lowering.require(clauses, statements("alive &= others\ncontinue"))
         lowering.add(loop, tests=tests, group=literal(group))
     lowering.add("return alive")
     return lowering.function("def lowered(binding, classes, alive): body")
@@ -98,20 +101,21 @@ class _Lowering:
         self._hoisting = False
         self._proven: set[str] = set()
         self._element = ("", "")
+        self._fold = Interpreter([])
 
     def function(self, signature: str) -> Callable[..., Any]:
         loads = [
             statement
             for slot in sorted(self._slots)
-            for statement in template("name = binding[slot]", name=f"slot{slot}", slot=literal(slot))
+            for statement in statements("name = binding[slot]", name=f"slot{slot}", slot=literal(slot))
         ]
-        module = ast.Module(template(signature, body=loads + self._statements), [])
+        module = ast.Module(statements(signature, body=loads + self._statements), [])
         exec(compile(module, "<lowered>", "exec"), self._globals)
         lowered: Callable[..., Any] = self._globals["lowered"]
         return lowered
 
-    def add(self, source: str, **holes: Any) -> None:
-        self._statements += template(source, **holes)
+    def add(self, snippet: str, **holes: Any) -> None:
+        self._statements += statements(snippet, **holes)
 
     @contextmanager
     def block(self) -> Iterator[list[ast.stmt]]:
@@ -121,48 +125,82 @@ class _Lowering:
 
     @contextmanager
     def for_each_kernel(self) -> Iterator[list[ast.stmt]]:
-        with self.block() as statements:
-            self._levels.append(_Level(statements, {}))
+        with self.block() as each:
+            self._levels.append(_Level(each, {}))
             self._hoisting = True
-            yield statements
+            yield each
             self._hoisting = False
             self._levels.pop()
 
     def require(self, clauses: Sequence[Expr], otherwise: list[ast.stmt]) -> None:
         self._levels[-1] = self._levels[-1]._replace(statements=self._statements)
         for clause in clauses:
-            self.add("if not clause: otherwise", clause=self._emit(clause).node, otherwise=otherwise)
+            self._require(clause, otherwise)
             if len(self._levels) == 1:
                 self._proven.add(clause.key)
         if not clauses:
             self.add("pass")
 
     def row(self, exprs: Sequence[Expr]) -> ast.expr:
-        return ast.Tuple([self._never_raising(expr) for expr in exprs], ast.Load(), **POSITION)
+        return ast.Tuple([self._caught(self._emit(expr).node) for expr in exprs], LOAD, **POSITION)
+
+    def _require(self, clause: Expr, otherwise: list[ast.stmt]) -> None:
+        """False and unknown are all one here, so the first part that is not true can end it."""
+        args = clause.args
+        match "" if self._is_invariant(clause) else clause.op:
+            case "and":
+                for arg in args:
+                    self._require(arg, otherwise)
+            case "or" if len(args) > 1:
+                others = self._kleene("or", args[:-1]).node
+                with self.block() as last:
+                    self._require(args[-1], otherwise)
+                self.add("if not others: last", others=others, last=last)
+            case "all_true":
+                with self._for_each_item(args[0].args[0]):
+                    self._require(args[0].args[1], statements("unknown()"))
+            case _:
+                self.add("if not test: otherwise", test=self._truth(clause), otherwise=otherwise)
+
+    def _truth(self, clause: Expr) -> ast.expr:
+        """Code that is truthy just when the clause is true."""
+        op, args = "" if self._is_invariant(clause) else clause.op, clause.args
+        if op in ("==", "in"):  # None equals no known value, so one side need not be tested for it
+            left, right = self._emit(args[0]), self._emit(args[1])
+            b = self._raising(right) if left.may_be_none or op == "in" else right.node
+            return expression(f"a {op} b", a=left.node, b=b)
+        if op in ("<", "<=") and len(args) == 3:
+            a, b, c = map(self._known, args)
+            return expression(f"a {op} b {op} c", a=a, b=b, c=c)
+        return self._emit(clause).node
 
     def _known(self, expr: Expr) -> ast.expr:
-        """Code that raises where it would give None."""
-        node, may_be_none = self._emit(expr)
-        if not may_be_none:
-            return node
-        if isinstance(node, ast.Name):
-            return _expression("value if value is not None else unknown()", value=node)
-        return _expression("kept if (kept := value) is not None else unknown()", value=node, kept=next(self._names))
+        return self._raising(self._emit(expr))
 
-    def _never_raising(self, expr: Expr) -> ast.expr:
-        """Code that gives None where it would raise."""
-        return self._caught(self._emit(expr).node)
+    def _raising(self, code: _Code) -> ast.expr:
+        """Code that raises where it would give None."""
+        if not code.may_be_none:
+            return code.node
+        if isinstance(code.node, ast.Name):
+            return expression("value if value is not None else unknown()", value=code.node)
+        return expression("x if (x := value) is not None else unknown()", value=code.node, x=next(self._names))
 
     def _caught(self, node: ast.expr, name: str = "") -> ast.expr:
+        """Code that gives None where it would raise."""
         if not name and isinstance(node, ast.Name | ast.Constant):
             return node
         name = name or next(self._names)
         self.add("try: name = value\nexcept UNKNOWN: name = None", name=name, value=node)
         return load(name)
 
+    def _is_invariant(self, expr: Expr) -> bool:
+        return self._hoisting and bool(expr.args) and not expr.kernel_fields and not expr.reads_item
+
     def _emit(self, expr: Expr) -> _Code:
-        is_invariant = self._hoisting and expr.args and not expr.kernel_fields and not expr.reads_item
-        if expr.op != "let" and not is_invariant:
+        if not (expr.reads_problem or expr.kernel_fields or expr.reads_item):
+            value = self._fold(expr) if expr.args else expr.value
+            return _Code(self._constant(value), value is None)
+        if expr.op != "let" and not self._is_invariant(expr):
             return self._translate(expr)
         level = self._levels[-1 if expr.kernel_fields else 0]
         if expr.key not in level.named:
@@ -176,36 +214,38 @@ class _Lowering:
     def _translate(self, expr: Expr) -> _Code:
         args = expr.args
         match expr.op:
-            case "constant":
-                return _Code(self._constant(expr.value), expr.value is None)
             case "slot":
                 self._slots.add(expr.value)
                 return _Code(load(f"slot{expr.value}"), may_be_none=True)
-            case "field":
+            case "field":  # reading a field of None raises by itself
                 owner = self._emit(args[0]).node
-                return _Code(ast.Attribute(owner, expr.value, ast.Load(), **POSITION), expr.value not in _NEVER_NONE)
+                return _Code(ast.Attribute(owner, expr.value, LOAD, **POSITION), expr.value not in _NEVER_NONE)
+            case "rank":
+                return _Code(expression("len(tensor.dims)", tensor=self._emit(args[0]).node))
             case "entry":
-                entry = _expression("owner[key]", owner=self._known(args[0]), key=literal(expr.value))
+                entry = expression("owner[key]", owner=self._known(args[0]), key=literal(expr.value))
                 return _Code(entry, may_be_none=True)
             case "kernel":
-                return _Code(_expression("kernel[key]", key=literal(expr.value)))
+                return _Code(expression("kernel[key]", key=literal(expr.value)), may_be_none=True)
             case "index" | "item":
                 return _Code(load(self._element[expr.op == "item"]))
+            case "list":
+                return _Code(ast.Tuple([self._known(arg) for arg in args], LOAD, **POSITION))
             case "and" | "or":
                 return self._kleene(expr.op, args)
             case "if":
-                return self._choice(args)
+                return self._choice(args) if len(args) // 2 <= _LONGEST_NESTED else self._long_choice(args)
             case "map":
                 return self._map(*args)
             case "present" | "not_present":
                 test = "value is not None" if expr.op == "present" else "value is None"
-                tests = [_expression(test, value=self._through_name(arg)) for arg in args]
+                tests = [expression(test, value=self._through_name(arg)) for arg in args]
                 return _Code(ast.BoolOp(ast.And(), tests, **POSITION) if len(tests) > 1 else tests[0])
             case "value_or_default":
                 first, fallback = self._through_name(args[0]), self._emit(args[1])
-                either = _expression("fallback if first is None else first", first=first, fallback=fallback.node)
+                either = expression("fallback if first is None else first", first=first, fallback=fallback.node)
                 return _Code(either, fallback.may_be_none)
-        return _Code(self._operation(expr))
+        return _Code(self._in_range(self._operation(expr), expr))
 
     def _through_name(self, expr: Expr) -> ast.expr:
         """Python warns of a literal beside `is`."""
@@ -213,7 +253,8 @@ class _Lowering:
         return self._caught(node, next(self._names) if isinstance(node, ast.Constant) else "")
 
     def _constant(self, value: Any) -> ast.expr:
-        if value is None or isinstance(value, int | float | str):
+        items = value if type(value) is tuple else (value,)
+        if value is None or all(type(item) in SCALAR for item in items):
             return literal(value)
         name = next(self._names)
         self._globals[name] = value
@@ -221,25 +262,23 @@ class _Lowering:
 
     def _operation(self, expr: Expr) -> ast.expr:
         operator = EVERY_OPERATOR[expr.op]
-        python = operator.python
-        if expr.op == "rank":  # reading a field of None raises by itself
-            return _expression(str(python), a=self._emit(expr.args[0]).node)
-        args = [self._known(arg) for arg in expr.args]
+        python, args = operator.python, [*map(self._known, expr.args)]
         if expr.op == "divisible" and expr.args[1].op == "constant" and expr.args[1].value:
             python = "a % b == 0"
-        if python and len(args) == max(operator.fewest, min(operator.most, 2)):
-            node = _expression(python, **dict(zip("ab", args, strict=False)))
-        elif python and operator.result is None and 2 < len(args) <= _LONGEST_INLINED:
-            node = reduce(lambda a, b: _expression(python, a=a, b=b), args)
-        else:
-            node = ast.Call(self._constant(operator.meaning), args, [], **POSITION)
-        if not operator.may_overflow:
+        if python and len(args) == min(operator.most, 2):
+            return expression(python, a=args[0], b=args[-1], x=next(self._names), y=next(self._names))
+        if python and expr.op in ("+", "*") and len(args) <= _LONGEST_NESTED:
+            return reduce(lambda a, b: expression(python, a=a, b=b), args)
+        return ast.Call(self._constant(operator.meaning), args, [], **POSITION)
+
+    def _in_range(self, node: ast.expr, expr: Expr) -> ast.expr:
+        if not EVERY_OPERATOR[expr.op].may_overflow:
             return node
         if expr.type not in _LIMITS:
-            return _expression("in_range(value)", value=node)
+            return expression("in_range(value)", value=node)
         low, high = map(literal, _LIMITS[expr.type])
-        checked = "kept if low <= (kept := value) <= high else unknown()"
-        return _expression(checked, kept=next(self._names), value=node, low=low, high=high)
+        checked = "x if low <= (x := value) <= high else unknown()"
+        return expression(checked, x=next(self._names), value=node, low=low, high=high)
 
     def _kleene(self, op: str, args: Sequence[Expr]) -> _Code:
         result = next(self._names)
@@ -248,35 +287,40 @@ class _Lowering:
         # The new operand stands on the left, so that it decides even after an unknown one.
         for arg in args[1:]:
             with self.block() as step:
-                self._caught(_expression(f"arg {op} result", arg=self._known(arg), result=result), result)
+                self._caught(expression(f"arg {op} result", arg=self._known(arg), result=result), result)
             self.add(undecided, result=result, step=step)
         return _Code(load(result), may_be_none=True)
 
     def _choice(self, args: Sequence[Expr]) -> _Code:
-        if len(args) == 1:
-            return self._emit(args[0])
         if args[0].key in self._proven:
             return self._emit(args[1])
-        condition, taken, other = self._known(args[0]), self._emit(args[1]), self._choice(args[2:])
-        return _Code(ast.IfExp(condition, taken.node, other.node, **POSITION), taken.may_be_none or other.may_be_none)
+        node, may_be_none = self._emit(args[-1])
+        for index in range(len(args) - 3, -1, -2):
+            condition, taken = self._known(args[index]), self._emit(args[index + 1])
+            node, may_be_none = ast.IfExp(condition, taken.node, node, **POSITION), may_be_none or taken.may_be_none
+        return _Code(node, may_be_none)
+
+    def _long_choice(self, args: Sequence[Expr]) -> _Code:
+        branches = [
+            expression("condition and (value,)", condition=self._known(condition), value=self._emit(value).node)
+            for condition, value in zip(args[:-1:2], args[1::2], strict=True)
+        ]
+        branches.append(expression("(value,)", value=self._emit(args[-1]).node))
+        return _Code(expression("first[0]", first=ast.BoolOp(ast.Or(), branches, **POSITION)), may_be_none=True)
 
     def _map(self, items: Expr, formula: Expr) -> _Code:
-        loop = """
-try:
-    result = []
-    for index, item in enumerate(items): each
-    result = tuple(result)
-except UNKNOWN: result = None"""
-        result, source = next(self._names), self._known(items)
-        outer, self._element = self._element, (next(self._names), next(self._names))
-        with self.block() as each:
+        result = next(self._names)
+        with self.block() as loop, self._for_each_item(items):
             self.add("result.append(value)", result=result, value=self._known(formula))
-        self.add(loop, result=result, index=self._element[0], item=self._element[1], items=source, each=each)
-        self._element = outer
+        guarded = "try: result = []; loop; result = tuple(result)\nexcept UNKNOWN: result = None"
+        self.add(guarded, result=result, loop=loop)
         return _Code(load(result), may_be_none=True)
 
-
-def _expression(source: str, **holes: Any) -> ast.expr:
-    (statement,) = template(source, **holes)
-    assert isinstance(statement, ast.Expr)
-    return statement.value
+    @contextmanager
+    def _for_each_item(self, items: Expr) -> Iterator[None]:
+        source, index, item = self._known(items), next(self._names), next(self._names)
+        outer, self._element = self._element, (index, item)
+        with self.block() as each:
+            yield
+        self._element = outer
+        self.add("for index, item in enumerate(items): each", index=index, item=item, items=source, each=each)

@@ -16,6 +16,7 @@ from umd.expr.tree import (
     INT,
     MAX_LOOP_LENGTH,
     NUMBER,
+    STRING,
     TENSOR,
     VALUE,
     Type,
@@ -33,7 +34,8 @@ class Operator(Struct, frozen=True):
     """`parameters` gives each argument's type, the last one repeating.
 
     `result` is None for Int when every argument is, and Float otherwise. `meaning` is None where the operator looks
-    at unknown arguments itself. `python` is the meaning as an expression over a and b, for lowering to inline.
+    at unknown arguments itself. `python` is the meaning as an expression over a and b, for lowering to inline; it
+    evaluates both, and may keep values in x and y.
     """
 
     fewest: int
@@ -66,6 +68,15 @@ def _add(first: float, *others: float) -> float:
     return first
 
 
+def _multiply(*numbers: float) -> float:
+    product: float = 1
+    for number in numbers:
+        product *= number
+        if type(product) is int and product.bit_length() > 1024:  # or each further step would take longer
+            unknown()
+    return product
+
+
 def _remainder(dividend: int, divisor: int) -> int:
     magnitude = abs(dividend) % abs(divisor)
     return -magnitude if dividend < 0 else magnitude
@@ -77,8 +88,9 @@ def _power(base: float, exponent: float) -> float:
     return math.pow(base, exponent)
 
 
-def _alike(value: Any, other: Any) -> Any:
-    return value if type(value) is type(other) or {type(value), type(other)} == NUMBER else unknown()
+def _open_equal(left: Any, right: Any) -> bool:
+    """For values whose types are not known until they are read."""
+    return bool(left == right) if type(left) is type(right) or {type(left), type(right)} == NUMBER else unknown()
 
 
 def _symbol(symbols: Mapping[str, Any], name: str, *steps: str | int) -> Any:
@@ -133,17 +145,21 @@ OPERATORS = {
     "+": _arithmetic(1, MANY, _add, "Sum, also of one IntArray", python="a + b", may_overflow=True, precedence=4),
     "-": _arithmetic(1, 2, lambda a, b=None: -a if b is None else a - b, "Difference, or negation",
                      python="a - b", may_overflow=True, precedence=4),
-    "*": _arithmetic(1, MANY, lambda *numbers: math.prod(numbers), "Product, also of one IntArray",
+    "*": _arithmetic(1, MANY, _multiply, "Product, also of one IntArray",
                      python="a * b", may_overflow=True, precedence=5),
     "/": Operator(2, 2, (NUMBER,), FLOAT, operator.truediv, "True division", "a / b", may_overflow=True, precedence=5),
-    "min": _arithmetic(1, MANY, lambda *numbers: min(numbers), "Smallest, also of one IntArray", python="min(a, b)"),
-    "max": _arithmetic(1, MANY, lambda *numbers: max(numbers), "Largest, also of one IntArray", python="max(a, b)"),
-    "%": _on_two_ints(_remainder, "Remainder, with the sign of the dividend as in C", precedence=5),
+    "min": _arithmetic(1, MANY, lambda *numbers: min(numbers), "Smallest, also of one IntArray",
+                       python="y if (x := a) > (y := b) else x"),
+    "max": _arithmetic(1, MANY, lambda *numbers: max(numbers), "Largest, also of one IntArray",
+                       python="y if (x := a) < (y := b) else x"),
+    "%": _on_two_ints(_remainder, "Remainder, with the sign of the dividend as in C", precedence=5,
+                      python="x % y if (x := a) * (y := b) >= 0 else x % -y"),
     "ceil_div": _on_two_ints(lambda a, b: -(-a // b), "Quotient, rounded up", python="-(-a // b)", may_overflow=True),
     "floor_div": _on_two_ints(operator.floordiv, "Quotient, rounded down", python="a // b", may_overflow=True),
     "gcd": _on_two_ints(math.gcd, "Greatest common divisor", may_overflow=True),
     "divisible": Operator(2, 2, (INT,), BOOL, lambda a, b: b != 0 and a % b == 0,
-                          "The second divides the first; false when it is zero"),
+                          "The second divides the first; false when it is zero",
+                          "(x := a) is not None and (y := b) != 0 and x % y == 0"),
     "abs": _arithmetic(1, 1, abs, "Magnitude", may_overflow=True),
     "pow": _arithmetic(2, 2, _power, "Power; Int for two Ints, unless the exponent is negative", may_overflow=True),
     "log2": _on_one_number(math.log2, "Logarithm to base 2"),
@@ -152,7 +168,7 @@ OPERATORS = {
     "present": Operator(1, MANY, (ANY,), BOOL, None, "Every reference has a value"),
     "not_present": Operator(1, MANY, (ANY,), BOOL, None, "No reference has a value"),
     "value_or_default": Operator(2, 2, (VALUE | TENSOR,), ANY, None, "The first, or the second if that is unknown"),
-    "rank": Operator(1, 1, (TENSOR,), INT, lambda tensor: len(tensor.dims), "The number of axes", "len(a.dims)"),
+    "rank": Operator(1, 1, (TENSOR,), INT, lambda tensor: len(tensor.dims), "The number of axes"),
     "shape": Operator(2, 2, (TENSOR, ARRAY), BOOL, None,
                       "The rank fits a list of names, which then name the axes; with an Int, that axis's size"),
     "has_layout": Operator(2, 2, (TENSOR, ARRAY), BOOL, lambda tensor, order: tensor.has_layout(order),
@@ -163,18 +179,23 @@ OPERATORS = {
 INTERNAL = {
     "list": Operator(0, MANY, (ANY,), ARRAY, lambda *items: items),
     "tail": Operator(2, 2, (ARRAY, INT), ARRAY, lambda items, start: items[start:], python="a[b:]"),
-    "bounded": Operator(1, 1, (ARRAY,), ARRAY, lambda items: items if len(items) <= MAX_LOOP_LENGTH else unknown()),
+    "bounded": Operator(1, 1, (ARRAY,), ARRAY, lambda items: items if len(items) <= MAX_LOOP_LENGTH else unknown(),
+                        python=f"x if len(x := a) <= {MAX_LOOP_LENGTH} else unknown()"),
     "all_true": Operator(1, 1, (ARRAY,), BOOL, all),
     "reduce_+": Operator(1, 1, (ARRAY,), INT, sum, may_overflow=True),
-    "reduce_*": Operator(1, 1, (ARRAY,), INT, math.prod, may_overflow=True),
+    "reduce_*": Operator(1, 1, (ARRAY,), INT, lambda items: _multiply(*items), may_overflow=True),
     "reduce_min": Operator(1, 1, (ARRAY,), INT, min),
     "reduce_max": Operator(1, 1, (ARRAY,), INT, max),
     "in_64_bits": Operator(1, 1, (INT,), INT, int, python="a", may_overflow=True),
     "length": Operator(1, 1, (ARRAY,), INT, len),
     "as_float": Operator(1, 1, (NUMBER,), FLOAT, float),
     "as_whole": Operator(1, 1, (NUMBER,), INT, lambda x: int(x) if x == int(x) else unknown(), may_overflow=True),
-    "narrowed": Operator(2, 2, (ANY,), ANY, lambda value, types: value if type(value) in types else unknown()),
-    "alike": Operator(2, 2, (ANY,), ANY, _alike),
+    "narrowed": Operator(2, 2, (ANY,), ANY, lambda value, types: value if type(value) in types else unknown(),
+                         python="x if type(x := a) in b else unknown()"),
+    "open_==": Operator(2, 2, (ANY,), BOOL, _open_equal),
+    "open_!=": Operator(2, 2, (ANY,), BOOL, lambda left, right: not _open_equal(left, right)),
+    "open_in": Operator(2, 2, (ANY,), BOOL, lambda value, items: True in [_open_equal(value, item) for item in items]),
+    "arch_name": Operator(1, 1, (STRING,), STRING, lambda arch: arch.partition(":")[0]),
     "symbol": Operator(2, MANY, (ANY,), ANY, _symbol),
 }
 # fmt: on

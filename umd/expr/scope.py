@@ -1,11 +1,12 @@
 """What references can name, and resolving one to the expression that reads it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, NoReturn
 
-from umd.diagnostics import quoted
+from umd.diagnostics import quoted, shortened
 from umd.errors import did_you_mean
 from umd.expr.tree import (
     ANY,
@@ -27,6 +28,7 @@ from umd.expr.tree import (
     slot,
     type_name,
 )
+from umd.graph.model import MAX_RANK
 from umd.graph.spec import Attribute
 
 RESERVED = ("graph", "kernel", "device", "let", "_", "_i")
@@ -63,6 +65,7 @@ ATTRIBUTE_TYPES = {
 }
 _FLAVORS = {"dtype": "DataType", "value_f32": "float32", "stride_order": "stride_order"}
 _REFERENCE = re.compile(r"\$[A-Za-z_]\w*(\.[A-Za-z_]\w*|\[-?[0-9]{1,9}\]){0,8}", re.ASCII)
+_MOST_SUGGESTED = 200
 
 Step = str | int
 
@@ -77,8 +80,11 @@ class Variable(NamedTuple):
 
 
 class NodeVariable(NamedTuple):
+    """The attributes of a faulty node, whose op does not exist, are not checked."""
+
     slot: int
     attributes: Mapping[str, Attribute]
+    is_faulty: bool = False
 
     @property
     def readable(self) -> list[str]:
@@ -96,11 +102,6 @@ class Rank(NamedTuple):
 
     def fits(self, rank: int) -> bool:
         return rank >= self.axes if self.is_minimum else rank == self.axes
-
-    def test(self, tensor: Expr) -> Expr:
-        rank = make("rank", INT, tensor)
-        rank.label = f"{tensor.label}.rank"
-        return make(">=" if self.is_minimum else "==", BOOL, rank, constant(self.axes))
 
 
 class Axis(NamedTuple):
@@ -128,6 +129,8 @@ class Scope:
     ranks: dict[str, list[Rank]] = field(default_factory=dict)
 
     def name_axes(self, tensor: str, names: list[object]) -> Rank:
+        if len(names) > MAX_RANK:
+            raise Fault(f"a tensor has at most {MAX_RANK} axes, and there are {len(names)} names")
         texts = [name for name in names if isinstance(name, str) and re.fullmatch(r"\$?[A-Za-z_]\w*", name, re.ASCII)]
         if len(texts) != len(names):
             raise Fault(f"expected a list of names, found {quoted(names)}")
@@ -141,6 +144,8 @@ class Scope:
 
     def _name_axis(self, tensor: str, names: list[str], position: int, rank: Rank) -> str | None:
         name = names[position]
+        if name.startswith("$") and name[1:] in (*RESERVED, tensor, *self.tensors, *self.nodes):
+            return f'the capture "{name}" has a name that is taken'
         axis = Axis(tensor, position, [])
         axis = self.axes.setdefault(name[1:] if name.startswith("$") else f"{tensor}.{name}", axis)
         _add_once(axis.ranks, rank)
@@ -150,8 +155,6 @@ class Scope:
             return f'"{name}" is already a field of every tensor'
         if name.startswith("$") and position != len(names) - 1:
             return f'the capture "{name}" must come last'
-        if name.startswith("$") and name[1:] in (*RESERVED, *self.tensors, *self.nodes):
-            return f'the capture "{name}" has a name that is taken'
         if axis[:2] != (tensor, position):
             return f'"{name}" already names axis {axis.position} of ${axis.tensor}'
         return None
@@ -178,22 +181,21 @@ class Scope:
         if root in self.tensors:
             return self._tensor_field(str(root), steps)
         if self.is_open:
-            return make("symbol", ANY, slot(SYMBOLS_SLOT), *map(constant, (root, *steps)))
+            return _symbol(root, *steps)
         return self._refuse_root(reference, str(root))
 
     def _refuse_root(self, reference: str, root: str) -> NoReturn:
         if self.symbols:
-            raise Fault(f"{reference} is not known{did_you_mean(reference, (f'${name}' for name in self.symbols))}")
+            raise Fault(f"{reference} is not known{_suggest(reference, [f'${name}' for name in self.symbols])}")
         roots = [f"${name}" for name in (*self.tensors, *self.nodes, *self.axes, *RESERVED[:4]) if "." not in name]
-        raise Fault(f"${root} is not bound by the pattern{did_you_mean(f'${root}', roots)}")
+        raise Fault(f"${root} is not bound by the pattern{_suggest(f'${root}', roots)}")
 
     def _axis(self, axis: Axis, op: str, type: Type) -> Expr:
-        tensor = self.resolve(f"${axis.tensor}")
-        tensor = narrowed(tensor, TENSOR) if tensor.type != TENSOR else tensor
+        variable = self.tensors.get(axis.tensor)
+        tensor = slot(variable.slot, TENSOR) if variable else narrowed(_symbol(axis.tensor), TENSOR)
         tensor.label = f"${axis.tensor}"
-        fits = [rank.test(tensor) for rank in axis.ranks]
         value = make(op, type, make("field", ARRAY, tensor, value="dims"), constant(axis.position))
-        return make("if", type, fits[0] if len(fits) == 1 else make("or", BOOL, *fits), value, constant(None))
+        return make("if", type, rank_test(tensor, axis.ranks), value, constant(None))
 
     def _tensor_field(self, root: str, steps: list[Step]) -> Expr:
         variable = self.tensors[root]
@@ -220,6 +222,10 @@ class Scope:
         name = str(steps[0])
         if name == "compute_data_type":
             return indexed(make("field", STRING, node, value=name, flavor="DataType"), steps[1:])
+        if variable.is_faulty:
+            return constant(None)
+        if name == "present":
+            raise Fault(f'a node has no `present` field; write {{"present": "${root}"}}')
         require(name, variable.readable, f"${root}", "attribute")
         attribute = variable.attributes[name]
         flavor = "float32" if attribute.kind == "float32" else attribute.enum
@@ -230,6 +236,16 @@ class Scope:
         if not attribute.optional:
             raise Fault(f"${root}.{name} is always set; `present` is a field of an optional attribute only")
         return make("present", BOOL, value)
+
+
+def rank_test(tensor: Expr, ranks: list[Rank]) -> Expr:
+    """Whether the tensor's rank fits any of them."""
+    rank = make("rank", INT, tensor)
+    rank.label = f"{tensor.label}.rank"
+    if len(ranks) == 1:
+        return make(">=" if ranks[0].is_minimum else "==", BOOL, rank, constant(ranks[0].axes))
+    fitting = tuple(axes for axes in range(MAX_RANK + 1) if any(each.fits(axes) for each in ranks))
+    return make("in", BOOL, rank, constant(fitting))
 
 
 def split_reference(reference: str) -> list[Step]:
@@ -250,18 +266,30 @@ def indexed(expr: Expr, steps: list[Step]) -> Expr:
 
 def narrowed(expr: Expr, type: Type) -> Expr:
     """Where a value's type is not known until it is read, one of another type is unknown."""
-    classes = tuple(sorted(type, key=lambda each: each.__name__))
-    return make("narrowed", type, expr, constant(classes))
+    classes = tuple(sorted(type, key=lambda each: (each is not int, each.__name__)))
+    return make("narrowed", type, expr, constant(classes), flavor=expr.flavor)
 
 
-def require(name: str, choices: Iterable[str], owner: str, noun: str) -> None:
-    if name not in (choices := list(choices)):
-        hint = did_you_mean(name, choices) or (f"; it has {', '.join(choices)}" if choices else "")
+def require(name: str, choices: Collection[str], owner: str, noun: str) -> None:
+    if name not in choices:
+        listed = ", ".join(islice(choices, _MOST_SUGGESTED))
+        hint = _suggest(name, choices) or (f"; it has {shortened(listed, 400)}" if choices else "")
         raise Fault(f'{owner} has no {noun} "{name}"{hint}' if name else f"{owner} is not a value by itself{hint}")
+
+
+def _suggest(word: str, choices: Collection[str]) -> str:
+    return did_you_mean(word, islice(choices, _MOST_SUGGESTED))
+
+
+def _symbol(*steps: Step) -> Expr:
+    flavor = "stride_order" if steps[1:] == ("stride_order",) else None
+    return make("symbol", ANY, slot(SYMBOLS_SLOT), *map(constant, steps), flavor=flavor)
 
 
 def _field(owner: Expr, name: str, type: Type) -> Expr:
     value = make("field", type, owner, value=name, flavor=_FLAVORS.get(name))
+    if name == "arch":  # "gfx942:sramecc+:xnack-" would equal nothing that an author writes
+        return make("arch_name", STRING, value)
     return make("in_64_bits", INT, value) if name in ("numel", "span", "flops", "logical_bytes") else value
 
 

@@ -9,41 +9,58 @@ _Builder = Callable[[dict[str, Any]], Any]
 
 # compile() wants a position on every node. Giving it here is several times faster than ast.fix_missing_locations.
 POSITION: dict[str, Any] = {"lineno": 1, "col_offset": 0}
+LOAD = ast.Load()
 
 
-def template(source: str, **holes: Any) -> list[ast.stmt]:
+def statements(snippet: str, **holes: Any) -> list[ast.stmt]:
     """A hole takes an expression, another name, or, where it stands alone, a list of statements."""
-    return _parsed(source)(holes)  # type: ignore[no-any-return]
+    return _builder(snippet, "exec")(holes)  # type: ignore[no-any-return]
+
+
+def expression(snippet: str, **holes: ast.expr | str) -> ast.expr:
+    return _builder(snippet, "eval")(holes)  # type: ignore[no-any-return]
 
 
 def load(name: str) -> ast.expr:
-    return ast.Name(name, ast.Load(), **POSITION)
+    return ast.Name(name, LOAD, lineno=1, col_offset=0)
 
 
-def literal(value: bool | float | str | None) -> ast.expr:
-    return ast.Constant(value, **POSITION)
+def literal(value: Any) -> ast.expr:
+    return ast.Constant(value, lineno=1, col_offset=0)
 
 
 @cache
-def _parsed(source: str) -> _Builder:
-    return _builder(ast.parse(source).body)
+def _builder(snippet: str, mode: str) -> _Builder:
+    tree: Any = ast.parse(snippet, mode=mode)
+    return _builder_of(tree.body) or (lambda holes: tree.body)
 
 
-def _builder(part: Any) -> _Builder:
-    if isinstance(part, list):
-        items = [_builder(item) for item in part]
-        return lambda holes: [node for item in items for node in _spliced(item(holes))]
+def _builder_of(part: Any) -> _Builder | None:
+    """None for a part with no names in it, which every use can share."""
     if isinstance(part, ast.Name):
-        return lambda holes: _filled(part, holes.get(part.id, part))
-    if not isinstance(part, ast.AST) or not any(isinstance(node, ast.Name) for node in ast.walk(part)):
-        return lambda holes: part
-    kind, fields = type(part), [_builder(getattr(part, name)) for name in part._fields]
-    position = POSITION if part._attributes else {}
-    return lambda holes: kind(*[field(holes) for field in fields], **position)
+        name, context = part.id, part.ctx
 
+        def fill(holes: dict[str, Any]) -> Any:
+            filling = holes.get(name, part)
+            return ast.Name(filling, context, lineno=1, col_offset=0) if type(filling) is str else filling
 
-def _filled(hole: ast.Name, filling: Any) -> Any:
-    return ast.Name(filling, hole.ctx, **POSITION) if isinstance(filling, str) else filling
+        return fill
+    if not isinstance(part, list | ast.AST):
+        return None
+    parts = part if isinstance(part, list) else [getattr(part, field) for field in part._fields]
+    builders = [(index, builder) for index, builder in enumerate(map(_builder_of, parts)) if builder]
+    kind: Any = type(part)
+    is_block = any(isinstance(each, ast.Expr) for each in parts)
+
+    def build(holes: dict[str, Any]) -> Any:
+        built = parts.copy()
+        for index, builder in builders:
+            built[index] = builder(holes)
+        if kind is not list:
+            return kind(*built, lineno=1, col_offset=0)
+        return [statement for each in built for statement in _spliced(each)] if is_block else built
+
+    return build if builders else None
 
 
 def _spliced(node: Any) -> list[Any]:

@@ -25,6 +25,7 @@ ANY = VALUE | TENSOR | NODE
 
 _TYPE_NAMES = {
     ANY: "anything",
+    VALUE | TENSOR: "a value or Tensor",
     VALUE: "a scalar or IntArray",
     SCALAR: "a scalar",
     NUMBER: "a number",
@@ -43,8 +44,10 @@ GRAPH_SLOT, DEVICE_SLOT, SYMBOLS_SLOT, FIRST_PATTERN_SLOT = range(4)
 
 MAX_LOOP_LENGTH = 64
 
+_NO_FIELDS = frozenset[str]()
 
-class Expr(Struct, eq=False):
+
+class Expr(Struct, eq=False, gc=False):
     """`op` is an operator's name, or one of these, whose detail is in `value`:
 
     constant; slot (of the binding); field (an attribute of its argument); entry (of a map); kernel (a metadata field);
@@ -58,6 +61,7 @@ class Expr(Struct, eq=False):
     # Equal keys mean equal values under every binding.
     key: str
     depth: int
+    # Nodes evaluated at worst, with each loop at its longest and a `let` name as one.
     cost: int
     kernel_fields: frozenset[str]
     reads_problem: bool
@@ -74,27 +78,33 @@ class Expr(Struct, eq=False):
 
 
 def make(op: str, type: Type, *args: Expr, value: Any = None, flavor: str | None = None) -> Expr:
-    key = f"{op}:{value!r}({','.join([arg.key for arg in args])})"
-    if len(key) > 200:  # keys of shared subtrees would otherwise double at each level
-        key = blake2b(key.encode(), digest_size=16).hexdigest()
-    depth, cost, fields = 0, 1, frozenset[str]([value] if op == "kernel" else ())
-    reads_problem, reads_item = op == "slot", op in ("item", "index")
+    key, depth, cost = f"{op}:{value!r}(", 0, 1
+    fields = frozenset([value]) if op == "kernel" else _NO_FIELDS
+    reads_problem, reads_item = op == "slot", op == "item" or op == "index"
     for arg in args:
-        depth, cost = max(depth, arg.depth), cost + arg.cost
-        fields |= arg.kernel_fields
+        key += arg.key
+        cost += arg.cost
+        if arg.depth > depth:
+            depth = arg.depth
+        if arg.kernel_fields:
+            fields |= arg.kernel_fields
         reads_problem |= arg.reads_problem
         reads_item |= arg.reads_item
+    if len(key) > 400:  # keys of shared subtrees would otherwise double at each level
+        key = f"({blake2b(key.encode(), digest_size=16).hexdigest()}"
     if op == "map":
         cost, reads_item = cost + MAX_LOOP_LENGTH * args[1].cost, args[0].reads_item
     elif op == "let":
         cost = 1
-    depth += len(args) // 2 if op == "if" else 1
-    return Expr(op, type, args, value, key, depth, cost, fields, reads_problem, reads_item, flavor)
+    return Expr(op, type, args, value, f"{key})", depth + 1, cost, fields, reads_problem, reads_item, flavor)
 
 
 def constant(value: Any) -> Expr:
     """None gives an unknown of any type, which also stands in for a faulty expression."""
-    return make("constant", ANY if value is None else frozenset({type(value)}), value=value)
+    expr = make("constant", ANY if value is None else frozenset([type(value)]), value=value)
+    if type(value) is tuple:
+        expr.cost += len(value) // 8
+    return expr
 
 
 def slot(index: int, type: Type = ANY) -> Expr:
