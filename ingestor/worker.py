@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 import select
 import signal
 import subprocess
@@ -79,7 +80,7 @@ class Worker:
                 # The write may have reached the expected values too.
                 self._limit = None
             if outcome and timed:
-                return replace(outcome, timing=self._call(limit, "time", best_us))
+                return replace(outcome, timing=self._call(limit + _LEAST_SECONDS, "time", best_us))
             return outcome
         except _Lost as lost:
             return lost.outcome
@@ -196,6 +197,7 @@ def _default_timeout(graph: Graph, device: Device) -> float:
 
 def _serve(parent: int) -> None:
     threading.Thread(target=_follow, args=[parent], daemon=True).start()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     replies = os.fdopen(os.dup(1), "wb")
     # A kernel's printf must not land among the replies.
     os.dup2(2, 1)

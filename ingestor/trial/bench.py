@@ -59,7 +59,9 @@ class Bench:
         }
         self._outputs = {tensor.uid: Guarded(self._probes, tensor, OUTPUT_POISON) for tensor in graph.outputs}
         self._standards = {
-            tensor.uid: Standard(device, tensor.dtype, problem.expected.get(tensor.uid)) for tensor in graph.outputs
+            tensor.uid: Standard(device, tensor.dtype, problem.expected.get(tensor.uid))
+            for tensor in graph.outputs
+            if not tensor.ragged  # Parts of it are rightly left unwritten.
         }
         # What `Plan.launch` takes: an address for each buffer, and a number for each pass-by-value tensor.
         self._arguments = {
@@ -149,7 +151,7 @@ class Bench:
         for buffer in inputs:
             self._probes.inspect(buffer.words, buffer.poison)
         for buffer in written:
-            standard = None if buffer is self._workspace else self._standards[buffer.tensor.uid]
+            standard = None if buffer is self._workspace else self._standards.get(buffer.tensor.uid)
             self._probes.inspect(buffer.whole, buffer.poison)
             self._probes.inspect(buffer.elements, buffer.poison, standard)
         tallies = self._probes.collect()

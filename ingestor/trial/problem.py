@@ -128,12 +128,14 @@ def supplied(tensor: Tensor, values: Array) -> Array:
     if flat.dtype.kind in "biu" and not np.array_equal(logical(tensor, flat), values.reshape(tensor.dims)):
         raise UkdError(f"{label(tensor)} is {tensor.dtype}, which cannot hold the values of its array")
     if (agreeing := _agreeing(tensor, flat)) is not flat and agreeing.tobytes() != flat.tobytes():
-        raise UkdError(f"the strides of {label(tensor)} make elements share memory, but their values differ")
+        raise UkdError(f"elements of {label(tensor)} share memory, but their values differ")
     return flat
 
 
 def _agreeing(tensor: Tensor, flat: Array) -> Array:
     """Gives elements that share an address, as in a broadcast view, one value."""
+    if tensor.is_runtime_pass_by_value:
+        return flat[:1].repeat(flat.size)
     if not may_overlap_itself(tensor.dims, tensor.strides):
         return flat
     offsets = np.zeros(1, np.int64)

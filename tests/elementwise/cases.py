@@ -60,5 +60,7 @@ MORE_CASES = {
     "add, overlapping windows": add_graph(operand((8, 8), strides=(1, 1)), operand((8, 8), strides=(0, 1))),
     "add, transposed": add_graph(operand((3, 8, 4, 4), "HALF"), operand((3, 8, 4, 4), "HALF", layout="nhwc")),
     "add, a bias on channels last": add_graph(operand((2, 16, 5, 5), layout="nhwc"), operand((1, 16, 1, 1))),
-    "add, passed by value": add_graph(operand((130,), "HALF"), operand((1,), is_runtime_pass_by_value=True)),
+    "add, passed by value": add_graph(
+        operand((130,), "HALF"), operand((130,), "BFLOAT16", is_runtime_pass_by_value=True)
+    ),
 }
