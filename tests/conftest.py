@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,12 @@ def hiprtc():
 def nvrtc():
     """Skips a test where NVRTC is missing, or fails it in CI."""
     _need_compiler("sm_90")
+
+
+@pytest.fixture
+def needs_flatc():
+    if not shutil.which("flatc"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("flatc is not installed")
 
 
 @pytest.fixture
