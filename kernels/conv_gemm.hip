@@ -19,6 +19,7 @@ struct Tile {
         return RowMajor ? row * TILE_K + row / 4 * 4 + term : term * Rows + row;
     }
     static CONV_INLINE float convert(Element value) { return ukd::to_float(value); }
+    static CONV_INLINE void publish() {}
 
     // Reads four terms of a thread's rows, which come in fours that are spread evenly over the tile.
     template <int N>
@@ -33,13 +34,10 @@ struct Tile {
     }
 };
 
-#ifndef WT
-#define WT 0
-#endif
-using FilterTile = Tile<TILE_M, Filters::ADJACENT && !WT>;
+using FilterTile = Tile<TILE_M, Filters::ADJACENT>;
 using WindowTile = Tile<TILE_N, Windows::ADJACENT>;
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
 conv_gemm(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
           Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ float4 shared[];
@@ -53,26 +51,25 @@ conv_gemm(const Element* __restrict__ x, const Element* __restrict__ w, const Bi
     // Sums are held in runs of four along y's inner axis.
     constexpr int INNER_RUNS = (BY_CHANNEL ? THREAD_M : THREAD_N) / 4;
     Pack<float, 4> sums[THREAD_M * THREAD_N / 4] = {};
-    for_each_step<FilterTile, WindowTile, THREADS>(work, x, w, shared, [&](const float* filters, const float* windows) {
+    const auto multiply = [&](const float* filters, const float* windows, auto prefetch) {
+        prefetch();
 #pragma unroll
         for (int term = 0; term < SLICE_TERMS; term += 4) {
             float a[THREAD_M][4], b[THREAD_N][4];
             FilterTile::read(filters + FilterTile::at(own_channel, own_term), term, a);
             WindowTile::read(windows + WindowTile::at(own_pixel, own_term), term, b);
 #pragma unroll
-            for (int k = 0; k < 4; ++k) {
-#pragma unroll
-                for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
-                    const int outer = i / (4 * INNER_RUNS), inner = i % (4 * INNER_RUNS);
-                    float& sum = sums[i / 4][i % 4];
-                    sum = fmaf(a[BY_CHANNEL ? inner : outer][k], b[BY_CHANNEL ? outer : inner][k], sum);
-                }
+            for (int i = 0; i < 4 * THREAD_M * THREAD_N; ++i) {
+                const int k = i / (THREAD_M * THREAD_N), m = i / THREAD_N % THREAD_M, n = back_and_forth<THREAD_N>(i);
+                const int at = BY_CHANNEL ? n * THREAD_M + m : m * THREAD_N + n;
+                sums[at / 4][at % 4] = fmaf(a[m][k], b[n][k], sums[at / 4][at % 4]);
             }
         }
-    });
+    };
+    for_each_step<FilterTile, WindowTile, THREADS>(work, x, w, shared, multiply);
 
     const Output output = {bias, y, partial};
-    join_slices<TEAM_THREADS>(sums, shared, [&](unsigned run, const Pack<float, 4>& sum) {
+    join_slices<SLICES, TEAM_THREADS>(sums, shared, [&](unsigned run, const Pack<float, 4>& sum) {
         const unsigned outer = run / INNER_RUNS, inner = run % INNER_RUNS * 4;
         const unsigned m = BY_CHANNEL ? inner : outer, n = BY_CHANNEL ? outer : inner;
         output.store<Y_INNER>(work.group, work.channel + own_channel + m / 4 * 4 * THREADS_M + m % 4,

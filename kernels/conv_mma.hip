@@ -1,7 +1,6 @@
 // Implicit GEMM on matrix cores, for half and bfloat16 with float sums. Fastest when channels are last.
 // A warp of 32 lanes sums WARP_M channels of WARP_N pixels.
-#include "conv_matrix.h"
-#include "conv_tiles.h"
+#include "conv_matrix_tile.h"
 
 using namespace conv;
 
@@ -9,26 +8,10 @@ constexpr int WARPS_M = TILE_M / WARP_M, WARPS_N = TILE_N / WARP_N;
 constexpr int TEAM_THREADS = 32 * WARPS_M * WARPS_N, THREADS = TEAM_THREADS * SLICES;
 constexpr int SLICE_TERMS = TILE_K / SLICES;
 
-// Rows of 16-byte chunks, which are swizzled so that the eight rows of a matrix fall in different banks.
-template <int Rows, bool Interleaved>
-struct Tile {
-    using Stored = Element;
-    static constexpr int ROWS = Rows, SIZE = Rows * TILE_K, TERM_RUN = 8, ROW_RUN = 1;
+using FilterTile = MatrixTile<TILE_M, true>;
+using WindowTile = MatrixTile<TILE_N, false>;
 
-    static CONV_INLINE unsigned swizzled(unsigned line, unsigned term) {
-        return line * TILE_K + (term ^ (TILE_K == 32 ? line / 2 % 4 : line % 8) * 8);
-    }
-    // A lane gets two columns from each of four products. Interleaving the filters makes those eight adjacent channels.
-    static CONV_INLINE unsigned at(unsigned row, unsigned term) {
-        return swizzled(Interleaved ? row / 32 * 32 + row / 2 % 4 * 8 + row / 8 % 4 * 2 + row % 2 : row, term);
-    }
-    static CONV_INLINE Element convert(Element value) { return value; }
-};
-
-using FilterTile = Tile<TILE_M, true>;
-using WindowTile = Tile<TILE_N, false>;
-
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
 conv_mma(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
          Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ float4 shared[];
@@ -40,7 +23,8 @@ conv_mma(const Element* __restrict__ x, const Element* __restrict__ w, const Bia
     // A run is eight channels of one pixel. A lane has one in every 32 channels of every eighth pixel.
     constexpr int RUNS_M = WARP_M / 32;
     Pack<float, 8> sums[WARP_N / 8 * RUNS_M] = {};
-    for_each_step<FilterTile, WindowTile, THREADS>(work, x, w, shared, [&](const Element* filters, const Element* windows) {
+    const auto multiply = [&](const Element* filters, const Element* windows, auto prefetch) {
+        prefetch();
 #pragma unroll
         for (int k = 0; k < SLICE_TERMS; k += 16) {
             const unsigned term = own_term + k;
@@ -61,10 +45,11 @@ conv_mma(const Element* __restrict__ x, const Element* __restrict__ w, const Bia
                 }
             }
         }
-    });
+    };
+    for_each_step<FilterTile, WindowTile, THREADS>(work, x, w, shared, multiply);
 
     const Output output = {bias, y, partial};
-    join_slices<TEAM_THREADS>(sums, shared, [&](unsigned run, const Pack<float, 8>& sum) {
+    join_slices<SLICES, TEAM_THREADS>(sums, shared, [&](unsigned run, const Pack<float, 8>& sum) {
         output.store<Along::channels>(work.group, work.channel + own_channel + run % RUNS_M * 32 + lane % 4 * 8,
                                       work.column + own_pixel + run / RUNS_M * 8 + lane / 4, sum);
     });

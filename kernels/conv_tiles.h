@@ -29,7 +29,8 @@ struct Filters {
                                      (GROUP_INPUTS == 1 || WStrides::c == (TAP_MAJOR ? 1 : TAPS));
     static constexpr int TERM_RUN = ADJACENT ? common_run(aligned_run<Element>(8, W_ALIGNMENT), TERMS, WStrides::n) : 1;
     static constexpr int ROW_RUN = 1;
-    static constexpr bool REREAD = false;
+    // Small filters stay in the first-level cache. Otherwise every block would queue for the same few lines of the second.
+    static constexpr bool REREAD = sizeof(Element) == 4 || i64(GROUP_OUTPUTS) * TERMS <= 16384;
     static constexpr Index ROWS = GROUP_OUTPUTS;
 
     static CONV_INLINE Place row(Count channel, Count group) {
@@ -53,7 +54,7 @@ struct Windows {
     static constexpr int ROW_RUN =
         POINTWISE && Image::value && Image::step == 1 ? common_run(ALIGNED, IMAGE_PIXELS, XStrides::n, XStrides::c) : 1;
     static constexpr bool ADJACENT = TERM_RUN > 1;
-    static constexpr bool REREAD = TAPS > 1 && X_REREAD;
+    static constexpr bool REREAD = false;
     static constexpr Index ROWS = PIXELS;
 
     static CONV_INLINE Place row(Count pixel, Count group) {
@@ -74,7 +75,7 @@ struct Windows {
 };
 
 // Brings one operand's tiles into shared memory. `Tile` gives the layout there: the type `Stored`, the number of
-// `ROWS`, the position `at(row, term)`, and how many rows or terms are adjacent.
+// `ROWS`, the position `at(row, term)`, and how many rows or terms are adjacent. What lies past an operand's end is 0.
 template <class Operand, class Tile, int Threads>
 class Loader {
     using Stored = typename Tile::Stored;
@@ -87,11 +88,12 @@ class Loader {
     static constexpr int ROW_ITEMS = Tile::ROWS / ROW_RUN, TERM_ITEMS = TILE_K / ITEM_TERMS;
     // Neighbouring threads read neighbouring memory.
     static constexpr int TERM_LANES = least(TERM_ITEMS, Threads / (Operand::ADJACENT ? 1 : least(ROW_ITEMS, 32)));
-    static constexpr int ROW_LANES = Threads / TERM_LANES;
+    static constexpr int ROW_LANES = Threads / TERM_LANES, ROW_SPACING = ROW_LANES * ROW_RUN;
     static constexpr int OWN_ROWS = ceil_div(ROW_ITEMS, ROW_LANES), OWN_TERMS = TERM_ITEMS / TERM_LANES;
 
     const Element* source;
     Place rows[OWN_ROWS];
+    Index rows_left;
     unsigned own_row, own_term;
 
 public:
@@ -99,13 +101,9 @@ public:
         const unsigned thread = threadIdx.x % Threads;
         own_row = (Operand::ADJACENT ? thread / TERM_LANES : thread % ROW_LANES) * ROW_RUN;
         own_term = (Operand::ADJACENT ? thread % TERM_LANES : thread / ROW_LANES) * ITEM_TERMS;
+        rows_left = Operand::ROWS - Index(first_row + own_row);
 #pragma unroll
-        for (int i = 0; i < OWN_ROWS; ++i) {
-            // Rows past the end repeat the last ones. Their sums are dropped.
-            const Count row = first_row + own_row + i * ROW_LANES * ROW_RUN;
-            const bool exists = Operand::ROWS % Tile::ROWS == 0 || row < Operand::ROWS;
-            rows[i] = Operand::row(exists ? row : Operand::ROWS - ROW_RUN, group);
-        }
+        for (int i = 0; i < OWN_ROWS; ++i) rows[i] = Operand::row(first_row + own_row + i * ROW_SPACING, group);
     }
 
     CONV_INLINE void load(Stored* tile, Count first) const {
@@ -115,18 +113,19 @@ public:
             const unsigned term = own_term + j * TERM_LANES * ITEM_TERMS;
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; ++i) {
-                load_item(tile + Tile::at(own_row + i * ROW_LANES * ROW_RUN, term), rows[i], first, term);
+                const bool exists = Operand::ROWS % Tile::ROWS == 0 || i * ROW_SPACING < rows_left;
+                load_item(tile + Tile::at(own_row + i * ROW_SPACING, term), rows[i], exists, first, term);
             }
         }
     }
 
 private:
-    CONV_INLINE void load_item(Stored* to, Place row, Count first, unsigned term) const {
+    CONV_INLINE void load_item(Stored* to, Place row, bool exists, Count first, unsigned term) const {
         Pack<Stored, ROW_RUN * ITEM_TERMS> item;
 #pragma unroll
         for (int t = 0; t < ITEM_TERMS; t += TERM_RUN) {
             const Place step = Operand::term(first, term + t);
-            const bool present = (TERMS % TILE_K == 0 || first + term + t < TERMS) & Operand::holds(row, step);
+            const bool present = exists & (TERMS % TILE_K == 0 || first + term + t < TERMS) & Operand::holds(row, step);
             const Element* from = Operand::element(source, row, step);
             if constexpr (COPIED) {
                 start_copy<RUN, Operand::REREAD>(to, from, present);
@@ -140,10 +139,12 @@ private:
     }
 };
 
-// Runs `multiply(filters, windows)` on each of the block's steps, while the next STAGES - 1 are being loaded.
-template <class FilterTile, class WindowTile, int Threads, class Multiply>
+// Runs `multiply(filters, windows, prefetch)` on each of the block's steps, while later ones are being loaded. It must
+// call `prefetch()` once, which starts to load another. `Lag` steps may still be in use after it has returned.
+// `FilterTile::publish()` is whatever a thread must do, beyond the barrier, before `multiply` can see its writes.
+template <class FilterTile, class WindowTile, int Threads, int Lag = 0, class Multiply>
 CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element* w, void* shared, Multiply multiply) {
-    constexpr int STAGE_SIZE = FilterTile::SIZE + WindowTile::SIZE;
+    constexpr int STAGE_SIZE = FilterTile::SIZE + WindowTile::SIZE, AHEAD = STAGES - 1 - Lag;
     auto* const stages = static_cast<typename FilterTile::Stored*>(shared);
     const Loader<Filters, FilterTile, Threads> filters(w, work.group, work.channel);
     const Loader<Windows, WindowTile, Threads> windows(x, work.group, work.column);
@@ -156,29 +157,25 @@ CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element
         end_batch();
     };
 #pragma unroll 1
-    for (int step = 0; step < STAGES - 1; ++step) load(step, step);
-    int ready = 0, vacant = STAGES - 1;
+    for (int step = 0; step < AHEAD; ++step) load(step, step);
+    int ready = 0, vacant = AHEAD;
 #pragma unroll 1
     for (Count step = 0; step < work.steps; ++step) {
-        await_batches<STAGES - 2>();
+        await_batches<AHEAD - 1>();
+        FilterTile::publish();
         __syncthreads();
-#ifndef LATE
-        load(step + STAGES - 1, vacant);
-#endif
-        multiply(stages + ready * STAGE_SIZE, stages + ready * STAGE_SIZE + FilterTile::SIZE);
-#ifdef LATE
-        load(step + STAGES - 1, vacant);
-#endif
-        vacant = ready;
+        const auto* stage = stages + ready * STAGE_SIZE;
+        multiply(stage, stage + FilterTile::SIZE, [&] { load(step + AHEAD, vacant); });
         ready = ready == STAGES - 1 ? 0 : ready + 1;
+        vacant = vacant == STAGES - 1 ? 0 : vacant + 1;
     }
 }
 
-// A block is SLICES teams of threads, each with its own part of every step's terms. This adds the teams' sums in
+// A block is `Slices` teams of threads, each with its own part of every step's terms. This adds the teams' sums in
 // order, and calls `store(index, sum)` once for each of a thread's runs, in one team or another.
-template <int TeamThreads, int Runs, int N, class Store>
+template <int Slices, int TeamThreads, int Runs, int N, class Store>
 CONV_INLINE void join_slices(const Pack<float, N> (&runs)[Runs], void* shared, Store store) {
-    if constexpr (SLICES == 1) {
+    if constexpr (Slices == 1) {
 #pragma unroll
         for (int run = 0; run < Runs; ++run) store(run, runs[run]);
     } else {
@@ -192,16 +189,16 @@ CONV_INLINE void join_slices(const Pack<float, N> (&runs)[Runs], void* shared, S
         for (int run = 0; run < Runs; ++run) {
 #pragma unroll
             for (int i = 0; i < N; i += 4) {
-                quad(slice, run, i) = {{runs[run][i], runs[run][i + 1], runs[run][i + 2], runs[run][i + 3]}};
+                quad(slice, run, i) = moved_quad(&runs[run][i]);
             }
         }
         __syncthreads();
-        if (SLICES > Runs && slice >= Runs) return;
+        if (Slices > Runs && slice >= Runs) return;
 #pragma unroll
-        for (int turn = 0; turn < Runs; turn += SLICES) {
+        for (int turn = 0; turn < Runs; turn += Slices) {
             Pack<float, N> sum = {};
 #pragma unroll
-            for (int team = 0; team < SLICES; ++team) {
+            for (int team = 0; team < Slices; ++team) {
 #pragma unroll
                 for (int i = 0; i < N; i += 4) {
                     const Pack<float, 4> part = quad(team, turn + slice, i);

@@ -11,9 +11,10 @@ constexpr Index PATCHES = YDims::n * PATCHES_H * PATCHES_W;
 constexpr int THREADS_M = TILE_M / THREAD_M, THREADS_N = TILE_N / THREAD_N;
 constexpr int TEAM_THREADS = THREADS_M * THREADS_N, THREADS = POSITIONS * TEAM_THREADS;
 
-// A stage is the filters and then the patches, each as [channel][position][row]. Four spare floats for each channel
-// keep threads that take neighbouring channels in different banks.
-constexpr int FILTER_PITCH = POSITIONS * TILE_M, PATCH_PITCH = POSITIONS * TILE_N + 4;
+// A stage is the filters and then the patches, each as [channel][position][row]. When neighbouring threads load
+// neighbouring channels, four spare floats for each channel keep them in different banks.
+constexpr bool BY_CHANNEL = XStrides::c == 1;
+constexpr int FILTER_PITCH = POSITIONS * TILE_M, PATCH_PITCH = POSITIONS * TILE_N + (BY_CHANNEL ? 4 : 0);
 constexpr int FILTERS_SIZE = TILE_K * FILTER_PITCH, STAGE_SIZE = FILTERS_SIZE + TILE_K * PATCH_PITCH;
 
 using Work = BlockWork<PATCHES, ceil_div(GROUP_INPUTS, TILE_K)>;
@@ -28,7 +29,6 @@ struct Patch {
 
 // Holds a thread's 4x4 windows of x in registers, from when they are asked for until the step before has been computed.
 class PatchLoader {
-    static constexpr bool BY_CHANNEL = XStrides::c == 1;
     static constexpr int CHANNEL_LANES = least(TILE_K, THREADS / TILE_N), OWN_CHANNELS = TILE_K / CHANNEL_LANES;
     const Element* x;
     Point corner;
@@ -135,7 +135,7 @@ CONV_INLINE void store_patch(const float* m, const Element* x, const Element* w,
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
 conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
               Result* __restrict__ y, float* __restrict__ workspace) {
     extern __shared__ float4 shared[];
@@ -165,7 +165,7 @@ conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, cons
             read_quads<4 * THREADS_N>(stage + FILTERS_SIZE + k * PATCH_PITCH + position * TILE_N + 4 * square.across, b);
 #pragma unroll
             for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
-                const int m = i / THREAD_N, n = i % THREAD_N;
+                const int m = i / THREAD_N, n = back_and_forth<THREAD_N>(i);
                 sums[m][n / 4][n % 4] = fmaf(a[m / 4][m % 4], b[n / 4][n % 4], sums[m][n / 4][n % 4]);
             }
         }
@@ -181,7 +181,7 @@ conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, cons
         for (int m = 0; m < THREAD_M / 2; ++m) {
             float* to = stages + position * SPACING + ((m / 4 * THREADS_M + square.down) * 4 + m % 4) * PITCH + 4 * square.across;
 #pragma unroll
-            for (int n = 0; n < THREAD_N / 4; ++n) write_run(to + n * 4 * THREADS_N, sums[half * THREAD_M / 2 + m][n]);
+            for (int n = 0; n < THREAD_N / 4; ++n) write_run(to + n * 4 * THREADS_N, moved_quad(&sums[half * THREAD_M / 2 + m][n][0]));
         }
         __syncthreads();
 #pragma unroll 1
