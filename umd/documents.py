@@ -1,6 +1,8 @@
 """What every descriptor file has in common, and reading one into its typed struct."""
 
 import re
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 from uuid import UUID
@@ -18,6 +20,7 @@ Identifier = Annotated[
     Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$(?!\n)", description="a name of letters, digits and underscores"),
 ]
 
+_PIECE = 1 << 16
 _EXTENSION_KEY = re.compile(r"x-|_|\$schema$|provenance$")
 _MAY_HAVE_EXTENSIONS = re.compile(rb'"(?:x-|_|\$schema"|provenance"|\x00)')
 # Maps whose keys are the user's own text: a macro may well start with an underscore.
@@ -67,8 +70,9 @@ def is_extension(key: str) -> bool:
 def read(file: str | Path) -> Document:
     try:
         with open(file, "rb") as stream:  # noqa: PTH123 - a Path costs as much as the read, for a small file
-            data = stream.read(1 << 16)
-            return Document(str(file), data + stream.read(jsonc.MAX_BYTES) if len(data) == 1 << 16 else data)
+            # In pieces, since read(n) allocates n bytes first. One past the limit lets `parse` refuse the file.
+            pieces = islice(iter(partial(stream.read, _PIECE), b""), jsonc.MAX_BYTES // _PIECE + 1)
+            return Document(str(file), b"".join(pieces))
     except OSError as error:
         raise DescriptorError([Diagnostic("error", str(file), 1, "", f"cannot be read: {error.strerror}")]) from None
 

@@ -120,7 +120,7 @@ class PatternBuilder:
                 tuple(Link(edge, slots[name], optional) for edge, name, optional in links)
                 for links in (node.operands, node.results)
             )
-            bypass = self._bypass(node.place, inputs, outputs, steps) if node.optional and steps else None
+            bypass = self._bypass(node, inputs, outputs, steps) if node.optional and steps else None
             edges = frozenset(link.edge for link in inputs + outputs)
             steps.append(Step(id, FIRST_PATTERN_SLOT + len(steps), node.opcodes, inputs, outputs, edges, bypass))
         always = {link.slot for step in steps if not step.bypass for link in _links([step]) if not link.optional}
@@ -184,20 +184,27 @@ class PatternBuilder:
             self._refuse(place / edge, f'the edge "{edge}" is {kind}; write "${name}{mark}"')
 
     def _bypass(
-        self, place: Place, inputs: Sequence[Link], outputs: Sequence[Link], earlier: list[Step]
+        self, node: _Merged, inputs: Sequence[Link], outputs: Sequence[Link], earlier: list[Step]
     ) -> tuple[int, int] | None:
         """The operand that passes through is the first, or the first that carries an earlier node's tensor on."""
         bound = {link.slot for link in _links(earlier)}
+        inputs, outputs = (_in_op_order(links, node.opcodes) for links in (inputs, outputs))
         for operand in inputs if outputs else ():
             if operand.slot in bound or outputs[0].slot in bound:
                 return operand.slot, outputs[0].slot
         cause = "an optional node needs an operand and a result, one of them shared with an earlier node"
-        self._refuse(place / "optional", cause)
+        self._refuse(node.place / "optional", cause)
         return None
 
 
 def _links(steps: Iterable[Step]) -> list[Link]:
     return [link for step in steps for link in (*step.inputs, *step.outputs)]
+
+
+def _in_op_order(links: Sequence[Link], opcodes: frozenset[str] | None) -> list[Link]:
+    """So that sorting a file's keys changes nothing."""
+    edges = [*OPS[min(opcodes)].inputs, *OPS[min(opcodes)].outputs] if opcodes else []
+    return sorted(links, key=lambda link: (edges.index(link.edge) if link.edge in edges else len(edges), link.edge))
 
 
 @cache

@@ -1,13 +1,13 @@
 """The JSON Schema of a format, and through it every fault of a file that the typed loader refused."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
 from typing import Any
 from uuid import UUID
 
 import msgspec
-from jsonschema import Draft202012Validator, ValidationError
+from jsonschema import Draft202012Validator, ValidationError, validators
 
 from umd.diagnostics import MAX_FAULTS, Diagnostic, Place, quoted
 from umd.documents import Descriptor, Header
@@ -28,6 +28,16 @@ _TYPE_WORDS = {
 }
 
 
+def _capped(keyword: str) -> Callable[..., Iterator[ValidationError]]:
+    return lambda *arguments: islice(Draft202012Validator.VALIDATORS[keyword](*arguments), MAX_FAULTS)
+
+
+# Under "anyOf", every fault of a long list or map would be collected before the first is given.
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {keyword: _capped(keyword) for keyword in ("items", "additionalProperties", "propertyNames")}
+)
+
+
 @cache
 def json_schema(kind: type[Header]) -> dict[str, Any]:
     schema = msgspec.json.schema(kind)
@@ -45,7 +55,7 @@ def salvage(
     faults: list[Diagnostic],
 ) -> Descriptor | None:
     """Reports every fault. Where only key names or the header are wrong, gives the descriptor as it was meant."""
-    validator = Draft202012Validator(json_schema(kind), format_checker=Draft202012Validator.FORMAT_CHECKER)
+    validator = _Validator(json_schema(kind), format_checker=Draft202012Validator.FORMAT_CHECKER)
     errors = list(islice(_causes(validator.iter_errors(members)), MAX_FAULTS))
     faults += [fault for error in errors for fault in _describe(error, place)] or [place.error(str(refusal))]
     for error in errors:
@@ -112,12 +122,16 @@ def _describe(error: ValidationError, root: Place) -> Iterator[Diagnostic]:
         entries = f"{error.validator_value} {'entry' if error.validator_value == 1 else 'entries'}"
         yield place.error(f"expected {bound} {entries}, found {len(error.instance)}")  # type: ignore[arg-type]
     else:
-        tags = [cause for cause in error.context or () if cause.validator == "enum"]
-        culprits = tags or [error]
+        culprits = [*_wrong_tags(error)] or [error]
         value, place = culprits[0].instance, Place(root.document, (*root.path, *culprits[0].absolute_path))
         choices = [str(choice) for culprit in culprits for choice in _schema(culprit).get("enum", ())]
         expected = " or ".join(dict.fromkeys(word for culprit in culprits for word in _expected(culprit)))
         yield place.error(f"expected {expected}, found {quoted(value)}{did_you_mean(str(value), choices)}")
+
+
+def _wrong_tags(error: ValidationError) -> Iterator[ValidationError]:
+    for cause in error.context or ():
+        yield from [cause] if cause.validator == "enum" else _wrong_tags(cause)
 
 
 def _expected(error: ValidationError) -> Iterator[str]:

@@ -191,7 +191,7 @@ def _skip(step: Step, bypass: tuple[int, int], binding: Binding) -> Binding | No
     if operand is not result and operand is not _UNBOUND and result is not _UNBOUND:
         return None
     binding = binding.copy()
-    for _, slot, _ in step.outputs[1:]:
+    for _, slot, _ in step.outputs:
         if binding[slot] is _UNBOUND:
             binding[slot] = None
     passed = result if operand is _UNBOUND else operand

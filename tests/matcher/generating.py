@@ -8,6 +8,7 @@ import math
 from tests.matcher.writing import matcher, node
 from umd import Node, Tensor
 from umd.device import DeviceFacts
+from umd.expr import NOWHERE, VALUE, Checker
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT
 
 NODE = node("op", "pointwise", {"in_0": "$x", "in_1": "$b?"})
@@ -62,11 +63,13 @@ class Writer:
             self.lets[f"value{index}"] = self.expression(kind, 2)
             self.references[kind] += [f"$let.value{index}"] * 2
 
-    def compiled(self, written):
-        """The checked expressions."""
-        names = {f"root{index}": each for index, each in enumerate(written)}
-        lets = matcher(nodes=[NODE], let=self.lets | names).lets
-        return [lets[name].args[0] for name in names]
+    def compiled(self, written, wanted=VALUE):
+        faults = []
+        checker = Checker(matcher(nodes=[NODE]).scope, faults)
+        checker.declare_lets(self.lets, NOWHERE)
+        exprs = [checker.check(each, NOWHERE, wanted) for each in written]
+        assert faults == []
+        return exprs
 
     def clause(self):
         if self.random.random() < 0.1:

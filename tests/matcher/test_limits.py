@@ -140,6 +140,7 @@ def test_checking_stops_after_many_faults():
     assert len(found) == MAX_FAULTS + 1
     assert found[-1].message == "checking stopped after 200 faults"
     assert len(faults(json.dumps(HEADER | {f"k{index}": 0 for index in range(4000)}))) <= MAX_FAULTS + 1
+    assert len(faults(descriptor(nodes=[0] * 20_000))) == MAX_FAULTS
 
 
 def relus(count):

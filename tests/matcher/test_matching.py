@@ -82,7 +82,7 @@ def test_optional_nodes_cover_a_convolution_with_or_without_the_rest(operations)
 
 
 def test_a_skipped_node_before_the_first_passes_its_first_operand():
-    before = node("pre", "pointwise", {"in_0": "$raw", "in_1": "$w?"}, {"out_0": "$x"}, optional=True)
+    before = node("pre", "pointwise", {"in_1": "$w?", "in_0": "$raw"}, {"out_0": "$x"}, optional=True)
     assert matcher(nodes=[CONV, before]).match(fused())["$raw"].name == "x"
 
 

@@ -66,7 +66,7 @@ def test_lowered_predicates_and_filters_equal_the_interpreter(random):
     writer = Writer(random)
     written = [writer.clause() for _ in range(4)]
     note(json.dumps([writer.lets, written]))
-    a, b, c, d = writer.compiled(written)
+    a, b, c, d = writer.compiled(written, BOOL)
     for groups in [[a]], [[b]], [[c, d]], [[b], [], [d, a]]:
         clauses = [clause for group in groups for clause in group]
         predicate, sieve = lower_predicate(clauses), lower_filter(groups)
@@ -82,7 +82,7 @@ def test_lowered_predicates_and_filters_equal_the_interpreter(random):
 def test_any_clause_that_is_not_true_can_be_explained(random):
     writer = Writer(random)
     evaluate = Interpreter(random_binding(random), random_kernel(random))
-    for clause in writer.compiled([writer.clause() for _ in range(4)]):
+    for clause in writer.compiled([writer.clause() for _ in range(4)], BOOL):
         if not evaluate(clause):
             decline = explain(clause, evaluate)
             assert decline.is_unknown == (evaluate(clause) is None)
@@ -93,7 +93,7 @@ def test_any_clause_that_is_not_true_can_be_explained(random):
 def test_making_a_value_unknown_never_turns_a_decline_into_an_accept(random):
     """Stronger: whatever is still known is unchanged."""
     writer = Writer(random, omitted=PRESENCE)
-    values = lower_values(writer.compiled([writer.clause() for _ in range(4)]))
+    values = lower_values(writer.compiled([writer.clause() for _ in range(4)], BOOL))
     for _ in range(4):
         binding, kernel = random_binding(random), random_kernel(random)
         before = values(binding, kernel)

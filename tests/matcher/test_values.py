@@ -54,6 +54,8 @@ OPERATIONS = [
     ({"-": ["$x.rank", 6]}, -2), ({"/": ["$x.rank", 2]}, 2.0), ({"/": ["$kernel.seven", 2]}, 3.5),
     ({"%": ["$kernel.seven", 3]}, 1), ({"%": ["$kernel.minus_7", 3]}, -1), ({"%": ["$kernel.seven", -3]}, 1),
     ({"%": ["$kernel.minus_7", -3]}, -1), ({"%": ["$kernel.min", -1]}, 0),
+    ({"==": [{"%": ["$kernel.minus_7", 7]}, 0]}, True), ({"==": [{"%": ["$kernel.minus_7", 2]}, 0]}, False),
+    ({"==": [{"%": [0, "$kernel.zero"]}, 0]}, None),
     ({"ceil_div": ["$kernel.seven", 2]}, 4), ({"ceil_div": ["$kernel.minus_7", 2]}, -3),
     ({"ceil_div": ["$kernel.max", 2]}, 2**62), ({"floor_div": ["$kernel.minus_7", 2]}, -4),
     ({"gcd": ["$x.dims[1]", -12]}, 4), ({"divisible": ["$x.dims[1]", 4]}, True),

@@ -165,6 +165,8 @@ class _Lowering:
     def _truth(self, clause: Expr) -> ast.expr:
         """Code that is truthy just when the clause is true."""
         op, args = "" if self._is_invariant(clause) else clause.op, clause.args
+        if op == "==" and args[0].op == "%" and args[1].op == "constant" and args[1].value == 0:
+            return expression("a % b == 0", a=self._known(args[0].args[0]), b=self._known(args[0].args[1]))
         if op in ("==", "in"):  # None equals no known value, so one side need not be tested for it
             left, right = self._emit(args[0]), self._emit(args[1])
             b = self._raising(right) if left.may_be_none or op == "in" else right.node
@@ -231,6 +233,10 @@ class _Lowering:
                 return _Code(load(self._element[expr.op == "item"]))
             case "list":
                 return _Code(ast.Tuple([self._known(arg) for arg in args], LOAD, **POSITION))
+            case "narrowed":  # None is of no type, and so needs no test of its own
+                test = "x if type(x := value) in types else unknown()"
+                value, types = self._emit(args[0]).node, self._constant(args[1].value)
+                return _Code(expression(test, x=next(self._names), value=value, types=types))
             case "and" | "or":
                 return self._kleene(expr.op, args)
             case "if":

@@ -35,7 +35,7 @@ class Operator(Struct, frozen=True):
 
     `result` is None for Int when every argument is, and Float otherwise. `meaning` is None where the operator looks
     at unknown arguments itself. `python` is the meaning as an expression over a and b, for lowering to inline; it
-    evaluates both, and may keep values in x and y.
+    evaluates both, and may keep values in x and y. `usage` words the parameters where their types alone do not.
     """
 
     fewest: int
@@ -47,6 +47,7 @@ class Operator(Struct, frozen=True):
     python: str | None = None
     may_overflow: bool = False
     precedence: int | None = None
+    usage: str = ""
 
 
 def unknown() -> NoReturn:
@@ -131,14 +132,16 @@ OPERATORS = {
     "or": Operator(2, MANY, (BOOL,), BOOL, None, "True if any argument is, even beside an unknown", precedence=1),
     "!": Operator(1, 1, (BOOL,), BOOL, operator.not_, "Not", "not a"),
     "!!": Operator(1, 1, (BOOL,), BOOL, bool, "The argument itself", "a"),
-    "==": Operator(2, 2, (VALUE | TENSOR,), BOOL, operator.eq, "Equal; both have one type", "a == b", precedence=3),
-    "!=": Operator(2, 2, (VALUE | TENSOR,), BOOL, operator.ne, "Not equal", "a != b", precedence=3),
+    "==": Operator(2, 2, (VALUE | TENSOR,), BOOL, operator.eq, "Equal", "a == b", precedence=3,
+                   usage="any one type"),
+    "!=": Operator(2, 2, (VALUE | TENSOR,), BOOL, operator.ne, "Not equal", "a != b", precedence=3,
+                   usage="any one type"),
     "<": _comparison(3, operator.lt, "a < b", "Less; with three arguments, strictly between"),
     "<=": _comparison(3, operator.le, "a <= b", "Less or equal; with three arguments, between"),
     ">": _comparison(2, operator.gt, "a > b", "Greater"),
     ">=": _comparison(2, operator.ge, "a >= b", "Greater or equal"),
     "in": Operator(2, 2, (VALUE, ARRAY), BOOL, lambda value, values: value in values,
-                   "The value is in the list, which may hold any one type", "a in b", precedence=3),
+                   "The value is in the list", "a in b", precedence=3, usage="a value, a list of its type"),
     "all": Operator(2, 2, (ARRAY, BOOL), BOOL, None, "The condition holds for each element `$_`, at index `$_i`"),
     "map": Operator(2, 2, (ARRAY, INT), ARRAY, None, "The formula's value for each element `$_`, at index `$_i`"),
     "at": Operator(2, 2, (ARRAY, INT), INT, operator.getitem, "An element; negative counts from the end", "a[b]"),
@@ -164,15 +167,19 @@ OPERATORS = {
     "pow": _arithmetic(2, 2, _power, "Power; Int for two Ints, unless the exponent is negative", may_overflow=True),
     "log2": _on_one_number(math.log2, "Logarithm to base 2"),
     "rsqrt": _on_one_number(lambda number: 1 / math.sqrt(number), "Reciprocal of the square root"),
-    "if": Operator(3, MANY, (BOOL, VALUE | TENSOR), ANY, None, "Conditions and values in pairs, then the else value"),
-    "present": Operator(1, MANY, (ANY,), BOOL, None, "Every reference has a value"),
-    "not_present": Operator(1, MANY, (ANY,), BOOL, None, "No reference has a value"),
-    "value_or_default": Operator(2, 2, (VALUE | TENSOR,), ANY, None, "The first, or the second if that is unknown"),
+    "if": Operator(3, MANY, (BOOL, VALUE | TENSOR), ANY, None, "The value after the first true condition, or the last",
+                   usage="pairs of a Bool and a value, then a value, all of one type"),
+    "present": Operator(1, MANY, (ANY,), BOOL, None, "Every one has a value", usage="a reference"),
+    "not_present": Operator(1, MANY, (ANY,), BOOL, None, "None has a value", usage="a reference"),
+    "value_or_default": Operator(2, 2, (VALUE | TENSOR,), ANY, None, "The first, or the second if that is unknown",
+                                 usage="any one type"),
     "rank": Operator(1, 1, (TENSOR,), INT, lambda tensor: len(tensor.dims), "The number of axes"),
     "shape": Operator(2, 2, (TENSOR, ARRAY), BOOL, None,
-                      "The rank fits a list of names, which then name the axes; with an Int, that axis's size"),
+                      "The rank fits the names, which then name the axes. With an Int instead, that axis's size",
+                      usage="Tensor, a list of names"),
     "has_layout": Operator(2, 2, (TENSOR, ARRAY), BOOL, lambda tensor, order: tensor.has_layout(order),
-                           "Dense in this axis order, ignoring axes of size 1", "a.has_layout(b)"),
+                           "Dense in this axis order, ignoring axes of size 1", "a.has_layout(b)",
+                           usage="Tensor, an alias or IntArray"),
 }
 
 # What the checker builds, and no author can write.
@@ -190,8 +197,7 @@ INTERNAL = {
     "length": Operator(1, 1, (ARRAY,), INT, len),
     "as_float": Operator(1, 1, (NUMBER,), FLOAT, float),
     "as_whole": Operator(1, 1, (NUMBER,), INT, lambda x: int(x) if x == int(x) else unknown(), may_overflow=True),
-    "narrowed": Operator(2, 2, (ANY,), ANY, lambda value, types: value if type(value) in types else unknown(),
-                         python="x if type(x := a) in b else unknown()"),
+    "narrowed": Operator(2, 2, (ANY,), ANY, lambda value, types: value if type(value) in types else unknown()),
     "open_==": Operator(2, 2, (ANY,), BOOL, _open_equal),
     "open_!=": Operator(2, 2, (ANY,), BOOL, lambda left, right: not _open_equal(left, right)),
     "open_in": Operator(2, 2, (ANY,), BOOL, lambda value, items: True in [_open_equal(value, item) for item in items]),
