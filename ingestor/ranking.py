@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from ingestor import natives
@@ -23,6 +24,7 @@ Kept = TypeVar("Kept")
 
 _SORT, _PREDICT = "sort_kernel_catalog", "predict_engine"
 _MOST_CATALOGS = 256
+_MOST_CAUSES = 6
 
 _log = logging.getLogger("ukd")
 
@@ -55,7 +57,7 @@ class Ranking(NamedTuple):
         """For `--explain`: the heuristics that were passed over, and whether the model had to extrapolate."""
         by = self.by
         found = [by.outside_training(offer.pack.checker, offer.binding) for offer in self.offers if by]
-        outside = ", ".join(dict.fromkeys(cause for causes in found for cause in causes))
+        outside = ", ".join(islice(dict.fromkeys(cause for causes in found for cause in causes), _MOST_CAUSES))
         return [*self.fallbacks, *[f"the problem is outside the training range: {outside}"] * bool(outside)]
 
     def score(self, position: int) -> float | None:

@@ -13,7 +13,8 @@ _recorder = lru_cache(maxsize=256)(Recorder)
 
 def describe(candidate: Candidate) -> dict[str, Any]:
     """A row of a timing table, except for `benchmark`, `device` and what was measured."""
-    features = _recorder(candidate.offer.pack.checker)(candidate.offer.binding, candidate.definition.metadata)
+    pack = candidate.offer.pack
+    features = _recorder(pack.checker, pack.pattern)(candidate.offer.binding, candidate.definition.metadata)
     return {"engine": candidate.engine, "kernel": candidate.kernel, **features}
 
 

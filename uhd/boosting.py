@@ -24,6 +24,7 @@ _SETTINGS: dict[str, Any] = {
     "force_col_wise": True,
     "verbose": -1,
 }
+_TRIES_PER_TREE = 10
 
 
 class Grown(NamedTuple):
@@ -31,7 +32,7 @@ class Grown(NamedTuple):
     gains: Floats
 
 
-def grow(rows: Floats, target: Floats, problem: Indices | None, rounds: int, leaves: int, seed: int) -> Grown:
+def grow(rows: Floats, target: Floats, problem: Indices | None, count: int, leaves: int, seed: int) -> Grown:
     """With `problem`, only differences between the rows of one problem are learnt, since no more decides a ranking."""
     try:
         import lightgbm
@@ -40,9 +41,20 @@ def grow(rows: Floats, target: Floats, problem: Indices | None, rounds: int, lea
     if not np.ptp(rows, axis=0).any():
         return Grown([], np.zeros(rows.shape[1]))
     settings = _SETTINGS | {"num_leaves": leaves, "seed": seed, "min_data_in_leaf": int(np.clip(len(rows) // 50, 1, 5))}
-    settings["objective"] = "l2" if problem is None else _within_problems(target, problem)
-    booster = lightgbm.train(settings, lightgbm.Dataset(rows, target), rounds, keep_training_booster=True)
-    return Grown(trees_of(booster), booster.feature_importance("gain"))
+    settings["objective"] = "l2" if problem is None else "none"
+    # Random thresholds never fall below a feature's top bin, so a tile of 64 could not be told from one of 128.
+    # Negative ranks stand in for the values, which leaves the empty bin for zero at the top.
+    values = [np.unique(column) for column in rows.T]
+    ranks = np.array(
+        [own.searchsorted(column) - len(own) for own, column in zip(values, rows.T, strict=True)], np.float32
+    )
+    booster = lightgbm.Booster(settings, lightgbm.Dataset(ranks.T, target, params=settings))
+    gradient = None if problem is None else _within_problems(target, problem)
+    # A round whose random features and thresholds offer no split adds no tree.
+    for _ in range(_TRIES_PER_TREE * count):
+        if booster.num_trees() < count:
+            booster.update(fobj=gradient)
+    return Grown(_on_values(trees_of(booster), values), booster.feature_importance("gain"))
 
 
 def trees_of(booster: Any) -> list[Tree]:
@@ -56,6 +68,19 @@ def _tree(fields: dict[str, str]) -> Tree:
         raise TrainingError("a model file cannot hold categorical splits or linear leaves")
     kinds = {"split_feature": int, "threshold": float, "left_child": int, "right_child": int, "leaf_value": float}
     return from_splits(*(np.array(fields[name].split(), kind) for name, kind in kinds.items()))
+
+
+def _on_values(trees: list[Tree], values: list[Floats]) -> list[Tree]:
+    """Moves each threshold from between two ranks to halfway between their values."""
+    joined, ends = np.concatenate(values), np.cumsum([len(own) for own in values])
+    middles = joined / 2 + np.roll(joined, -1) / 2
+    middles = np.where(middles < np.roll(joined, -1), middles, joined)
+    return [
+        tree._replace(
+            threshold=np.where(tree.left < 0, 0, middles[ends[tree.feature] + np.floor(tree.threshold).astype(int)])
+        )
+        for tree in trees
+    ]
 
 
 def _within_problems(target: Floats, problem: Indices) -> Callable[[Floats, object], tuple[Floats, Floats]]:

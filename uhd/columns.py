@@ -30,6 +30,7 @@ from umd.expr import (
 )
 from umd.expr.scope import DEVICE_FIELDS
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT, GRAPH_SLOT, walk
+from umd.pattern import Pattern
 
 _TENSOR_FIELDS = ("dims", "strides", "dtype", "numel", "element_bytes", "packed", "alignment")
 _GRAPH_FIELDS = ("node_count", "flops", "logical_bytes", "arithmetic_intensity")
@@ -38,10 +39,14 @@ _GRAPH_FIELDS = ("node_count", "flops", "logical_bytes", "arithmetic_intensity")
 class Recorder:
     """Gives the feature columns of a timing table's row, for the kernels of one pack."""
 
-    def __init__(self, pack: Checker) -> None:
+    def __init__(self, pack: Checker, pattern: Pattern) -> None:
         scope = pack.scope
+        # What passes from one node to the next follows from the other tensors.
+        inner = {link.slot for step in pattern.steps for link in step.inputs}
+        inner &= {link.slot for step in pattern.steps for link in step.outputs}
+        tensors = [name for name, tensor in scope.tensors.items() if tensor.slot not in inner]
         self._names = [
-            *(f"{name}.{field}" for name in scope.tensors for field in _TENSOR_FIELDS),
+            *(f"{name}.{field}" for name in tensors for field in _TENSOR_FIELDS),
             *(f"{id}.{name}" for id, node in scope.nodes.items() for name in node.readable),
             *(f"graph.{name}" for name in _GRAPH_FIELDS),
             *(f"device.{name}" for name in DEVICE_FIELDS if not name.startswith("max_")),

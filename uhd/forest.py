@@ -7,7 +7,9 @@ and the order of the ANDs is free: so a kernel's features are applied once, and 
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import reduce
 from itertools import repeat
+from operator import iand
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ Masks = NDArray[np.uint64]
 MOST_LEAVES = 4096
 MOST_TABLE_BYTES = 512 << 20
 
+_LARGEST_LEAF = 1e280
 # Multiplying by a de Bruijn sequence brings a different 6-bit number to the top for each single bit. An empty
 # word gives the same number as bit 0, so that bit holds no leaf, and is worth 0.
 _DE_BRUIJN = np.array(0x03F79D71B4CB0A89, np.uint64)
@@ -77,46 +80,58 @@ class Forest:
         np.invert(self.table, out=self.table)
 
     def possible_leaves(self, features: Sequence[int], rows: Floats) -> Masks:
-        """A row of words for each row of values of those features."""
-        masks = self.all_leaves[None].repeat(len(rows), 0)
-        for feature, values in zip(features, rows.T, strict=True):
-            masks &= self.tables[feature].take(self.bounds[feature].searchsorted(values), 0)
-        return masks
+        """For each row of values of those features, a row of words. Unused bits may be set."""
+        found = (
+            self.tables[feature].take(self.bounds[feature].searchsorted(values), 0)
+            for feature, values in zip(features, rows.T, strict=True)
+        )
+        return reduce(iand, found) if features else np.full((len(rows), self.words), ~np.uint64())
 
     def predict(self, rows: Floats) -> Floats:
         features = range(self.feature_count)
         blocks = np.split(rows, range(1024, len(rows), 1024))
-        return np.concatenate([Catalog(self, features, block, ()).score(()) for block in blocks])
+        return np.concatenate([Catalog(self, features, block).score(()) for block in blocks])
 
 
 class Catalog:
-    """A forest with the features of some kernels applied, ready for any problem."""
+    """A forest with the features of some kernels applied, ready for any problem.
+
+    The lists of features say which the kernel decides, which the problem, and which both together.
+    """
 
     def __init__(
-        self, forest: Forest, kernel_features: Sequence[int], rows: Floats, problem_features: Sequence[int]
+        self,
+        forest: Forest,
+        of_kernel: Sequence[int],
+        kernels: Floats,
+        of_problem: Sequence[int] = (),
+        of_both: Sequence[int] = (),
     ) -> None:
-        self._forest = forest
-        self._starts = [forest.starts[feature] for feature in problem_features]
-        self._ends = [forest.starts[feature + 1] for feature in problem_features]
-        masks = forest.possible_leaves(kernel_features, rows)
-        width = max(128, _BLOCK_WORDS // forest.words)
-        spans = [slice(start, start + width) for start in range(0, len(rows), width)]
-        blocks = [masks[span].T.copy() for span in spans]
+        self._forest, self._of_both = forest, of_both
+        self._starts = [forest.starts[feature] for feature in of_problem]
+        self._ends = [forest.starts[feature + 1] for feature in of_problem]
+        width = max(64, _BLOCK_WORDS // forest.words)
+        spans = [slice(start, start + width) for start in range(0, len(kernels), width)]
+        blocks = [(forest.possible_leaves(of_kernel, kernels[span]) & forest.all_leaves).T.copy() for span in spans]
         # Written out in full, since NumPy adds arrays of one shape twice as fast as it broadcasts.
         column = 64 * np.arange(forest.words)[:, None]
         offsets = {count: column.repeat(count, 1) for count in {block.shape[1] for block in blocks}}
         self._blocks = [(span, block, offsets[block.shape[1]]) for span, block in zip(spans, blocks, strict=True)]
 
-    def score(self, problem: Sequence[float], mixed: Masks | None = None) -> Floats:
-        """`mixed` is each kernel's `possible_leaves` under the features that read both kernel and problem."""
+    def score(self, problem: Sequence[float], mixed: Floats | None = None) -> Floats:
+        """`mixed` has a row for each kernel, of the features that both decide."""
         forest = self._forest
         rows = [*map(bisect_left, repeat(forest.all_bounds), problem, self._starts, self._ends)]
-        possible = np.bitwise_and.reduce(forest.table.take(rows, 0))[:, None]
+        possible = np.bitwise_and.reduce(forest.table.take(rows, 0))
         sums = []
         for span, block, offsets in self._blocks:
-            masks = block & possible
-            if mixed is not None:
-                masks &= mixed[span].T
+            if mixed is None:
+                masks = possible.repeat(block.shape[1]).reshape(block.shape)
+            else:
+                masks = forest.possible_leaves(self._of_both, mixed[span])
+                masks &= possible
+                masks = masks.T.copy()
+            masks &= block
             slots = _slots(masks)
             slots += offsets
             leaves = forest.leaf_values.take(slots)
@@ -127,9 +142,10 @@ class Catalog:
 
 
 def _slots(bits: Masks) -> NDArray[np.int64]:
-    slots = bits * _DE_BRUIJN
-    slots >>= _TOP_SIX_BITS
-    return slots.view(np.int64)
+    """Overwrites its argument."""
+    bits *= _DE_BRUIJN
+    bits >>= _TOP_SIX_BITS
+    return bits.view(np.int64)
 
 
 def _joined(trees: Sequence[Tree], feature_count: int) -> tuple[Tree, Indices]:
@@ -150,6 +166,8 @@ def _joined(trees: Sequence[Tree], feature_count: int) -> tuple[Tree, Indices]:
         raise ModelError(f"a split reads a feature outside the {feature_count} that the model has")
     if not np.isfinite(np.where(is_split, threshold, value)).all():
         raise ModelError("a threshold or a leaf is not finite")
+    if np.abs(value[~is_split]).max(initial=0) > _LARGEST_LEAF:
+        raise ModelError("a leaf is so large that sums could overflow")
     roots = sizes.cumsum() - sizes
     shift = roots.repeat(sizes) * is_split
     return Tree(feature, threshold, left + shift, right + shift, value), roots

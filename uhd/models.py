@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Model:
 
     def scores(self, shares: list[Any]) -> tuple[list[float], list[bool] | None]:
         """Also which candidates rank ahead of the others whatever their scores, if any do."""
-        scores = self._predict(np.array(shares, np.float64))
+        scores = self._predict(_matrix(shares))
         if np.isnan(scores).any():
             raise ModelError("the model gave a score that is not a number")
         return scores.tolist(), None
@@ -45,15 +46,15 @@ class _Trees(Model):
     def for_kernels(self, features: Features, kernels: Sequence[Kernel]) -> Callable[[Binding], list[Any]]:
         forest, of_problem, of_both = self._forest, features.of_problem, features.of_both
         rows = _matrix(features.of_kernel.rows([], kernels))
-        catalog = Catalog(forest, features.of_kernel.positions, rows, of_problem.positions)
+        catalog = Catalog(forest, features.of_kernel.positions, rows, of_problem.positions, of_both.positions)
         if not of_both.positions:
             return lambda binding: catalog.score(of_problem.values(binding)).tolist()
         examples, numbers = of_both.distinct(kernels)
         example_of = np.array(numbers)
 
         def score(binding: Binding) -> list[Any]:
-            mixed = forest.possible_leaves(of_both.positions, _matrix(of_both.rows(binding, examples)))
-            return catalog.score(of_problem.values(binding), mixed.take(example_of, 0)).tolist()  # type: ignore[no-any-return]
+            mixed = _matrix(of_both.rows(binding, examples)).take(example_of, 0)
+            return catalog.score(of_problem.values(binding), mixed).tolist()  # type: ignore[no-any-return]
 
         return score
 
@@ -165,4 +166,4 @@ def _from_library(path: Path, body: CustomLibrary) -> Callable[[Floats], Floats]
 
 
 def _matrix(rows: list[Row]) -> Floats:
-    return np.array(rows, np.float64)
+    return np.fromiter(chain.from_iterable(rows), np.float64).reshape(len(rows), -1 if rows[0] else 0)

@@ -43,7 +43,8 @@ class Sheet:
             skipped, delimiter, self.names = self._header(stream, key)
             self._read_rows(stream, skipped, delimiter)
         except csv.Error as error:
-            raise TrainingError(f"{path}: not a CSV file: {error}") from None
+            line = self.lines[-1] + 1 if self.lines else 2
+            raise TrainingError(f"{path}:{line}: not valid CSV; is a quote left open? ({error})") from None
         self._positions = {name: index for index, name in enumerate(self.names)}
         self._positions |= {name.casefold(): index for index, name in enumerate(self.names) if "." not in name}
         self._mark = self._decimal_mark(self._cells(key), delimiter)
@@ -81,7 +82,7 @@ class Sheet:
         raise TrainingError(f'{self.path}: no header with a column "{key}"')
 
     def _read_rows(self, stream: Iterator[str], skipped: int, delimiter: str) -> None:
-        reader, width = csv.reader(stream, delimiter=delimiter, skipinitialspace=True), len(self.names)
+        reader, width = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True), len(self.names)
         for cells in reader:
             row = [*map(sys.intern, map(str.strip, cells))]
             if any(row) and row != self.names:
