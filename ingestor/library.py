@@ -117,12 +117,20 @@ class Library:
         engine: str | int | None = None,
         max_workspace: int | None = None,
         order: EngineOrder | None = None,
+        measure: int = 0,
     ) -> "Plan":
-        """Compiles and loads the best kernel. Raises NoKernelError, with the reasons, if none applies."""
+        """Compiles and loads the best kernel. Raises NoKernelError, with the reasons, if none applies.
+
+        With `measure`, that many of the top kernels are checked and timed, and the winner is remembered on disk.
+        """
         from ingestor.plan import Plan
 
         where = find_device(device or self.device)
         selection = self.select(graph, device, knobs, engine, max_workspace, order)
+        if measure and selection:
+            from ingestor.autotune.winners import fastest
+
+            return Plan(fastest(selection.candidates, measure, where), where)
         return Plan(selection.best.recipe(), where)
 
     def _select(

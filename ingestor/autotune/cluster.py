@@ -1,0 +1,167 @@
+"""Stations on a Ray cluster: one for each GPU, or for each core where the device is `cpu`."""
+
+import hashlib
+import logging
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ingestor.autotune.fingerprints import Rig
+from ingestor.autotune.station import Job, LocalStation, StationLost
+from ingestor.backends import DeviceError, find_device, list_devices
+from ingestor.backends.program import BUILT_IN_HEADERS, SUPPORT
+from ingestor.trial import Outcome
+from umd.errors import UkdError
+from umd.files import write_atomically
+
+try:
+    import ray
+except ImportError:
+    raise UkdError('--ray needs Ray: pip install "ukd[ray]"') from None
+
+# How long a station may take to start, or to come back after it was lost.
+_START_SECONDS = 60
+_INSTALLED = (BUILT_IN_HEADERS.resolve(), SUPPORT.resolve())
+
+
+@contextmanager
+def cluster_stations(
+    address: str, on_cpu: bool, cores: int | None, timeout: float | None
+) -> Iterator[list["RemoteStation"]]:
+    """`cores` is for each station. Those that cannot start in time, on a busy cluster, are done without."""
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise UkdError(f"cannot join the Ray cluster at {address}: {error}") from None
+    stations: list[RemoteStation] = []
+    try:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        with_gpus = [] if on_cpu else [node for node in nodes if node.get("GPU")]
+        cores = cores or max(min((int(node.get("CPU", 0) / node["GPU"]) for node in with_gpus), default=1), 1)
+        count = sum(int(node["GPU"]) for node in with_gpus) or sum(int(node.get("CPU", 0)) // cores for node in nodes)
+        options = {"num_cpus": cores, "num_gpus": int(bool(with_gpus)), "max_concurrency": cores + 4}
+        host = ray.remote(max_restarts=-1, **options)(_Host)
+        actors = [host.remote(bool(with_gpus), cores, timeout) for _ in range(count)]
+        greetings = [actor.greet.remote() for actor in actors]
+        ready, _ = ray.wait(greetings, num_returns=count, timeout=_START_SECONDS) if actors else ([], [])
+        for actor, greeting in zip(actors, greetings, strict=True):
+            if greeting in ready:
+                stations.append(RemoteStation(actor, greeting))
+            else:
+                ray.kill(actor)
+        if not stations:
+            raise UkdError(f"the Ray cluster at {address} has no room for a station with {cores} CPUs")
+        # Ray prints its news of lost workers, which must not land in a JSON report.
+        with redirect_stdout(sys.stderr):
+            yield stations
+    finally:
+        for station in stations:
+            station.close()
+        ray.shutdown()
+
+
+class RemoteStation:
+    """A problem's outcomes arrive together. Ray restarts a station that dies, on any node."""
+
+    def __init__(self, actor: Any, greeting: Any) -> None:
+        self._actor = actor
+        self._is_closed = False
+        self._calls: list[threading.Thread] = []
+        try:
+            self.rig, self.slots, headers = _get(greeting)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise UkdError(f"ukd does not start on a node of the cluster; is it installed there? {cause}") from None
+        if headers != _installed_digest():
+            raise UkdError("a node of the cluster has another version of ukd than this machine has")
+
+    def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
+        self._calls = [*filter(threading.Thread.is_alive, self._calls), threading.current_thread()]
+        sent = {file: file.read_bytes() for file in job.files if file.parent not in _INSTALLED}
+        places = {launch.code.path: launch.code.path.resolve() for r in job.recipes.values() for launch in r.launches}
+        # Ours are there already, under that node's own path.
+        places = {path: Path(real.name) if real.parent == _INSTALLED[0] else real for path, real in places.items()}
+        try:
+            yield from _get(self._actor.measure.remote(job, sent, places))
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+            self._await_restart()
+            raise StationLost("its station on the cluster was lost, again and again") from None
+
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(ray.exceptions.RayError):
+            ray.get(self._actor.close.remote(), timeout=5)
+        ray.kill(self._actor)
+        # Ray must not be shut down under a call.
+        for thread in self._calls:
+            thread.join(5)
+
+    def _await_restart(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline and not self._is_closed:
+            with suppress(ray.exceptions.RayError):
+                if ray.get(self._actor.greet.remote(), timeout=1)[0] == self.rig:
+                    return
+            time.sleep(0.2)
+        self.slots = 0
+
+
+class _Host:
+    """A station as a Ray actor. An error is returned, since Ray would wrap one that is raised."""
+
+    def __init__(self, on_gpu: bool, cores: int, timeout: float | None) -> None:
+        self._mirror = Path(tempfile.mkdtemp(prefix="ukd-"))
+        self._error = None
+        try:
+            # Ray shows an actor only its own GPU.
+            device = list_devices()[0] if on_gpu else find_device("cpu")
+            if on_gpu and device.name == "cpu":
+                raise DeviceError("ukd cannot use the GPU of a node of the cluster; run `ukd devices` there")
+            self._station = LocalStation([device.name], cores, self._mirror, timeout)
+        except UkdError as error:
+            self._error = error
+
+    def greet(self) -> tuple[Rig, int, str] | UkdError:
+        return self._error or (self._station.rig, self._station.slots, _installed_digest())
+
+    def measure(
+        self, job: Job, sent: dict[Path, bytes], places: dict[Path, Path]
+    ) -> list[tuple[int, Outcome]] | Exception:
+        def here(path: Path) -> Path:
+            return self._mirror.joinpath(*path.parts[1:]) if path.is_absolute() else BUILT_IN_HEADERS / path
+
+        try:
+            for path, content in sent.items():
+                here(path).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(here(path), content)
+            recipes = {}
+            for key, recipe in job.recipes.items():
+                moved = [replace(x, code=replace(x.code, path=here(places[x.code.path]))) for x in recipe.launches]
+                recipes[key] = replace(recipe, launches=tuple(moved))
+            return list(self._station.measure(job._replace(recipes=recipes)))
+        except (UkdError, OSError, MemoryError) as error:
+            return error
+
+    def close(self) -> None:
+        self._station.close()
+        shutil.rmtree(self._mirror, ignore_errors=True)
+
+
+def _get(reference: Any) -> Any:
+    result = ray.get(reference)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _installed_digest() -> str:
+    files = [file for folder in _INSTALLED for file in sorted(folder.glob("*.h*"))]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

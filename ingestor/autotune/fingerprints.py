@@ -1,0 +1,62 @@
+"""What a timing depends on, so that it is reused only while all of that stays the same."""
+
+import hashlib
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from ingestor.backends import Device, Target, source_key
+from ingestor.backends.program import BUILT_IN_HEADERS, MAX_FILE_BYTES, assemble, read_bounded
+from ingestor.recipe import CodeObject, Recipe, Source
+from umd.graph import Graph
+
+_MOST_OBJECT_BYTES = 16 * MAX_FILE_BYTES
+
+
+def graph_id(graph: Graph) -> str:
+    """Equal for graphs that differ only in what they are called."""
+    return hashlib.sha256(replace(graph, name="", id=None).key).hexdigest()[:20]
+
+
+class Rig(Struct, frozen=True):
+    """A kind of device, and the compiler that serves it."""
+
+    product: str
+    target: Target
+    toolchain: str
+
+    @classmethod
+    def of(cls, device: Device) -> Self:
+        """Raises if the compiler is missing."""
+        return cls(device.product, device.target, source_key(Source(BUILT_IN_HEADERS / "ukd.h", "any"), device.target))
+
+
+class Fingerprints:
+    """Covers a recipe's code, defines and launches, and the compiler. Each file is read once."""
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._digests: dict[Path, str] = {}
+        # For each source or code object, all the files that it is made of.
+        self.files: dict[Path, list[Path]] = {}
+
+    def __call__(self, recipe: Recipe) -> str:
+        covered = (
+            self._rig.toolchain,
+            recipe.workspace_bytes,
+            [(self._digest(launch.code), launch) for launch in recipe.launches],
+        )
+        # Paths are left out. The letter keeps a spreadsheet from taking the digits for a number.
+        return "k" + hashlib.sha256(msgpack.encode(covered, enc_hook=lambda path: None)).hexdigest()[:20]
+
+    def _digest(self, code: Source | CodeObject) -> str:
+        if code.path not in self._digests:
+            if isinstance(code, CodeObject):
+                content, files = read_bounded(code.path, _MOST_OBJECT_BYTES), [code.path.resolve()]
+            else:
+                program = assemble(Source(code.path, "any"), f"{self._rig.target.backend}.h")
+                content, files = msgpack.encode(program.headers), list(program.paths.values())
+            self._digests[code.path], self.files[code.path] = hashlib.sha256(content).hexdigest(), files
+        return self._digests[code.path]

@@ -1,0 +1,39 @@
+"""Checking and timing the candidates for one problem, fairly."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from ingestor.recipe import Recipe
+from ingestor.trial import Outcome, Timing
+
+# Takes a recipe and the best time so far, in microseconds.
+Attempt = Callable[[Recipe, float | None], Outcome]
+
+# Two timings agree within this many standard deviations, or this share.
+_DEVIATIONS = 3
+_SHARE = 0.02
+
+
+def race(
+    attempt: Attempt, recipes: Mapping[int, Recipe], best_us: float | None = None
+) -> Iterator[tuple[int, Outcome]]:
+    """Give the likeliest winner first. A later outcome for a recipe replaces the earlier one.
+
+    A device that was idle is slow at first. So the earliest kernels are timed again at the end, until one is no faster.
+    """
+    repeatable: dict[int, Timing] = {}
+    for key, recipe in recipes.items():
+        outcome = attempt(recipe, best_us)
+        yield key, outcome
+        if timing := outcome.timing:
+            best_us = min(timing.time_us, best_us or timing.time_us)
+            if timing.iterations > 1:
+                repeatable[key] = timing
+    for key, before in repeatable.items():
+        outcome = attempt(recipes[key], None)
+        if outcome.timing and not _is_faster(outcome.timing, before):
+            return
+        yield key, outcome
+
+
+def _is_faster(now: Timing, before: Timing) -> bool:
+    return before.time_us - now.time_us > max(_DEVIATIONS * now.stddev_us, _SHARE * now.time_us)

@@ -1,0 +1,199 @@
+"""One machine's pipeline: its cores compile and prepare references ahead, and its devices only check and time."""
+
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, Protocol
+
+from ingestor.autotune.fingerprints import Rig
+from ingestor.autotune.race import race
+from ingestor.backends import DeviceError, Target, find_device
+from ingestor.backends.targets import CPU
+from ingestor.child import Child, Lost
+from ingestor.launches import compile_launch
+from ingestor.recipe import Launch, Recipe
+from ingestor.trial import Outcome, Problem
+from ingestor.worker import Worker
+from umd.errors import UkdError
+from umd.graph import Graph
+
+_COMPILE_SECONDS = 300
+_REFERENCE_SECONDS = 3600
+# What a problem takes for each of its elements: in memory while it is prepared, and then on disk.
+_MEMORY_BYTES, _DISK_BYTES = 48, 8
+# Each helper has one core, so BLAS must not start a thread for every core.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class Job(NamedTuple):
+    """Recipes for one graph, the likeliest winner first. `files` are what their code is made of."""
+
+    recipes: dict[int, Recipe]
+    best_us: float | None = None
+    files: frozenset[Path] = frozenset()
+
+
+class StationLost(UkdError):
+    """Through no fault of the job, which may be tried again."""
+
+
+class Station(Protocol):
+    """`slots` is how many threads should be in `measure` at once, to keep it busy."""
+
+    rig: Rig
+    slots: int
+
+    def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
+        """As `race` does. Raises if the problem as a whole cannot be tried."""
+
+    def close(self) -> None:
+        """Any thread that is in `measure` soon raises."""
+
+
+class LocalStation:
+    """`devices` are of one kind. References wait for them in a temporary folder under `scratch`."""
+
+    def __init__(self, devices: Sequence[str], cores: int, scratch: Path | None = None, timeout: float | None = None):
+        self.rig = Rig.of(find_device(devices[0]))
+        self.slots = cores + 2 * len(devices)
+        self._is_closed = False
+        self._scratch = Path(tempfile.mkdtemp(prefix="ukd-", dir=scratch)).absolute()
+        self._numbers = count()
+        memory, disk = (CPU.total_global_mem or 0) // 3, shutil.disk_usage(self._scratch).free // 2
+        self._elements = _Allowance(min(memory // _MEMORY_BYTES, disk // _DISK_BYTES))
+        self._workers = [Worker(device, timeout=timeout) for device in devices]
+        self._idle: SimpleQueue[Worker] = SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        # It serves in order, so that problems are ready one after another and little is wasted by a stop.
+        self._pool = ThreadPoolExecutor(cores)
+        self._submitting = threading.Lock()
+        self._helpers: dict[int, Child] = {}
+
+    def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
+        graph = next(iter(job.recipes.values())).graph
+        saved = self._scratch / str(next(self._numbers))
+        with self._elements.taken(sum(tensor.numel for tensor in (*graph.inputs, *graph.outputs))):
+            try:
+                with self._submitting:
+                    prepared = self._pool.submit(self._help, _REFERENCE_SECONDS, _prepare, graph, saved)
+                    builds = {key: self._pool.submit(self._build, recipe) for key, recipe in job.recipes.items()}
+                if error := prepared.exception():
+                    for build in builds.values():
+                        build.cancel()
+                    raise error
+                refusals = {key: refusal for key, build in builds.items() if (refusal := build.result())}
+                built = {key: recipe for key, recipe in job.recipes.items() if key not in refusals}
+                with self._worker() as worker:
+                    worker.load(saved)
+                    yield from ((key, Outcome("refused", refusal)) for key, refusal in refusals.items())
+                    yield from race(partial(self._attempt, worker), built, job.best_us)
+            finally:
+                saved.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for helper in list(self._helpers.values()):
+            helper.kill()
+        self._pool.shutdown()
+        for helper in self._helpers.values():
+            helper.close()
+        busy = set(self._workers)
+        while busy:
+            # Again each time, since a worker may have been restarting.
+            for worker in busy:
+                if child := worker._child:
+                    child.kill()
+            with suppress(Empty):
+                worker = self._idle.get(timeout=0.1)
+                worker.close()
+                busy.discard(worker)
+        # Whoever still waits for one wakes, and finds the station closed.
+        self._idle.put(self._workers[0])
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    @contextmanager
+    def _worker(self) -> Iterator[Worker]:
+        worker = self._idle.get()
+        try:
+            self._check_open()
+            yield worker
+        except DeviceError:
+            # The next problem gets a new process, in case this one can no longer use the device.
+            worker.close()
+            raise
+        finally:
+            self._idle.put(worker)
+
+    def _attempt(self, worker: Worker, recipe: Recipe, best_us: float | None) -> Outcome:
+        for _ in range(2):
+            self._check_open()
+            outcome = worker.attempt(recipe, timed=True, best_us=best_us, in_place=False)
+            # No kernel can send that signal, so it deserves another try.
+            if not outcome.message.endswith(f": {signal.strsignal(signal.SIGKILL)}"):
+                break
+        self._check_open()
+        return outcome
+
+    def _build(self, recipe: Recipe) -> str | None:
+        """Says why, if the kernel cannot be built. The worker finds the binaries in the cache on disk."""
+        try:
+            self._help(_COMPILE_SECONDS, _compile, recipe.launches, self.rig.target)
+        except Lost as lost:
+            return f"the compiler {lost.cause}"
+        except UkdError as error:
+            return str(error)
+        return None
+
+    def _help(self, seconds: float, function: Callable[..., None], *arguments: object) -> None:
+        """Calls it in this thread's own process."""
+        helper = self._helpers.get(threading.get_ident())
+        if helper is None or helper.is_closed:
+            helper = self._helpers[threading.get_ident()] = Child(_ONE_THREAD)
+            # Timing goes first.
+            os.setpriority(os.PRIO_PROCESS, helper.pid, 19)
+        self._check_open()
+        helper.call(seconds, function, *arguments)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise StationLost("the run has stopped")
+
+
+class _Allowance:
+    """Lets threads in, in turn, while their amounts fit. One that can never fit gets in alone."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._used = total, 0
+        self._turn, self._changed = threading.Lock(), threading.Condition()
+
+    @contextmanager
+    def taken(self, amount: int) -> Iterator[None]:
+        with self._turn, self._changed:
+            self._changed.wait_for(lambda: not self._used or self._used + amount <= self._total)
+            self._used += amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._used -= amount
+                self._changed.notify()
+
+
+def _prepare(graph: Graph, path: Path) -> None:
+    Problem.prepare(graph).save(path)
+
+
+def _compile(launches: Sequence[Launch], target: Target) -> None:
+    for launch in launches:
+        compile_launch(launch, target)

@@ -1,0 +1,142 @@
+"""The timing table of an output folder, which is also all that a run needs in order to resume."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ingestor.autotune.fingerprints import graph_id
+from ingestor.autotune.folder import Folder
+from ingestor.autotune.problems import Benchmark
+from ingestor.trial import Outcome
+from uhd.sheets import Sheet, write_sheet
+from uhd.timings import TIME
+from umd.errors import GraphError, UkdError
+from umd.graph import Graph
+
+Row = dict[str, Any]
+Key = tuple[str, ...]
+
+STALE = "stale: the kernel has changed, or no longer applies"
+
+_KEY = ("problem", "device", "kernel_id")
+_TEXTS = (*_KEY, "benchmark", "engine", "kernel", "validation", "skip_reason", "fingerprint")
+_MEASURES = (TIME, "minTimeMs", "stddevMs")
+_GRAPH_FILE = re.compile(r"graphs/[0-9a-f]+\.fb")
+_LONGEST_MESSAGE = 400
+
+
+class Table:
+    """A CSV file cannot gain columns as it grows, so new rows go to a journal, which `save` folds into it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.path = folder.path / "timings.csv"
+        self._journal = folder.private / "journal"
+        self.rows: dict[Key, Row] = {}
+        # Rows that are not ours, and are only carried along.
+        self._others: list[Row] = []
+        for row in self._saved_rows():
+            if all(row[name] for name in _KEY):
+                self.rows[_key(row)] = row
+            else:
+                self._others.append(row)
+        if self._journal.exists():
+            for line in self._journal.read_bytes().splitlines():
+                # A kill may have torn it.
+                with suppress(ValueError, KeyError, TypeError):
+                    row = json.loads(line)
+                    self.rows[_key(row)] = row
+
+    def add(self, row: Row) -> None:
+        """Once this returns, the row outlives the process. Columns that the user added to the old one stay."""
+        kept = {name: cell for name, cell in self.rows.get(_key(row), {}).items() if "." not in name}
+        row = self.rows[_key(row)] = kept | row
+        with self._journal.open("a", encoding="ascii") as journal:
+            # The line break comes first, so that a torn row cannot spoil the next.
+            journal.write("\n" + json.dumps(row))
+
+    def store(self, graph: Graph, problem: str) -> None:
+        path = self._folder.path / problem
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            graph.save(path)
+
+    def stored(self, given: Mapping[str, Benchmark]) -> Iterator[Benchmark]:
+        """The problems of earlier runs that this one was not given."""
+        for problem, name in {row["problem"]: row["benchmark"] for row in self.rows.values()}.items():
+            if problem not in given and _GRAPH_FILE.fullmatch(problem):
+                with suppress(GraphError):
+                    yield Benchmark(name, Graph.load(self._folder.path / problem))
+
+    def save(self) -> None:
+        if not self.rows:
+            return
+        problems: dict[str, str] = {}
+        for row in self.rows.values():
+            # Training tells problems apart by their names.
+            if problems.setdefault(row["benchmark"], row["problem"]) != row["problem"]:
+                row["benchmark"] += "#" + row["problem"].removeprefix("graphs/")[:8]
+        draft = self._folder.scratch / self.path.name
+        write_sheet(draft, [*self.rows.values(), *self._others])
+        self._folder.publish(draft)
+        self._journal.unlink(missing_ok=True)
+
+    def _saved_rows(self) -> list[Row]:
+        if not self.path.exists() or not self.path.stat().st_size:
+            return []
+        advice = "move it away, or choose another folder"
+        try:
+            sheet = Sheet(self.path, TIME)
+        except UkdError as error:
+            raise UkdError(f"{error}; {advice}") from None
+        if not {*_TEXTS} <= {*sheet.names}:
+            raise UkdError(f"{self.path}: not a table that ukd autotune wrote; {advice}")
+        names = list(filter(None, sheet.names))
+        columns = [sheet.values(name) if "." in name or name in _MEASURES else sheet.texts(name) for name in names]
+        return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def problem_of(graph: Graph) -> str:
+    """The `problem` column: where in the folder the graph is kept."""
+    return f"graphs/{graph_id(graph)}.fb"
+
+
+def measured(outcome: Outcome) -> Row:
+    """hipDNN's columns for what a trial found."""
+    timing, ran = outcome.timing, outcome.status not in ("refused", "fault", "crash", "hang")
+    message = " ".join(outcome.message.split())[:_LONGEST_MESSAGE]
+    verdict = f"{outcome.status}: {message}" if message else outcome.status
+    return {
+        "succeeded": ran,
+        "is_valid": bool(outcome),
+        "numerically_valid": bool(outcome) if ran and outcome.status != "unverified" else "Unknown",
+        "validation": verdict,
+        "skip_reason": "" if outcome else verdict,
+        "minTimeMs": timing and _milliseconds(timing.min_us),
+        TIME: timing and _milliseconds(timing.time_us),
+        "stddevMs": timing and _milliseconds(timing.stddev_us),
+        "iters": timing.iterations if timing else 0,
+        "cut_off": bool(timing and timing.cut_off),
+    }
+
+
+def time_us(row: Row) -> float | None:
+    return row[TIME] * 1e3 if isinstance(row[TIME], int | float) and row[TIME] > 0 else None
+
+
+def mark(row: Row, is_current: bool) -> None:
+    """A stale row is kept out of training. It counts again if the change is undone."""
+    if not is_current:
+        row |= {"is_valid": False, "skip_reason": STALE}
+    elif row["skip_reason"] == STALE:
+        row |= {"is_valid": bool(time_us(row)), "skip_reason": "" if time_us(row) else row["validation"]}
+
+
+def _key(row: Row) -> Key:
+    return tuple(row[name] for name in _KEY)
+
+
+def _milliseconds(microseconds: float) -> float:
+    return float(f"{microseconds / 1e3:.5g}")

@@ -1,0 +1,167 @@
+"""`ukd autotune` from end to end: measure what the table lacks, then train a model for each engine."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from ingestor.autotune.agenda import Agenda
+from ingestor.autotune.folder import Folder
+from ingestor.autotune.problems import Benchmark
+from ingestor.autotune.run import Run
+from ingestor.autotune.station import LocalStation, Station
+from ingestor.autotune.table import STALE, Table, time_us
+from ingestor.backends import find_device, list_devices
+from ingestor.loading.engine import Engine
+from ingestor.training import subject_of
+from uhd.errors import TrainingError
+from uhd.report import Report
+from uhd.timings import Timings, read_timings
+from uhd.training import train
+from umd.diagnostics import DescriptorError
+from umd.errors import UkdError
+
+
+class Failure(Struct, frozen=True):
+    """A kernel that failed in one way on `problems` problems, with one of them as an example."""
+
+    engine: str
+    kernel: str
+    problems: int
+    benchmark: str
+    graph: str
+    reason: str
+
+
+class Summary(Struct, kw_only=True):
+    """Counts are of problems, but for `kernels_measured`. `skipped` and `untrained` give reasons, by name."""
+
+    table: str
+    measured: int
+    kernels_measured: int
+    reused: int
+    left: int
+    unverified: int
+    declined: list[str]
+    skipped: dict[str, str]
+    failures: list[Failure]
+    interrupted: bool
+    reports: list[Report] = field(default_factory=list)
+    untrained: dict[str, str] = field(default_factory=dict)
+    backups: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def open_stations(
+    names: Sequence[str], ray: str | None, cores: int | None, timeout: float | None, scratch: Path
+) -> Iterator[Sequence[Station]]:
+    """Here, one for each kind of device. With no names: `UKD_DEVICE`, or else every GPU, or else the cpu."""
+    if ray is not None:
+        from ingestor.autotune.cluster import cluster_stations
+
+        if set(names) - {"cpu"}:
+            raise UkdError("--ray uses every GPU of the cluster; the only --device that it takes is cpu")
+        with cluster_stations(ray, bool(names), cores, timeout) as stations:
+            yield stations
+        return
+    if names or os.environ.get("UKD_DEVICE"):
+        devices = [find_device(name) for name in names or [""]]
+    else:
+        *gpus, cpu = list_devices()
+        devices = gpus or [cpu]
+    kinds = defaultdict(list)
+    for device in dict.fromkeys(devices):
+        kinds[device.product].append(device.name)
+    cores = cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(closing(LocalStation(kind, max(cores // len(kinds), 1), scratch, timeout)))
+            for kind in kinds.values()
+        ]
+
+
+def measure(
+    stations: Sequence[Station],
+    engines: Sequence[Engine],
+    benchmarks: Sequence[Benchmark],
+    table: Table,
+    deadline: float,
+    retry_failed: bool,
+    on_progress: Callable[[Run], None],
+) -> Summary:
+    """Fills in the table, but does not save it. Ctrl-C ends the measuring, and shows in the summary."""
+    rigs = {station.rig.product: station.rig for station in stations}
+    for station in stations:
+        if station.rig.toolchain != rigs[station.rig.product].toolchain:
+            raise UkdError(f"the machines with {station.rig.product} have different compilers; give them the same")
+    agendas = [Agenda(rig, engines, benchmarks, table, retry_failed) for rig in rigs.values()]
+    run, interrupted = Run(stations, agendas, table), False
+    try:
+        run.execute(deadline, on_progress)
+    except KeyboardInterrupt:
+        interrupted = True
+    unverified = {row["problem"] for row in table.rows.values() if row["validation"].startswith("unverified")}
+    return Summary(
+        table=str(table.path),
+        measured=run.problems_measured,
+        kernels_measured=run.kernels_measured,
+        reused=sum(agenda.finished for agenda in agendas),
+        left=run.problems_left,
+        unverified=len(unverified),
+        declined=[name for agenda in agendas for name in agenda.declined],
+        skipped=run.skipped,
+        failures=_failures(table),
+        interrupted=interrupted,
+    )
+
+
+def train_engines(
+    engines: Sequence[Engine], table: Table, folder: Folder, summary: Summary, seed: int, hold_out: Sequence[str]
+) -> None:
+    """A model for each engine and arch in the saved table. The report compares it with the engine's own formula."""
+    for engine in engines:
+        if not any(row["engine"] == engine.name and time_us(row) for row in table.rows.values()):
+            continue
+        try:
+            timings = read_timings([table.path], engine.name)
+            archs = [str(arch).partition(":")[0] for arch in timings.columns["device.arch"]]
+            for arch in sorted(set(archs)):
+                own = timings.only(row for row, each in enumerate(archs) if each == arch)
+                report = _train(own, engine, arch, folder.scratch, seed, hold_out)
+                report.files = [str(folder.publish(Path(file))) for file in report.files]
+                summary.reports.append(report)
+        except TrainingError as error:
+            summary.untrained[engine.name] = str(error)
+
+
+def _train(timings: Timings, engine: Engine, arch: str, folder: Path, seed: int, hold_out: Sequence[str]) -> Report:
+    patterns = [each for each in hold_out if any(fnmatchcase(name, each) for name in timings.benchmark)]
+    fit = partial(train, timings, folder, subject_of(engine), seed=seed, hold_out=patterns)
+    if formulas := [entry for entry in engine.heuristics_for("sort_kernel_catalog", arch) if entry.descriptor.formula]:
+        # A formula may read what a table does not hold.
+        with suppress(DescriptorError):
+            return fit(compare=[(formulas[0].descriptor, formulas[0].place)])
+    return fit()
+
+
+def _failures(table: Table) -> list[Failure]:
+    failed = defaultdict(list)
+    for row in table.rows.values():
+        if row["skip_reason"] not in ("", STALE):
+            failed[row["engine"], row["kernel"], row["skip_reason"].partition(":")[0]].append(row)
+    return [
+        Failure(
+            engine,
+            kernel,
+            len(rows),
+            rows[0]["benchmark"],
+            str(table.path.parent / rows[0]["problem"]),
+            rows[0]["skip_reason"],
+        )
+        for (engine, kernel, _), rows in failed.items()
+    ]
