@@ -73,10 +73,10 @@ def contest(torch, device, recipes):
 
 
 def host_times(torch):
-    x, w, bias = (torch.randn(dims, device="cuda") for dims in [(1, 8, 8, 8), (8, 8, 3, 3), (8,)])
+    x, other, w, bias = (torch.randn(dims, device="cuda") for dims in [(1, 8, 8, 8), (1, 8, 8, 8), (8, 8, 3, 3), (8,)])
     calls = {
         "relu": (lambda: torch.relu(x), lambda: ops.relu(x)),
-        "add": (lambda: torch.add(x, x), lambda: ops.add(x, x)),
+        "add": (lambda: torch.add(x, other), lambda: ops.add(x, other)),
         "conv2d, bias, relu": (lambda: torch.conv2d(x, w, bias).relu_(), lambda: ops.conv2d(x, w, bias, relu=True)),
     }
     for name, (theirs, ours) in calls.items():

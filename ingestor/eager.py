@@ -123,8 +123,9 @@ def _allocator(tensor: Tensor, like: Any) -> Callable[[], Any]:
     dtype = numpy_dtype(tensor.dtype)
     if is_torch_tensor(like):
         torch = sys.modules["torch"]
-        options = {"dtype": getattr(torch, dtype.name), "device": like.device}
-        return partial(torch.empty_strided, tensor.dims, tensor.strides, **options)
+        # Of PyTorch's ways to allocate, this one has the least to parse.
+        sample = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
+        return partial(sample.new_empty_strided, tensor.dims, tensor.strides)
     stored, axes = [tensor.dims[axis] for axis in tensor.stride_order], np.argsort(tensor.stride_order).tolist()
     return lambda: np.empty(stored, dtype).transpose(axes)
 

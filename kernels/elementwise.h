@@ -1,9 +1,10 @@
 // y = op(x...) element by element, in float, for any mix of types, strides and broadcasts.
 //
-// Elements are numbered in the order in which y lies in memory. A thread takes ITEMS packs of WIDTH
-// consecutive ones, and loads them all before it stores any, so y may be the very same memory as an input.
+// Elements are numbered in the order in which y lies in memory. A thread loads all of its own before it
+// stores any, so y may be the very same memory as an input.
 //
-//   BLOCK_SIZE, ITEMS, WIDTH   a WIDTH above 1 needs a y that is packed and aligned to 16 bytes
+//   BLOCK_SIZE, PER_THREAD     threads in a block, and elements for each
+//   VECTORIZED                 whether those are consecutive, which needs a y that is packed and aligned to 16 bytes
 //   INDEX_BITS                 32 or 64
 //   Y_ORDER                    y's axes, outermost first. Left out when every tensor is packed like y and
 //                              aligned to 16 bytes: one binary then serves every shape.
@@ -18,6 +19,9 @@ using Index = unsigned;
 #else
 using Index = unsigned long long;
 #endif
+
+// A thread takes ITEMS packs, a block apart, of WIDTH consecutive elements.
+constexpr int WIDTH = VECTORIZED ? PER_THREAD : 1, ITEMS = PER_THREAD / WIDTH;
 
 using Lanes = Pack<float, WIDTH>;
 
@@ -105,7 +109,8 @@ struct Input {
             for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = to_float(loaded[lane]);
         } else {
 #pragma unroll
-            for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = element(first + (Layout::one_value_per_pack ? 0 : lane));
+            for (int lane = 0; lane < WIDTH; ++lane)
+                lanes[lane] = element(Layout::one_value_per_pack ? first : first + lane);
         }
         return lanes;
     }
