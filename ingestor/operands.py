@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from math import prod
-from operator import itemgetter, mod
+from operator import call, itemgetter, mod
 from typing import TYPE_CHECKING, Any
 
 from ingestor.arrays import ArrayError, ArrayView, describe
@@ -158,8 +159,12 @@ def _likeness(arrays: Sequence[Any]) -> Callable[..., bool] | None:
     if torch is None or any(type(array) not in (torch.Tensor, torch.nn.Parameter) for array in arrays):
         return None
     # What torch.compile guards its inputs with.
-    guards = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    alike: Callable[..., bool] = guards.check
+    guard = partial(torch._C._dynamo.guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len(set(map(id, arrays))) < len(arrays):
+        # One guard says no to any tensor that it is shown twice, as it is in a call that works in place.
+        checks = [guard(array).check for array in arrays]
+        return lambda *others: all(map(call, checks, others))
+    alike: Callable[..., bool] = guard(*arrays).check
     return alike
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from ingestor import ops
 from ingestor.arrays import ArrayError
+from ingestor.operands import Operands
 
 
 class LikePyTorch:
@@ -37,6 +38,18 @@ class LikePyTorch:
         torch.testing.assert_close(
             ops.conv2d(x, w, bias, relu=True, **options), torch.conv2d(*doubles, **options).relu().float()
         )
+
+    def test_repeated_calls_in_place_skip_the_full_checks(self, torch, random, monkeypatch):
+        x = random(8)
+        right = 4 * x
+        ops.add(x, x, out=x)
+        monkeypatch.delattr(Operands, "check")
+        assert torch.equal(ops.add(x, x, out=x), right)
+
+    def test_a_plan_made_in_inference_mode_serves_outside_it(self, torch, random):
+        with torch.inference_mode():
+            assert (ops.relu(ops.relu(random(11)), inplace=True) >= 0).all()
+        assert not ops.relu(random(11)).is_inference()
 
     def test_autograd_learns_of_a_write_in_place(self, torch, random):
         x, weight = random(8), random(8).requires_grad_()
