@@ -6,6 +6,7 @@ from typing import Any
 from ingestor.loading.engine import Engine
 from ingestor.selection import Candidate
 from uhd.columns import Recorder
+from uhd.format import Uhd
 from uhd.subject import Subject, SubjectKernel
 
 _recorder = lru_cache(maxsize=256)(Recorder)
@@ -23,4 +24,8 @@ def subject_of(engine: Engine) -> Subject:
         ((kernel, pack) for pack in engine.packs for kernel in pack.kernels), key=lambda each: each[0].standing
     )
     kernels = [SubjectKernel(kernel.name, kernel.id, kernel.metadata, pack.checker) for kernel, pack in members]
-    return Subject(engine.name, engine.ranker.revisions, kernels)
+
+    def heuristics(arch: str) -> list[Uhd]:
+        return [entry.descriptor for entry in engine.heuristics_for("sort_kernel_catalog", arch)]
+
+    return Subject(engine.name, engine.ranker.revisions, kernels, heuristics)

@@ -10,10 +10,10 @@ from uhd.forest import Floats, Indices, Tree
 from uhd.tree_model import from_splits
 
 _SETTINGS: dict[str, Any] = {
-    "learning_rate": 0.1,
+    "learning_rate": 0.2,
     # Random thresholds smooth over the noise in timings.
     "extra_trees": True,
-    "feature_fraction": 0.5,
+    "feature_fraction": 0.7,
     "max_bin": 63,
     "min_data_in_bin": 1,
     "feature_pre_filter": False,
@@ -25,6 +25,7 @@ _SETTINGS: dict[str, Any] = {
     "verbose": -1,
 }
 _TRIES_PER_TREE = 10
+_NOISE = 1e-4
 
 
 class Grown(NamedTuple):
@@ -49,11 +50,12 @@ def grow(rows: Floats, target: Floats, problem: Indices | None, count: int, leav
         [own.searchsorted(column) - len(own) for own, column in zip(values, rows.T, strict=True)], np.float32
     )
     booster = lightgbm.Booster(settings, lightgbm.Dataset(ranks.T, target, params=settings))
-    gradient = None if problem is None else _within_problems(target, problem)
+    gradient = None if problem is None else _within_problems(target, problem, np.random.default_rng(seed))
     # A round whose random features and thresholds offer no split adds no tree.
     for _ in range(_TRIES_PER_TREE * count):
-        if booster.num_trees() < count:
-            booster.update(fobj=gradient)
+        if booster.num_trees() == count:
+            break
+        booster.update(fobj=gradient)
     return Grown(_on_values(trees_of(booster), values), booster.feature_importance("gain"))
 
 
@@ -83,11 +85,16 @@ def _on_values(trees: list[Tree], values: list[Floats]) -> list[Tree]:
     ]
 
 
-def _within_problems(target: Floats, problem: Indices) -> Callable[[Floats, object], tuple[Floats, Floats]]:
+def _within_problems(
+    target: Floats, problem: Indices, random: np.random.Generator
+) -> Callable[[Floats, object], tuple[Floats, Floats]]:
     sizes, curvature = np.bincount(problem).clip(1), np.ones(len(target))
 
     def gradient(scores: Floats, _: object) -> tuple[Floats, Floats]:
         error = scores - target
-        return error - (np.bincount(problem, error) / sizes)[problem], curvature
+        # A feature of the problem gains exactly nothing at the root, and LightGBM would then drop it for the whole
+        # tree. Two kernels that win equally often offer no first split either. A trace of noise cures both.
+        noise = random.normal(0, _NOISE, len(error))
+        return error - (np.bincount(problem, error) / sizes)[problem] + noise, curvature
 
     return gradient

@@ -74,12 +74,12 @@ def feature_matrix(timings: Timings, signature: Sequence[Expression], encoding: 
         expr = check_feature(fork, written, NOWHERE, encoding)
         if has_errors(fork.faults):
             raise DescriptorError(fork.faults)
-        by_columns[tuple(sorted(name[1:] for name in references([expr])))][position] = expr
+        by_columns[tuple(sorted({name[1:] for name in references([expr])} & timings.columns.keys()))][position] = expr
 
     codes = {name: numbered(column) for name, column in timings.columns.items()}
     matrix = np.empty((len(timings), len(signature)), order="F")
     for names, exprs in by_columns.items():
-        examples, example_of = _distinct([codes[name] for name in names])
+        examples, example_of = _distinct([codes[name] for name in names] or [timings.problem])
         values = lower_values(list(exprs.values()))
         rows = [values([None, None, {name: timings.columns[name][row] for name in names}], {}) for row in examples]
         matrix[:, list(exprs)] = np.array(rows, np.float64)[example_of]

@@ -89,6 +89,7 @@ def _sizes(tensors: list[list[Expression]], has_flops: bool) -> Iterator[Express
         if has_flops:
             # Work per element: over the result, it is the length of the reduction.
             yield from ({"/": ["$graph.flops", count]} for count in (*counts, total))
+            yield from ({"/": ["$graph.flops", _product(dims[:2])]} for dims in tensors)
 
 
 def _extents(dims: list[Expression]) -> list[Expression]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from uhd.boosting import grow
-from uhd.forest import Floats, Forest, Indices, Tree
+from uhd.forest import Floats, Forest, Indices, Mask, Tree
+from uhd.staircase import staircase
 
 FOLDS = 5
 
@@ -21,7 +21,6 @@ _AS_GOOD_SHARE, _AS_GOOD_MARGIN = 0.03, 1e-4
 # Larger tables are judged on fewer folds.
 _MOST_ROWS_IN_ALL_FOLDS = 400_000
 
-Mask = NDArray[np.bool_]
 # Takes the rows that were scored, and their scores.
 Loss = Callable[[Indices, Floats], float]
 
@@ -32,6 +31,8 @@ class Model(NamedTuple):
     features: Indices
     trees: list[Tree]
     gains: Floats
+    # How many trees were not grown, but stand for the formula.
+    given: int
 
     def predict(self, rows: Floats, trees: slice = slice(None)) -> Floats:
         return Forest(self.trees[trees], len(self.features)).predict(rows[:, self.features])
@@ -39,7 +40,10 @@ class Model(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """`cost` is each feature's share of the time that a ranking may spend on features."""
+    """`cost` is each feature's share of the time that a ranking may spend on features.
+
+    `formula` is the column, if any, that holds a formula's scores. Boosting starts from those.
+    """
 
     rows: Floats
     target: Floats
@@ -48,6 +52,7 @@ class Task:
     most_trees: int
     leaves: int
     seed: int
+    formula: int | None = None
 
     def run(self, fold: Indices, is_reserved: Mask, loss: Loss) -> tuple[Model, Floats]:
         """The model of all folds, and held-out scores: of the reserved rows if there are any, else of the folds."""
@@ -64,7 +69,7 @@ class Task:
         by_worth = np.argsort(-pilot.gains / self.cost, kind="stable")
         is_kept = (self.cost[by_worth].cumsum() <= 1) & (pilot.gains[by_worth] > 0)
         is_kept[0] = True
-        return self._grow(rows, np.sort(by_worth[is_kept]), trees)
+        return self._grow(rows, np.sort(by_worth[is_kept | (by_worth == self.formula)]), trees)
 
     def _cross_validate(self, fold: Indices, loss: Loss) -> tuple[int, Floats]:
         """The fewest trees that are as good, and each row's score with that many from the model that did not see it."""
@@ -73,7 +78,8 @@ class Task:
 
         def score_fold(number: int) -> None:
             model, unseen = self._fit((fold != number) & (fold >= 0), self.most_trees), self.rows[fold == number]
-            steps = [model.predict(unseen, trees) for trees in map(slice, [0, *sizes], sizes)]
+            ends = [model.given + size for size in sizes]
+            steps = [model.predict(unseen, trees) for trees in map(slice, [0, *ends], ends)]
             scores[:, fold == number] = np.cumsum(steps, axis=0)
 
         numbers = np.unique(fold[fold >= 0])[: max(1, _MOST_ROWS_IN_ALL_FOLDS // len(fold))]
@@ -86,8 +92,13 @@ class Task:
 
     def _grow(self, rows: Mask, features: Indices, trees: int) -> Model:
         problem = None if self.problem is None else self.problem[rows]
-        matrix = self.rows[np.ix_(rows, features)]
-        return Model(features, *grow(matrix, self.target[rows], problem, trees, self.leaves, self.seed))
+        matrix, target, given = self.rows[np.ix_(rows, features)], self.target[rows], []
+        if self.formula is not None and problem is not None:
+            position = int(features.searchsorted(self.formula))
+            given = staircase(position, matrix[:, position], target, problem)
+            target = target - Forest(given, len(features)).predict(matrix)
+        grown = grow(matrix, target, problem, trees, self.leaves, self.seed)
+        return Model(features, given + grown.trees, grown.gains, len(given))
 
 
 def folds(group: Indices, takes_part: Mask, seed: int) -> Indices:

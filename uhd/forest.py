@@ -19,7 +19,8 @@ from uhd.errors import ModelError
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
-Masks = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+Words = NDArray[np.uint64]
 
 MOST_LEAVES = 4096
 MOST_TABLE_BYTES = 512 << 20
@@ -57,7 +58,7 @@ class Forest:
         self.feature_count = feature_count
         self.base = base
         self.words = int(word.max()) + 1
-        self.all_leaves: Masks = np.zeros(self.words, np.uint64)
+        self.all_leaves: Words = np.zeros(self.words, np.uint64)
         np.bitwise_or.at(self.all_leaves, word, bit)
         self.leaf_values = np.zeros(64 * self.words)
         self.leaf_values[64 * word + _slots(bit)] = nodes.value[leaves]
@@ -65,13 +66,13 @@ class Forest:
         # A feature's rows are one for each of its thresholds, which ends that row's values, and one for the rest.
         by_feature = splits[np.argsort(nodes.feature[splits].astype(np.uint16), kind="stable")]
         splits_of = np.split(by_feature, np.searchsorted(nodes.feature[by_feature], range(1, feature_count)))
-        self.bounds = [np.unique(np.append(nodes.threshold[own], np.inf)) for own in splits_of]
+        self.bounds = [_distinct_then_infinity(nodes.threshold[own]) for own in splits_of]
         self.starts: list[int] = np.cumsum([0, *map(len, self.bounds)]).tolist()
         self.all_bounds: list[float] = np.concatenate(self.bounds).tolist()
         if 8 * self.starts[-1] * self.words > room:
             raise ModelError(f"the trees need more than {room >> 20} MiB of look-up tables")
 
-        self.table: Masks = np.zeros((self.starts[-1], self.words), np.uint64)
+        self.table: Words = np.zeros((self.starts[-1], self.words), np.uint64)
         self.tables = np.split(self.table, self.starts[1:-1])
         for own, bounds, ruled_out in zip(splits_of, self.bounds, self.tables, strict=True):
             row, left, right = bounds.searchsorted(nodes.threshold[own]), nodes.left[own], nodes.right[own]
@@ -79,7 +80,7 @@ class Forest:
             ruled_out[::-1] |= _from_row_on(len(bounds) - 1 - row, first[right], count[right], ruled_out.shape)
         np.invert(self.table, out=self.table)
 
-    def possible_leaves(self, features: Sequence[int], rows: Floats) -> Masks:
+    def possible_leaves(self, features: Sequence[int], rows: Floats) -> Words:
         """For each row of values of those features, a row of words. Unused bits may be set."""
         found = (
             self.tables[feature].take(self.bounds[feature].searchsorted(values), 0)
@@ -141,11 +142,17 @@ class Catalog:
         return scores + forest.base if forest.base else scores
 
 
-def _slots(bits: Masks) -> NDArray[np.int64]:
+def _slots(bits: Words) -> NDArray[np.int64]:
     """Overwrites its argument."""
     bits *= _DE_BRUIJN
     bits >>= _TOP_SIX_BITS
     return bits.view(np.int64)
+
+
+def _distinct_then_infinity(values: Floats) -> Floats:
+    """`np.unique` would import `numpy.ma`, which takes as long as loading a model."""
+    values = np.sort(values)
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]], [np.inf]])
 
 
 def _joined(trees: Sequence[Tree], feature_count: int) -> tuple[Tree, Indices]:
@@ -198,7 +205,7 @@ def _leaf_ranges(nodes: Tree, roots: Indices) -> tuple[Indices, Indices]:
     return first, count
 
 
-def _from_row_on(row: Indices, first: Indices, count: Indices, shape: tuple[int, ...]) -> Masks:
+def _from_row_on(row: Indices, first: Indices, count: Indices, shape: tuple[int, ...]) -> Words:
     """A table in which each range of leaves is set in its row, and in every row after it."""
     table = np.zeros(shape, np.uint64)
     while len(row):

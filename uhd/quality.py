@@ -34,9 +34,9 @@ class Quality(Struct, frozen=True):
         )
 
 
-def picks(problem: Indices, scores: Floats) -> Indices:
-    """The first row with the highest score in each problem."""
-    order = np.lexsort((-scores, problem))
+def picks(problem: Indices, scores: Floats, ties: Floats | None = None) -> Indices:
+    """The row with the highest score in each problem. Of equal ones, the highest in `ties`, or the first."""
+    order = np.lexsort((-scores, problem) if ties is None else (-ties, -scores, problem))
     return order[np.flatnonzero(np.diff(problem[order], prepend=-1))]
 
 

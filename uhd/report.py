@@ -38,6 +38,7 @@ class Report(Struct, kw_only=True):
     kernels: int
     rows: int
     left_out: dict[str, int]
+    unknown_columns: list[str]
     trees: int
     quality: dict[str, Quality]
     estimate: Estimate | None
@@ -69,6 +70,10 @@ class Report(Struct, kw_only=True):
 
     def notes(self) -> list[str]:
         notes = [f"Left out {count:,} row{'s' * (count > 1)}: {why}." for why, count in self.left_out.items()]
+        if self.unknown_columns:
+            notes.append(
+                f"{self.name} has no such references, so these are not used: {', '.join(self.unknown_columns)}."
+            )
         if self.quality["model"].geometric_mean < self.quality["static_order"].geometric_mean:
             notes.append("The model picks worse than a fixed order would. Time more problems before you use it.")
         if self.estimate is None:

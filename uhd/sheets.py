@@ -5,6 +5,7 @@ import gzip
 import io
 import re
 import sys
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -132,9 +133,9 @@ def _value(cell: str, mark: str = ".") -> Cell:
         return _WORDS[cell.casefold()]
     if cell.lstrip("+-") == "inf":
         return float(cell[-4:])
-    if not _NUMBERS[mark].fullmatch(cell):
+    if not _NUMBERS[mark].fullmatch(digits := unicodedata.normalize("NFKC", cell)):
         return cell.removeprefix("'")
-    plain = cell.translate(_PLAIN_DIGITS[mark])
+    plain = digits.translate(_PLAIN_DIGITS[mark])
     number = float(plain)
     if not number.is_integer() or abs(number) >= 2**63:
         return number

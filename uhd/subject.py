@@ -1,19 +1,20 @@
 """What training needs to know of the engine that a model is for."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
 
-from uhd.columns import with_lets
+from uhd.columns import feature_matrix, with_lets
 from uhd.errors import TrainingError
 from uhd.features import check_feature
 from uhd.forest import Floats
-from uhd.format import Encoding, TrainedAgainst
+from uhd.format import Encoding, TrainedAgainst, Uhd
 from uhd.timings import Timings
-from umd.diagnostics import has_errors, quoted
+from umd.diagnostics import DescriptorError, has_errors, quoted
 from umd.documents import Expression
 from umd.expr import NOWHERE, Checker, Expr, Kernel
 
@@ -26,10 +27,16 @@ class SubjectKernel(NamedTuple):
 
 
 class Subject:
-    """`kernels` come by priority and id."""
+    """`kernels` come by priority and id. `heuristics` gives those that rank them on an arch."""
 
-    def __init__(self, name: str, revisions: TrainedAgainst, kernels: Sequence[SubjectKernel]) -> None:
-        self.name, self.revisions, self._kernels = name, revisions, kernels
+    def __init__(
+        self,
+        name: str,
+        revisions: TrainedAgainst,
+        kernels: Sequence[SubjectKernel],
+        heuristics: Callable[[str], Iterable[Uhd]],
+    ) -> None:
+        self.name, self.revisions, self._kernels, self._heuristics = name, revisions, kernels, heuristics
         self._packs = list(dict.fromkeys(kernel.pack for kernel in kernels))
 
     @property
@@ -45,8 +52,21 @@ class Subject:
         kernels = [self._kernels[position or 0] for position in self._positions(timings)]
         return with_lets(timings, [(kernel.pack, kernel.metadata) for kernel in kernels])
 
+    def formula(self, timings: Timings, arch: str) -> tuple[Uhd, Floats] | None:
+        """The engine's first formula that the table's columns suffice for, and its score in each row."""
+        for uhd in self._heuristics(arch):
+            with suppress(DescriptorError):
+                if uhd.formula and self.can_compute(uhd.formula.score, {}):
+                    scores = feature_matrix(timings, [uhd.formula.score], {})[:, 0]
+                    if np.isfinite(scores).all():
+                        return uhd, scores
+        return None
+
     def static_scores(self, timings: Timings) -> Floats:
         return -np.array(self._positions(timings), np.float64)
+
+    def unknown_columns(self, timings: Timings) -> list[str]:
+        return [name for name in timings.columns if not self.can_compute({"present": f"${name}"}, {})]
 
     def can_compute(self, written: Expression, encoding: Encoding) -> bool:
         return next(self._checked(written, encoding), None) is not None

@@ -19,6 +19,7 @@ TIME = "avgTimeMs"
 
 _VERDICTS = ("succeeded", "is_valid", "numerically_valid")
 _VERDICT_WORDS = {"yes": True, "no": False, "unknown": True}
+_SUMMARY_WORDS = ("total", "grand total", "average")
 _FEATURE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+(\[\d{1,2}\])?", re.ASCII)
 _IDENTITY = ("benchmark", "device", "kernel", "engine")
 
@@ -125,6 +126,9 @@ def _reasons_to_leave_out(sheet: Sheet, engine: str | None) -> list[str]:
                 raise sheet.error(row, f"{name} must be true or false, found {quoted(cell)}")
             if not verdict:
                 reasons[row] = f"{name} is false"
+    for row, (benchmark, kernel) in enumerate(zip(sheet.texts("benchmark"), sheet.texts("kernel"), strict=True)):
+        if benchmark.casefold() in _SUMMARY_WORDS and not kernel:
+            reasons[row] = "a summary of the other rows"
     for row, (why, owner) in enumerate(zip(sheet.texts("skip_reason"), sheet.texts("engine"), strict=True)):
         if engine and owner not in ("", engine):
             reasons[row] = "timed on another engine"

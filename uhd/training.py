@@ -15,8 +15,8 @@ import numpy as np
 from uhd import derive, page
 from uhd.columns import feature_matrix, table_checker
 from uhd.errors import TrainingError
-from uhd.fitting import Mask, Model, Task, folds
-from uhd.forest import Floats, Indices
+from uhd.fitting import Model, Task, folds
+from uhd.forest import Floats, Indices, Mask
 from uhd.format import Artifact, Attach, Encoding, Role, Score, Span, Uhd, features_hash
 from uhd.quality import Quality, best_static_order, picks, picks_of
 from uhd.report import Estimate, Report, worst_picks
@@ -46,6 +46,7 @@ class _Inputs(NamedTuple):
     matrix: Floats
     reads_kernel: Mask
     cost: Floats
+    formula: int | None
 
 
 class _Trained(NamedTuple):
@@ -79,7 +80,8 @@ def train(
     is_reserved = _reserved(timings, hold_out, has_choice, group)
     if len(set(group[has_choice & ~is_reserved])) < 2:
         raise TrainingError("training needs at least 2 different problems that were each timed with 2 or more kernels")
-    inputs = _inputs(timings, subject)
+    formula = subject.formula(timings, arch) if subject else None
+    inputs = _inputs(timings, subject, formula)
     if not inputs.reads_kernel.any():
         raise TrainingError('nothing tells the kernels apart: the table needs columns such as "kernel.block_size"')
     folder.mkdir(parents=True, exist_ok=True)
@@ -90,12 +92,16 @@ def train(
     others = {"static_order": picks(timings.problem, static_scores)}
     if subject:
         others["priority_and_id"] = picks(timings.problem, tie_scores)
+    if formula:
+        others[formula[0].name] = picks(
+            timings.problem, -formula[1] if formula[0].prefers_low else formula[1], tie_scores
+        )
     others |= {uhd.name: picks_of(uhd, place, timings, tie_scores) for uhd, place in compare}
     ranker = _train_ranker(timings, inputs, fold, has_choice & is_reserved, most_trees, seed)
     estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
 
     held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
-    chosen = picks(timings.problem, np.nan_to_num(ranker.scores))[held_out]
+    chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if subject else None)[held_out]
     picked = {"model": chosen} | {name: rows[held_out] for name, rows in others.items() if name != "model"}
     name = subject.name if subject else "model"
     report = Report(
@@ -106,6 +112,7 @@ def train(
         kernels=len(set(timings.kernel)),
         rows=len(timings),
         left_out=dict(timings.left_out),
+        unknown_columns=subject.unknown_columns(timings) if subject else [],
         trees=len(ranker.model.trees),
         quality={name: Quality.of(timings.efficiency[rows]) for name, rows in picked.items()},
         estimate=estimate,
@@ -150,10 +157,12 @@ def _groups(timings: Timings) -> Indices:
     return numbered(tuple(column[row] for column in columns) for row in timings.starts.tolist())[timings.problem]
 
 
-def _inputs(timings: Timings, subject: Subject | None) -> _Inputs:
+def _inputs(timings: Timings, subject: Subject | None, formula: tuple[Uhd, Floats] | None) -> _Inputs:
     candidates, encoding = derive.candidates(timings, has_tilings=bool(subject and subject.has_tilings))
     if subject:
         candidates = [written for written in candidates if subject.can_compute(written, encoding)]
+    start = formula[0].formula if formula and 0 < formula[1].min() < formula[1].max() else None
+    candidates = [start.score, *candidates] if start else candidates
     matrix = feature_matrix(timings, candidates, encoding)
     # A tree sees only the order of a feature's values, so the plainest of each order is enough.
     orders: dict[bytes, int] = {}
@@ -165,7 +174,8 @@ def _inputs(timings: Timings, subject: Subject | None) -> _Inputs:
     written = [candidates[position] for position in kept]
     reads = [subject.reads(each, encoding) if subject else _reads(each) for each in written]
     cost = np.array([_COSTS[each] for each in reads])
-    return _Inputs(written, encoding, matrix[:, kept], np.array([kernel for kernel, _ in reads], bool), cost)
+    reads_kernel = np.array([kernel for kernel, _ in reads], bool)
+    return _Inputs(written, encoding, matrix[:, kept], reads_kernel, cost, 0 if start else None)
 
 
 def _reads(written: Expression) -> tuple[bool, bool]:
@@ -187,9 +197,18 @@ def _train_ranker(
     timings: Timings, inputs: _Inputs, fold: Indices, is_reserved: Mask, most_trees: int, seed: int
 ) -> _Trained:
     def loss(rows: Indices, scores: Floats) -> float:
-        return Quality.of(timings.efficiency[rows[picks(timings.problem[rows], scores)]]).mean_slowdown
+        return float(-np.log(timings.efficiency[rows[picks(timings.problem[rows], scores)]]).mean())
 
-    task = Task(inputs.matrix, timings.efficiency, timings.problem, inputs.cost, most_trees, _RANKER_LEAVES, seed)
+    task = Task(
+        inputs.matrix,
+        timings.efficiency,
+        timings.problem,
+        inputs.cost,
+        most_trees,
+        _RANKER_LEAVES,
+        seed,
+        inputs.formula,
+    )
     model, scores = task.run(fold, is_reserved, loss)
     return _Trained(model, [inputs.written[column] for column in model.features], scores, int((fold >= 0).sum()))
 

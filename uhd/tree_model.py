@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from uhd import flatbuffer
 from uhd.errors import ModelError
 from uhd.flatbuffer import Table
-from uhd.forest import MOST_TABLE_BYTES, Floats, Forest, Tree
+from uhd.forest import MOST_TABLE_BYTES, Floats, Forest, Mask, Tree
 from uhd.format import MOST_FEATURES
 
 IDENTIFIER = b"HGBM"
@@ -47,7 +47,7 @@ class TreeModel:
             trees = group.tables(1, 4 * MOST_TREES // max(4, len(groups)), "trees in a group")
             self.groups.setdefault(group.scalar(0, "d"), forest(trees) if trees else self.forest)
 
-    def score_groups(self, rows: Floats, best_of: Callable[[Floats], Any]) -> tuple[Floats, NDArray[np.bool_]]:
+    def score_groups(self, rows: Floats, best_of: Callable[[Floats], Any]) -> tuple[Floats, Mask]:
         """Scores, and which rows are in the group of the best one. Those are scored by that group's own trees."""
         scores, group_of = self.forest.predict(rows), rows[:, self.group_feature]
         # The lowest group wins a tie, so that the order of the rows does not matter.

@@ -80,6 +80,10 @@ def test_rows_without_a_positive_time_are_counted(read):
     assert (timings.kernel, timings.left_out) == (["k2"], {"no positive time": 7})
 
 
+def test_a_row_of_totals_is_no_problem(read):
+    assert read(HEADER + "p,k,2,1\ntotal,k,3,1\nTotal,,5,2\n").benchmark == ["p", "total"]
+
+
 def test_tables_are_joined_and_the_later_timing_counts(read):
     timings = read(HEADER + "p,a,1,5\np,b,2,5\n", "kernel;benchmark;avgTimeMs;y.n\na;p;0,5;8\n")
     assert timings.efficiency.tolist() == [1, 0.25]

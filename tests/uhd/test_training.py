@@ -169,6 +169,26 @@ def test_an_easy_table_gets_a_small_model(run):
     assert (report["trees"], report["quality"]["model"]["worst"], report["estimate"]) == (5, 1, None)
 
 
+def test_two_kernels_that_each_win_half_of_the_problems_are_told_apart(run):
+    rows = [
+        {"benchmark": size, "avgTimeMs": 1 + 99 * ((size + tile) % 2), "x.dims[0]": size, "kernel.tile": tile}
+        for size in range(10, 30)
+        for tile in (8, 9)
+    ]
+    assert run(rows)["quality"]["model"]["top1"] >= 0.9
+
+
+def test_training_starts_from_the_engines_formula(engine, rows, run, tmp_path):
+    """One tree is too few to learn with, so what the model knows is the formula's."""
+    cost = {"*": ["$let.tiles", {"+": ["$kernel.block", 32]}, {"if": [{"==": ["$kernel.block", 8]}, 3, 1]}]}
+    uhd = engine.descriptor("uhd", "cost", adapter="formula", formula={"score": cost}, objective="min")
+    (tmp_path / "cost.uhd.json").write_text(json.dumps(uhd | {"attach": {"engine": engine.name}}))
+    patterns = ["--hold-out", "odd/*", "--hold-out", "*/1[0-9][0-9]<*"]
+    report = run(rows, "-d", engine.folder, "-d", tmp_path, *patterns, "--max-trees", 1)
+    assert report["quality"]["cost"]["top1"] == 1
+    assert report["quality"]["model"]["geometric_mean"] > 0.995 > report["quality"]["static_order"]["geometric_mean"]
+
+
 def test_reserved_benchmarks_do_not_change_the_model(engine, rows, run):
     changed = [row | {"avgTimeMs": 1 / row["avgTimeMs"]} if row["benchmark"].startswith("odd") else row for row in rows]
     one, other = (
@@ -184,12 +204,13 @@ def test_another_heuristic_is_judged_on_the_same_problems(engine, rows, ukd, tmp
     score = {"*": [score, {"if": [{"==": ["$kernel.block", 8]}, 3, 1]}]}
     oracle = engine.descriptor("uhd", "oracle", adapter="formula", formula={"score": score}, objective="min")
     (tmp_path / "oracle.uhd.json").write_text(json.dumps(oracle))
-    write_sheet(tmp_path / "timings.csv", [*rows, rows[0] | {"kernel": "gone", "kernel.block": 7}])
+    write_sheet(tmp_path / "timings.csv", [*rows, rows[0] | {"kernel": "gone", "kernel.block": 7, "q.size": 1}])
     options = ["-d", engine.folder, "--no-builtin", "--max-trees", 5, "--compare", tmp_path / "oracle.uhd.json"]
     status, printed = ukd("train", tmp_path / "timings.csv", "-o", tmp_path / "out", *options)
     assert status == 0
     assert ["oracle", "1.000", "1.000", "1.000", "0.0%", "100.0%"] in map(str.split, printed.splitlines())
     assert "Left out 1 row: not a kernel of test:neg." in printed
+    assert "so these are not used: q.size." in printed
 
 
 def test_tables_that_teach_nothing_are_refused(engine, rows, run, tmp_path):
