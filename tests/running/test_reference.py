@@ -231,3 +231,16 @@ def test_an_author_registers_a_reference(monkeypatch):
     assert passes([0.4, 1], evaluate(lambda b, x: b.pointwise("GEN_INDEX", x), [9, 9]))
     with pytest.raises(UkdError, match='did you mean "matmul"'):
         reference("matmull")
+
+
+def test_references_of_installed_packages_are_found(monkeypatch, tmp_path):
+    (tmp_path / "counting.py").write_text(
+        "from ingestor.reference import reference\n"
+        "reference('pointwise', 'GEN_INDEX')(lambda node, in_0: {'out_0': range(len(in_0.values))})"
+    )
+    (tmp_path / "counting-1.dist-info").mkdir()
+    (tmp_path / "counting-1.dist-info" / "entry_points.txt").write_text("[ukd.references]\ncounting = counting")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(evaluation, "_references", dict(evaluation._references))
+    evaluation._import_installed_references.cache_clear()
+    assert evaluate(lambda b, x: b.pointwise("GEN_INDEX", x), [9, 9]).values.tolist() == [0, 1]
