@@ -28,8 +28,9 @@ from umd.graph import GraphBuilder
 
 # The largest relative distance from PyTorch's result that counts as the same.
 TOLERANCES = {"float": 1e-4, "half": 5e-3, "bfloat16": 3e-2}
-REPLAY_US = 300
-MOST_CALLS = 40
+REPLAY_US = 400
+ROUNDS = 3
+MOST_CALLS = 100
 
 
 class Problem(NamedTuple):
@@ -99,12 +100,16 @@ class Contest:
 
     def _time(self, call):
         call()
-        once = self._replay(call, 1, rounds=1)
-        return self._replay(call, min(math.ceil(REPLAY_US / once), MOST_CALLS), rounds=3) if once < 2000 else once
+        calls, each = 1, self._replay(call, 1)
+        # A short replay would time the host that sends it.
+        while calls * each < REPLAY_US / 2 and calls < MOST_CALLS:
+            calls = min(math.ceil(REPLAY_US / each), MOST_CALLS)
+            each = self._replay(call, calls)
+        return each
 
-    def _replay(self, call, calls, rounds):
+    def _replay(self, call, calls):
         cuda = self.torch.cuda
-        graph, events = cuda.CUDAGraph(), [cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
+        graph, events = cuda.CUDAGraph(), [cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
         graph.capture_begin(capture_error_mode="relaxed")
         for _ in range(calls):
             call()

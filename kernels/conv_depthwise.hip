@@ -7,12 +7,14 @@ using namespace conv;
 constexpr int PLANE_TAPS = WDims::h * WDims::w;
 constexpr int WINDOW_ROWS = (ROWS - 1) * Stride::h + (WDims::h - 1) * Dilation::h + 1;
 constexpr int WINDOW_COLUMNS = (COLUMNS - 1) * Stride::w + (WDims::w - 1) * Dilation::w + 1;
-constexpr Index TILES_C = YDims::c / THREAD_M, TILES_H = ceil_div(YDims::h, ROWS), TILES_W = ceil_div(YDims::w, COLUMNS);
+constexpr Index TILES_C = YDims::c / THREAD_M;
+constexpr Index TILES_H = ceil_div(YDims::h, ROWS), TILES_W = ceil_div(YDims::w, COLUMNS);
 
 // One access takes several channels or several columns of x, whichever are adjacent.
 constexpr int X_RUN = common_run(aligned_run<Element>(8, X_ALIGNMENT), XStrides::n, XStrides::d, XStrides::h);
 constexpr int CHANNEL_RUN = XStrides::c == 1 && GROUP_OUTPUTS == 1 ? common_run(X_RUN, THREAD_M, XStrides::w) : 1;
-constexpr int COLUMN_RUN = XStrides::w == 1 && CHANNEL_RUN == 1 ? common_run(X_RUN, COLUMNS * Stride::w, XDims::w, XStrides::c) : 1;
+constexpr int COLUMN_RUN =
+    XStrides::w == 1 && CHANNEL_RUN == 1 ? common_run(X_RUN, COLUMNS * Stride::w, XDims::w, XStrides::c) : 1;
 // How far a window starts past the beginning of a run.
 constexpr int LEAD = (COLUMN_RUN - Padding::w % COLUMN_RUN) % COLUMN_RUN;
 
@@ -23,10 +25,12 @@ CONV_INLINE void read_filters(const Element* w, Count channel, Index depth, floa
     const Element* first = w + Index(channel) * WStrides::n + depth * WStrides::d;
 #pragma unroll
     for (int i = 0; i < THREAD_M * PLANE_TAPS; i += RUN) {
-        const auto run = read_run<RUN>(first + (i / PLANE_TAPS * WStrides::n + offset_of<WStrides>(point_at<WDims>(i % PLANE_TAPS))));
+        const auto run = read_run<RUN>(
+            first + (i / PLANE_TAPS * WStrides::n + offset_of<WStrides>(point_at<WDims>(i % PLANE_TAPS))));
 #pragma unroll
         for (int j = i; j < i + RUN; ++j) {
-            weights[j / PLANE_TAPS][FLIP ? PLANE_TAPS - 1 - j % PLANE_TAPS : j % PLANE_TAPS] = ukd::to_float(run[j - i]);
+            weights[j / PLANE_TAPS][FLIP ? PLANE_TAPS - 1 - j % PLANE_TAPS : j % PLANE_TAPS] =
+                ukd::to_float(run[j - i]);
         }
     }
 }
@@ -55,7 +59,8 @@ CONV_INLINE void read_row(const Element* row, Count channel, Index column, bool 
     }
 }
 
-CONV_INLINE void store_row(const Output& output, Count channel, Count pixel, Count column, const float (&sums)[COLUMNS][THREAD_M]) {
+CONV_INLINE void store_row(const Output& output, Count channel, Count pixel, Count column,
+                           const float (&sums)[COLUMNS][THREAD_M]) {
     constexpr int RUN = THREAD_M > 1 ? THREAD_M : common_run(8, COLUMNS, YDims::w);
 #pragma unroll
     for (int i = 0; i < COLUMNS; i += THREAD_M > 1 ? 1 : RUN) {
@@ -79,7 +84,8 @@ conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, con
     if (image >= YDims::n) return;
     const Count channel = (BY_CHANNEL ? thread : thread / IMAGE_TILES) % TILES_C * THREAD_M;
     const Count tile = (BY_CHANNEL ? thread / TILES_C : thread) % IMAGE_TILES;
-    const Point corner = {Index(tile / (TILES_H * TILES_W)), Index(tile / TILES_W % TILES_H * ROWS), Index(tile % TILES_W * COLUMNS)};
+    const Point corner = {Index(tile / (TILES_H * TILES_W)), Index(tile / TILES_W % TILES_H * ROWS),
+                          Index(tile % TILES_W * COLUMNS)};
 
     float sums[ROWS][COLUMNS][THREAD_M] = {};
 #pragma unroll 1
@@ -92,7 +98,8 @@ conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, con
 #pragma unroll
         for (int i = 0; i < WINDOW_ROWS; ++i) {
             float values[WINDOW_COLUMNS][THREAD_M];
-            read_row(window + i * XStrides::h, channel, at.w, within(at.d, XDims::d) & within(at.h + i, XDims::h), values);
+            read_row(window + i * XStrides::h, channel, at.w, within(at.d, XDims::d) & within(at.h + i, XDims::h),
+                     values);
 #pragma unroll
             for (int row = 0; row < ROWS; ++row) {
                 const int reach = i - row * Stride::h, r = reach / Dilation::h;
@@ -111,6 +118,8 @@ conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, con
     const Count pixel = image * IMAGE_PIXELS + (corner.d * YDims::h + corner.h) * YDims::w + corner.w;
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-        if (YDims::h % ROWS == 0 || corner.h + row < YDims::h) store_row(output, channel, pixel + row * YDims::w, corner.w, sums[row]);
+        if (YDims::h % ROWS == 0 || corner.h + row < YDims::h) {
+            store_row(output, channel, pixel + row * YDims::w, corner.w, sums[row]);
+        }
     }
 }

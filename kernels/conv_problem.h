@@ -170,7 +170,7 @@ CONV_INLINE float plain_sum(const Element* x, const Element* w, Count pixel, Cou
 template <int N, class T>
 CONV_INLINE Pack<T, N> read_run(const T* from, bool present = true) {
     if constexpr (sizeof(T) == 2 && N > 1) {
-        // As whole words. Choosing between 16-bit values makes the compiler take them apart and put them together again.
+        // As whole words: choosing between 16-bit values makes the compiler take them apart and join them again.
         const auto words = read_run<N / 2>(reinterpret_cast<const unsigned*>(from), present);
         return __builtin_bit_cast(Pack<T, N>, words);
     } else {

@@ -29,7 +29,7 @@ struct Filters {
                                      (GROUP_INPUTS == 1 || WStrides::c == (TAP_MAJOR ? 1 : TAPS));
     static constexpr int TERM_RUN = ADJACENT ? common_run(aligned_run<Element>(8, W_ALIGNMENT), TERMS, WStrides::n) : 1;
     static constexpr int ROW_RUN = 1;
-    // Small filters stay in the first-level cache. Otherwise every block would queue for the same few lines of the second.
+    // Small filters stay in the first-level cache, or every block would queue for the same few lines of the second.
     static constexpr bool REREAD = sizeof(Element) == 4 || i64(GROUP_OUTPUTS) * TERMS <= 16384;
     static constexpr Index ROWS = GROUP_OUTPUTS;
 
@@ -41,7 +41,9 @@ struct Filters {
         return {ADJACENT ? Index(t) : Index(channel_of(t)) * WStrides::c + offset_of<WStrides>(tap_of(t)), {}};
     }
     static CONV_INLINE bool holds(Place, Place) { return true; }
-    static CONV_INLINE const Element* element(const Element* w, Place row, Place term) { return w + term.offset + row.offset; }
+    static CONV_INLINE const Element* element(const Element* w, Place row, Place term) {
+        return w + term.offset + row.offset;
+    }
 };
 
 struct Windows {

@@ -32,7 +32,8 @@ CONV_INLINE unsigned long long describe(const void* first) {
 
 #define CONV_COLUMNS(r, i) "+f"(s[r][i]), "+f"(s[r][i + 1]), "+f"(s[r + 4][i]), "+f"(s[r + 4][i + 1])
 #define CONV_RUN(r) CONV_COLUMNS(r, 0), CONV_COLUMNS(r, 2), CONV_COLUMNS(r, 4), CONV_COLUMNS(r, 6)
-#define CONV_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define CONV_TEN(t) \
+    "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 
 // Adds a (64 rows x 16 terms) times b (128 columns x 16 terms) to the sums.
 #define CONV_PRODUCT(Type, name)                                                                         \

@@ -21,7 +21,8 @@ conv_wgmma(const Element* __restrict__ x, const Element* __restrict__ w, const B
            Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ __align__(1024) float4 shared[];
     const Work work;
-    const unsigned own_channel = threadIdx.x / 128 % GROUPS_M * GROUP_M, own_pixel = threadIdx.x / 128 / GROUPS_M * GROUP_N;
+    const unsigned own_channel = threadIdx.x / 128 % GROUPS_M * GROUP_M;
+    const unsigned own_pixel = threadIdx.x / 128 / GROUPS_M * GROUP_N;
 
     WarpgroupSums sums[PRODUCTS] = {};
     const auto multiply = [&](const Element* filters, const Element* windows, auto prefetch) {
@@ -50,6 +51,7 @@ conv_wgmma(const Element* __restrict__ x, const Element* __restrict__ w, const B
         for (int j = 0; j < 8; ++j) settle(sums[product][run][j]);
         output.store<Along::channels>(
             work.group, work.channel + own_channel + product % PRODUCTS_M * 128 + run % 4 * 32 + lane % 4 * 8,
-            work.column + own_pixel + product / PRODUCTS_M * 64 + warp * 16 + run / 4 * 8 + lane / 4, sums[product][run]);
+            work.column + own_pixel + product / PRODUCTS_M * 64 + warp * 16 + run / 4 * 8 + lane / 4,
+            sums[product][run]);
     }
 }

@@ -23,7 +23,9 @@ struct Patch {
     Count image, row, column;
 
     CONV_INLINE explicit Patch(Count index)
-        : image(index / (PATCHES_H * PATCHES_W)), row(index / PATCHES_W % PATCHES_H * 2), column(index % PATCHES_W * 2) {}
+        : image(index / (PATCHES_H * PATCHES_W)),
+          row(index / PATCHES_W % PATCHES_H * 2),
+          column(index % PATCHES_W * 2) {}
     CONV_INLINE Count pixel() const { return image * IMAGE_PIXELS + row * YDims::w + column; }
 };
 
@@ -56,7 +58,8 @@ public:
             for (int i = 0; i < 16; ++i) {
                 const bool present = (GROUP_INPUTS % TILE_K == 0 || channel < GROUP_INPUTS) &
                                      within(corner.h + i / 4, XDims::h) & within(corner.w + i % 4, XDims::w);
-                windows[c][i / 4][i % 4] = ukd::to_float(read_run<1>(first + offset_of<XStrides>({0, i / 4, i % 4}), present)[0]);
+                windows[c][i / 4][i % 4] =
+                    ukd::to_float(read_run<1>(first + offset_of<XStrides>({0, i / 4, i % 4}), present)[0]);
             }
         }
     }
@@ -64,13 +67,16 @@ public:
     // Stores B' d B for each window d.
     CONV_INLINE void deliver(float* patches) const {
         if (idle()) return;
-        const auto mix = [](float a, float b, float c, float d) { return Pack<float, 4>{{a - c, b + c, c - b, b - d}}; };
+        const auto mix = [](float a, float b, float c, float d) {
+            return Pack<float, 4>{{a - c, b + c, c - b, b - d}};
+        };
 #pragma unroll
         for (int c = 0; c < OWN_CHANNELS; ++c) {
             float* to = patches + (own_channel + c * CHANNEL_LANES) * PATCH_PITCH + own_patch;
+            const auto& d = windows[c];
             Pack<float, 4> columns[4];
 #pragma unroll
-            for (int j = 0; j < 4; ++j) columns[j] = mix(windows[c][0][j], windows[c][1][j], windows[c][2][j], windows[c][3][j]);
+            for (int j = 0; j < 4; ++j) columns[j] = mix(d[0][j], d[1][j], d[2][j], d[3][j]);
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const Pack<float, 4> row = mix(columns[0][i], columns[1][i], columns[2][i], columns[3][i]);
@@ -100,8 +106,10 @@ CONV_INLINE void read_quads(const float* first, Pack<float, 4> (&quads)[N]) {
 }
 
 // The transforms subtract neighbours, so they turn an infinity into NaN. Such outputs are summed again, plainly.
-__device__ __noinline__ float recompute(const Element* x, const Element* w, Count pixel, Count channel, Count first_step, Count steps) {
-    return plain_sum<1, 1>(x, w, pixel, channel, first_step * TILE_K, least((first_step + steps) * TILE_K, GROUP_INPUTS));
+__device__ __noinline__ float recompute(const Element* x, const Element* w, Count pixel, Count channel,
+                                        Count first_step, Count steps) {
+    return plain_sum<1, 1>(x, w, pixel, channel, first_step * TILE_K,
+                           least((first_step + steps) * TILE_K, GROUP_INPUTS));
 }
 
 // Stores A' m A, the outputs of one channel of one patch, from its 16 sums that lie `Spacing` apart.
@@ -112,7 +120,9 @@ CONV_INLINE void store_patch(const float* m, const Element* x, const Element* w,
     const auto fold = [](float a, float b, float c, float d) { return Pack<float, 2>{{a + b + c, b - c - d}}; };
     Pack<float, 2> columns[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) columns[j] = fold(m[j * Spacing], m[(4 + j) * Spacing], m[(8 + j) * Spacing], m[(12 + j) * Spacing]);
+    for (int j = 0; j < 4; ++j) {
+        columns[j] = fold(m[j * Spacing], m[(4 + j) * Spacing], m[(8 + j) * Spacing], m[(12 + j) * Spacing]);
+    }
     const Patch patch(index);
     constexpr int RUN = common_run(2, YDims::w);
 #pragma unroll
@@ -127,7 +137,8 @@ CONV_INLINE void store_patch(const float* m, const Element* x, const Element* w,
             for (int k = 0; k < RUN; ++k) {
                 run[k] = row[j + k];
                 if (!(fabsf(run[k]) <= 3.4e38f)) {
-                    run[k] = recompute(x, w, pixel + k, work.group * GROUP_OUTPUTS + channel, work.first_step, work.steps);
+                    run[k] =
+                        recompute(x, w, pixel + k, work.group * GROUP_OUTPUTS + channel, work.first_step, work.steps);
                 }
             }
             output.store<Along::pixels>(work.group, channel, pixel, run);
@@ -162,7 +173,8 @@ conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, cons
         for (int k = 0; k < TILE_K; ++k) {
             Pack<float, 4> a[THREAD_M / 4], b[THREAD_N / 4];
             read_quads<4 * THREADS_M>(stage + k * FILTER_PITCH + position * TILE_M + 4 * square.down, a);
-            read_quads<4 * THREADS_N>(stage + FILTERS_SIZE + k * PATCH_PITCH + position * TILE_N + 4 * square.across, b);
+            read_quads<4 * THREADS_N>(stage + FILTERS_SIZE + k * PATCH_PITCH + position * TILE_N + 4 * square.across,
+                                      b);
 #pragma unroll
             for (int i = 0; i < THREAD_M * THREAD_N; ++i) {
                 const int m = i / THREAD_N, n = back_and_forth<THREAD_N>(i);
@@ -179,9 +191,12 @@ conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, cons
         __syncthreads();
 #pragma unroll
         for (int m = 0; m < THREAD_M / 2; ++m) {
-            float* to = stages + position * SPACING + ((m / 4 * THREADS_M + square.down) * 4 + m % 4) * PITCH + 4 * square.across;
+            float* to = stages + position * SPACING + ((m / 4 * THREADS_M + square.down) * 4 + m % 4) * PITCH +
+                        4 * square.across;
 #pragma unroll
-            for (int n = 0; n < THREAD_N / 4; ++n) write_run(to + n * 4 * THREADS_N, moved_quad(&sums[half * THREAD_M / 2 + m][n][0]));
+            for (int n = 0; n < THREAD_N / 4; ++n) {
+                write_run(to + n * 4 * THREADS_N, moved_quad(&sums[half * THREAD_M / 2 + m][n][0]));
+            }
         }
         __syncthreads();
 #pragma unroll 1

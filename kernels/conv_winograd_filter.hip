@@ -7,7 +7,8 @@ constexpr int THREADS = 128;
 
 CONV_INLINE Pack<float, 4> widen(float a, float b, float c) { return {{a, 0.5f * (a + c + b), 0.5f * (a + c - b), c}}; }
 
-extern "C" __global__ void __launch_bounds__(THREADS) conv_winograd_filter(const Element* __restrict__ w, float* workspace) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+conv_winograd_filter(const Element* __restrict__ w, float* workspace) {
     // Eight outputs by four inputs to 32 threads: reads and writes both use whole sectors.
     const Count thread = Count(blockIdx.x) * THREADS + threadIdx.x, slab = thread / (8 * FILTER_INPUTS);
     const Count input = thread / 8 % FILTER_INPUTS, output = slab % (FILTER_OUTPUTS / 8) * 8 + thread % 8;

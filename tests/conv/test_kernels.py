@@ -26,8 +26,9 @@ def device():
     return find_device("cpu")
 
 
-def test_the_cases_reach_every_kernel():
+def test_every_kernel_and_every_case_has_a_turn():
     assert {candidate.id for _, candidate in PAIRS} == kernel_ids(LIBRARY)
+    assert {name for name, _ in PAIRS} == set(CASES)
 
 
 @pytest.mark.parametrize("name", CASES)
