@@ -1,0 +1,117 @@
+"""Local search: change one choice at a time, as the failing comparisons suggest, until a goal is met."""
+
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import Any
+
+from umd.graph.numbers import round_to_float32
+from umd.testing.choices import Choice
+from umd.testing.distance import Gap, Miss
+from umd.testing.space import Case, Space
+
+Goal = Callable[[Case], Gap]
+
+# A slope that goes on and on must not hold the search for ever.
+_MOST_STEPS_PER_PATIENCE = 12
+
+
+class Climber:
+    """`tried` counts the graphs that it has measured."""
+
+    def __init__(self, space: Space, random: Random) -> None:
+        self.space, self.random = space, random
+        self.tried = 0
+
+    def climb(self, start: Case, goal: Goal, patience: int, pinned: Mapping[str, Any] = {}) -> tuple[Case, Gap]:
+        """The nearest case, once the goal is met or `patience` steps in a row have gained nothing."""
+        best = current = start, goal(start)
+        self.tried += 1
+        stalled = 0
+        for _ in range(patience * _MOST_STEPS_PER_PATIENCE):
+            if not best[1] or stalled >= patience:
+                break
+            stalled += 1
+            case, gap = current
+            # A malformed graph is the last resort, unless it is one already.
+            change = self._step(case, gap, pinned, bool(case.defects) or stalled > patience // 2)
+            moved = change and self.space.make({**case.values, **change, **pinned}, self.random, case, 0)
+            if not moved:
+                continue
+            self.tried += 1
+            reached = moved, goal(moved)
+            gain = best[1].distance - reached[1].distance
+            if gain > 0:
+                best, stalled = reached, 0
+            elif gain == 0 and len(moved.values) <= len(best[0].values):
+                best = reached
+            # Some repairs take two changes, of which the first looks no better.
+            current = reached if gain > -1.5 and self.random.random() < (0.6 if gain == 0 else 0.25) else best
+        return best
+
+    def _step(self, case: Case, gap: Gap, pinned: Mapping[str, Any], may_spoil: bool) -> dict[str, Any]:
+        random = self.random
+        free = [choice for choice in case.choices.values() if choice.name not in pinned]
+        for _ in range(8):
+            miss = random.choice(gap.misses or [Miss()])
+            suspects = [choice for choice in free if not miss.topics or choice.topic in miss.topics]
+            if random.random() < 0.04:
+                suspects, miss = free, Miss()
+            weights = [_suspicion(choice, miss, may_spoil) for choice in suspects]
+            if not any(weights):
+                continue
+            (choice,) = random.choices(suspects, weights)
+            value = self._new_value(choice, miss, case)
+            if value != choice.value and choice.admits(value) and (may_spoil or not choice.spoils(value)):
+                return {choice.name: value}
+        return {}
+
+    def _new_value(self, choice: Choice, miss: Miss, case: Case) -> Any:
+        random, luck = self.random, self.random.random()
+        have, want, value = miss.have, miss.want, choice.value
+        if luck < 0.85 and type(want) in (int, float) and type(have) in (int, float):
+            if choice.free is float:
+                return round_to_float32(random.choice([want, want, (value or 0) + want - have]))
+            if choice.free is int:
+                return self._new_number(value or 0, have, want)
+        if luck < 0.8 and want is not None and want != value and choice.admits(want):
+            return want
+        if random.random() < 0.6 and value != choice.default:
+            return choice.default
+        if random.random() < 0.3:
+            field = choice.name.partition(".")[2]
+            return random.choice([each.value for name, each in case.choices.items() if name.partition(".")[2] == field])
+        if choice.wrong and random.random() < 0.3:
+            return random.choice(choice.wrong)
+        return self.space.constants.draw(choice, random)
+
+    def _new_number(self, value: int, have: float, want: float) -> int:
+        """The quantity may be the choice itself, a sum with it, or a product or quotient."""
+        random = self.random
+        if value == have and random.random() < 0.7:
+            return round(want)
+        guesses = [value + want - have, value + random.choice((-1, 1)), want]
+        if have and want:
+            scaled = max(value, 1) * want / have
+            guesses += [scaled, scaled, scaled + 0.5, value + (want - have) / random.choice((2, 3, 4, 8, 32))]
+            guesses.append(random.choice([value * have / want, value - want + have, 1]))
+        guess = round(max(min(random.choice(guesses), 2.0**62), -(2.0**62)))
+        # An empty tensor satisfies nearly anything, and tests nearly nothing.
+        return guess if guess > 0 or want <= 0 else 1
+
+
+def _suspicion(choice: Choice, miss: Miss, may_spoil: bool) -> float:
+    is_changed = choice.value != choice.default
+    if not miss.topics:
+        return (4 if choice.topic == "size" else 40) if is_changed else 1 - (choice.defect and not may_spoil)
+    weight = 3.0 if is_changed else 1.0
+    if choice.defect and not is_changed:
+        weight *= 0.5 if may_spoil else 0
+    if choice.owner in miss.owners:
+        weight *= 4
+    elif choice.owner in ("graph", "kernel", "device") or (choice.topic == "size" and not choice.defect):
+        weight *= 3
+    else:
+        weight *= 0.3
+    if miss.want is not None and (choice.free in (int, float) or choice.admits(miss.want)):
+        weight *= 24 if choice.value == miss.have or type(miss.want) is tuple is choice.free else 3
+    return weight

@@ -1,0 +1,137 @@
+"""Finding a graph on which a matcher disagrees with another, or with a Python predicate."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from random import Random
+from types import CodeType
+from typing import Any, NamedTuple
+
+from umd.device import DeviceFacts
+from umd.expr import Expr, Kernel
+from umd.matcher import Matcher
+from umd.testing.choices import Constants
+from umd.testing.distance import Gap, all_of
+from umd.testing.explorer import Explorer
+from umd.testing.rule import Rule, open_setting
+from umd.testing.shrinking import shrink
+from umd.testing.space import Case, Space
+
+
+class Comparison(NamedTuple):
+    """`case` is a small one on which two rules disagree, if any was found. The rest says how hard the search was."""
+
+    case: Case | None
+    graphs: int
+    # Of the distinct graphs on which both were asked, how many both accepted.
+    both_accepted: int
+    # Clauses that only one of them has, each of which was attacked while the other rule was held to accept.
+    clauses_aimed_at: int
+
+
+def compare(
+    first: Rule,
+    second: Rule,
+    kernels: Sequence[Kernel] = ({},),
+    device: DeviceFacts | None = None,
+    *,
+    seed: int = 0,
+    effort: int = 1,
+) -> Comparison:
+    setting = open_setting([first, second], kernels, device)
+    constants = Constants(first.exprs + second.exprs, _values(kernels))
+    sides = [
+        (Explorer(rule, Space(rule.pattern, setting, constants), Random(seed)), other)
+        for rule, other in ((first, second), (second, first))
+    ]
+    agreed, aimed = set(), 0
+
+    def differ(case: Case) -> bool:
+        return first.accepts(case) != second.accepts(case)
+
+    def result(case: Case | None) -> Comparison:
+        return Comparison(case, sum(explorer.tried for explorer, _ in sides), len(agreed), aimed)
+
+    def to_split(rule: Rule, other: Rule, clause: Expr, case: Case) -> Gap:
+        return all_of([rule.to_accept(case), other.to_decline(case, [clause])])
+
+    # Both ways lightly first, since most differences are plain.
+    for attempts, edges in ((3, 60), (18 * effort, 900 * effort)):
+        aimed = 0
+        for explorer, other in sides:
+            clauses = other.clauses_beyond(explorer.rule)
+            aimed += len(clauses)
+            aims = (explorer.reach(partial(to_split, explorer.rule, other, clause), attempts) for clause in clauses)
+            start = explorer.accepted(attempts)
+            for case in filter(None, chain([start], aims, islice(explorer.edges(), edges if start else 0))):
+                if differ(case):
+                    return result(shrink(explorer.space, case, differ))
+                agreed.add(case.graph.key)
+    return result(None)
+
+
+def assert_agrees(
+    matcher: Matcher,
+    predicate: Callable[..., object],
+    *,
+    kernels: Sequence[Kernel] | None = None,
+    device: DeviceFacts | None = None,
+    seed: int = 0,
+    graphs: int = 3000,
+) -> None:
+    """Raises AssertionError, with a small graph, unless the predicate is true of just what the matcher accepts.
+
+    It is called as `predicate(graph)`, or as `predicate(graph, kernel)` if there are `kernels` or the matcher reads
+    `$kernel`. The graphs are accepted ones at every edge, a near miss for each clause, and the neighbours of both.
+    """
+    rule = Rule.of(matcher)
+    takes_kernel = kernels is not None or bool(matcher.kernel_fields)
+    kernels = kernels or [{}]
+    constants = Constants(rule.exprs, [*_values(kernels), *_literals(getattr(predicate, "__code__", None))])
+    setting = open_setting([rule], kernels, device or DeviceFacts())
+    explorer = Explorer(rule, Space(rule.pattern, setting, constants), Random(seed))
+
+    def verdict(case: Case) -> bool | Exception:
+        try:
+            return bool(predicate(case.graph, case.kernel) if takes_kernel else predicate(case.graph))
+        except Exception as error:
+            return error
+
+    def differ(case: Case) -> bool:
+        return verdict(case) != rule.accepts(case)
+
+    if not explorer.accepted(30):
+        reason = f"; the nearest was declined at {rule.why_declined(explorer.nearest[0])}" if explorer.nearest else ""
+        raise AssertionError(f"no graph was found that the matcher accepts{reason}")
+    for found in filter(differ, filter(None, islice(_around(explorer), graphs))):
+        case = shrink(explorer.space, found, differ)
+        said = verdict(case)
+        ours = "accepts" if rule.accepts(case) else f"declines ({rule.why_declined(case)})"
+        theirs = f"raises {said!r}" if isinstance(said, Exception) else "accepts" if said else "declines"
+        message = f"the matcher {ours} and the predicate {theirs}"
+        message += f", for the kernel {dict(case.kernel)}" * takes_kernel
+        raise AssertionError(f"{message}:\n{case.graph.to_json()}") from said if isinstance(said, Exception) else None
+
+
+def _around(explorer: Explorer) -> Iterator[Case | None]:
+    rule, edges, neighbours = explorer.rule, explorer.edges(), explorer.neighbours()
+    elusive: set[Expr] = set()
+    while True:
+        for clause in rule.clauses:
+            miss = explorer.near_miss(clause, 1 if clause in elusive else 6)
+            elusive |= set() if miss else {clause}
+            yield miss
+        # The declining side of each limit, where a predicate that is off by one accepts.
+        for condition in explorer.random.sample(rule.conditions, min(len(rule.conditions), 100)):
+            yield explorer.reach(partial(rule.to_hold, condition=condition), 1)
+        yield from islice(edges, 200)
+        yield from islice(neighbours, 700)
+
+
+def _values(kernels: Sequence[Kernel]) -> list[Any]:
+    return [value for kernel in kernels for value in kernel.values()]
+
+
+def _literals(code: CodeType | None) -> Iterator[Any]:
+    for value in code.co_consts if code else ():
+        yield from _literals(value) if isinstance(value, CodeType) else [value]

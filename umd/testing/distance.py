@@ -1,0 +1,207 @@
+"""How far a condition is from holding, and what would bring it nearer."""
+
+import math
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from umd.expr import Binding, Expr, Interpreter, Kernel
+from umd.expr.operators import OPERATORS
+from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT, walk
+from umd.testing.choices import neighbour
+
+_OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+# The topics of the choices that move a field or an operator. Any other field is its own topic.
+_TOPICS = {
+    **dict.fromkeys(("dims", "numel", "rank", "flops"), ("size",)),
+    **dict.fromkeys(("strides", "span"), ("size", "layout")),
+    **dict.fromkeys(("packed", "stride_order", "has_layout"), ("layout",)),
+    **dict.fromkeys(("dtype", "element_bytes", "compute_data_type"), ("dtype",)),
+    **dict.fromkeys(("logical_bytes", "arithmetic_intensity"), ("size", "dtype")),
+    **dict.fromkeys(("virtual", "ragged", "value_f32", "is_runtime_pass_by_value"), ("kind",)),
+    **dict.fromkeys(("present", "not_present", "value_or_default"), ("presence",)),
+    "node_count": ("node_count", "presence"),
+    "kernel": ("kernel",),
+}
+_UNKNOWN_DISTANCE = 1.25
+
+Element = tuple[int, int]
+
+
+class Miss(NamedTuple):
+    """Something is `have`, and should be `want`, or just something else if that is None.
+
+    Choices with these `topics` move it, most likely those of these `owners`. No topics means that any might.
+    """
+
+    topics: Collection[str] = ()
+    owners: Collection[str] = ()
+    have: Any = None
+    want: Any = None
+
+
+class Gap(NamedTuple):
+    """Falsy when there is none. Each comparison that fails adds at least a half."""
+
+    distance: float = 0.0
+    misses: tuple[Miss, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.distance > 0
+
+
+def all_of(gaps: Iterable[Gap]) -> Gap:
+    failed = list(filter(None, gaps))
+    return Gap(sum(gap.distance for gap in failed), tuple(miss for gap in failed for miss in gap.misses))
+
+
+def any_of(gaps: Iterable[Gap]) -> Gap:
+    listed = list(gaps)
+    nearest = min((gap.distance for gap in listed), default=1.0)
+    return Gap(nearest, all_of(listed).misses if nearest else ())
+
+
+def apart(difference: float) -> float:
+    """From a half to 1, and still sloping far out."""
+    bits = math.log2(1 + abs(difference))
+    return 0.5 + 0.5 * bits / (bits + 8)
+
+
+def to_at_most(amount: int, limit: int, topics: Collection[str]) -> Gap:
+    return Gap(apart(amount / max(limit, 1)), (Miss(topics, (), amount, limit // 2),)) if amount > limit else Gap()
+
+
+class Ruler:
+    """Measures conditions under one binding and kernel."""
+
+    def __init__(self, binding: Binding, kernel: Kernel) -> None:
+        self._binding = binding
+        self._evaluate = Interpreter(binding, kernel)
+        self._element: Element = (0, 0)
+        self._loops: tuple[Expr, ...] = ()
+
+    def to_fail(self, clause: Expr) -> Gap:
+        """A clause that is unknown declines too."""
+        return self.to(clause, False) if self._value(clause) else Gap()
+
+    def to(self, expr: Expr, wanted: bool = True) -> Gap:
+        value, args = self._value(expr), expr.args
+        if value is wanted:
+            return Gap()
+        return self._by_operator(expr, expr.op.removeprefix("open_"), args, wanted) or Gap(
+            1.0 if value is not None else _UNKNOWN_DISTANCE, (self._miss(expr, value, wanted),)
+        )
+
+    def _by_operator(self, expr: Expr, op: str, args: tuple[Expr, ...], wanted: bool) -> Gap | None:
+        match op:
+            case "let" | "!!" | "!":
+                return self.to(args[0], wanted != (op == "!"))
+            case "and" | "or":
+                return (all_of if wanted == (op == "and") else any_of)(self.to(arg, wanted) for arg in args)
+            case "if":
+                return self._choice(args, wanted)
+            case "all_true":
+                return self._loop(args[0], wanted)
+            case "present" | "not_present":
+                is_needed = wanted == (op == "present")
+                amiss = [arg for arg in args if (self._value(arg) is None) == is_needed]
+                gaps = (Gap(1.0, (self._miss(arg, None, None),)) for arg in amiss)
+                return (all_of if wanted else any_of)(gaps)
+        values = list(map(self._value, args))
+        if None in values:
+            misses = tuple(self._miss(arg, None, None) for arg, value in zip(args, values, strict=True) if value is None)
+            return Gap(_UNKNOWN_DISTANCE, misses)
+        if op in _OPPOSITE:
+            relation, pairs = op if wanted else _OPPOSITE[op], pairwise(zip(args, values, strict=True))
+            return (all_of if wanted else any_of)(self._compare(relation, *left, *right) for left, right in pairs)
+        match op, values:
+            case "in", [value, items]:
+                gaps = (self._compare("==" if wanted else "!=", args[0], value, args[1], item) for item in items[:64])
+                return (any_of if wanted else all_of)(gaps)
+            case "divisible", [number, divisor]:
+                return self._divisible(args, number, divisor, wanted)
+            case "has_layout", [tensor, order]:
+                misses = Miss(["layout"], [tensor.name], None, order if wanted else None), self._miss(expr, None, None)
+                if not wanted:
+                    # A tensor with one long axis has every layout.
+                    return Gap(0.5 + 0.4 / (1 + sum(size > 1 for size in tensor.dims)), (*misses, Miss(["size"])))
+                return Gap(0.5 + 0.2 * (not tensor.packed) + 0.2 * (tensor.stride_order != order), misses)
+        return None
+
+    def _choice(self, args: tuple[Expr, ...], wanted: bool) -> Gap:
+        ways, passed = [], Gap()
+        for condition, value in zip(args[:-1:2], args[1::2], strict=True):
+            ways.append(all_of([passed, self.to(condition), self.to(value, wanted)]))
+            passed = all_of([passed, self.to(condition, False)])
+        return any_of([*ways, all_of([passed, self.to(args[-1], wanted)])])
+
+    def _loop(self, loop: Expr, wanted: bool) -> Gap | None:
+        if not (items := self._value(loop.args[0])):
+            return None
+        outer, gaps = (self._element, self._loops), []
+        self._loops += (loop.args[0],)
+        for self._element in enumerate(items):  # noqa: B020
+            gaps.append(self.to(loop.args[1], wanted))
+        self._element, self._loops = outer
+        return (all_of if wanted else any_of)(gaps)
+
+    def _compare(self, relation: str, left: Expr, a: Any, right: Expr, b: Any) -> Gap:
+        are_numbers = {type(a), type(b)} <= {int, float}
+        if (are_numbers or relation in ("==", "!=")) and OPERATORS[relation].meaning(a, b):  # type: ignore[misc]
+            return Gap()
+        if are_numbers:
+            step = {"<": -1, ">": 1, "!=": 1}.get(relation, 0)
+            for_a, for_b = (neighbour(b, step), neighbour(a, -step)) if step else (b, a)
+            return Gap(apart(a - b), (self._miss(left, a, for_a), self._miss(right, b, for_b)))
+        if relation != "==":
+            return Gap(1.0, (self._miss(left, a, None), self._miss(right, b, None)))
+        whole = (self._miss(left, a, b), self._miss(right, b, a))
+        if isinstance(a, bool) and isinstance(b, bool):
+            return any_of([self.to(left, b), self.to(right, a)])
+        if isinstance(a, tuple) and isinstance(b, tuple):
+            if len(a) != len(b):
+                return Gap(1 + apart(len(a) - len(b)), self._compare("==", left, len(a), right, len(b)).misses + whole)
+            parts = all_of(self._compare("==", left, x, right, y) for x, y in zip(a, b, strict=True))
+            return Gap(0.5 + parts.distance / len(a), parts.misses + whole)
+        return Gap(1.0, whole)
+
+    def _divisible(self, args: tuple[Expr, ...], number: int, divisor: int, wanted: bool) -> Gap:
+        if not wanted or not divisor:
+            return Gap(0.5, (self._miss(args[0], number, number + 1), self._miss(args[1], divisor, abs(divisor) + 1)))
+        shared = math.gcd(number, divisor)
+        multiples = (number + -number % divisor, number * divisor // shared, divisor)
+        misses = (*(self._miss(args[0], number, each) for each in multiples), self._miss(args[1], divisor, shared))
+        return Gap(apart(divisor // shared), misses)
+
+    def _value(self, expr: Expr) -> Any:
+        return self._evaluate(expr, self._element)
+
+    def _miss(self, expr: Expr, have: Any, want: Any) -> Miss:
+        topics, slots = _reads(expr, *self._loops) if expr.reads_item else _reads(expr)
+        bound = [self._binding[slot] for slot in slots]
+        if have is None and topics:
+            # It may be unknown because a tensor is absent, or lacks an axis.
+            topics |= {"presence", "operation"} if None in bound else set()
+        return Miss(topics or _NOTHING, [each.name for each in bound if each], have, want)
+
+
+# What a constant reads: no choice has this topic.
+_NOTHING = frozenset({""})
+
+
+@lru_cache(maxsize=1 << 14)
+def _reads(*exprs: Expr) -> tuple[frozenset[str], tuple[int, ...]]:
+    """The topics that move the expressions, and the slots of the nodes and tensors that they read."""
+    topics: set[str] = set()
+    slots = {}
+    for expr in walk(exprs):
+        if expr.op in ("field", "entry"):
+            topics.update(_TOPICS.get(expr.value, [expr.value]))
+        elif expr.op == "slot" and expr.value == DEVICE_SLOT:
+            topics.add("device")
+        elif expr.op == "slot" and expr.value >= FIRST_PATTERN_SLOT:
+            slots[expr.value] = None
+        else:
+            topics.update(_TOPICS.get(expr.op, ()))
+    return frozenset(topics or (["presence", "uid"] if slots else ())), tuple(slots)

@@ -1,0 +1,124 @@
+"""An endless supply of graphs that a rule accepts, each aimed at an edge, and of those that it just declines."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import count, cycle
+from random import Random
+from typing import Any
+
+from umd.expr import Expr
+from umd.testing.climbing import Climber, Goal
+from umd.testing.distance import Gap, all_of
+from umd.testing.rule import Rule
+from umd.testing.space import Case, Space
+
+# How many fruitless steps a search takes: for any graph, for a stated condition, and to mend one changed choice.
+PERSISTENT, PATIENT, HASTY = 150, 30, 8
+
+_POOL = 48
+_WILDNESS = (0.0, 0.5, 1.0, 1.0, 2.0)
+
+
+class Explorer(Climber):
+    """Every accepted graph also meets `demand`. `nearest` is the best miss so far, to say why none was found."""
+
+    def __init__(self, rule: Rule, space: Space, random: Random, demand: Goal = lambda case: Gap()) -> None:
+        super().__init__(space, random)
+        self.rule, self.demand = rule, demand
+        self.nearest: tuple[Case, Gap] | None = None
+        self.met: set[int] = set()
+        self._pool: list[Case] = []
+        # For each choice, an accepted case that has it.
+        self._homes: dict[str, Case] = {}
+
+    def reach(self, goal: Goal, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PATIENT) -> Case | None:
+        """Starts from accepted graphs, from random ones, and from the simplest, in turn."""
+        for attempt in range(attempts):
+            if attempt % 3 == 0 and self._pool:
+                like = self.random.choice(self._pool)
+                start = self.space.make({**like.values, **pinned}, self.random, like, 0)
+            elif attempt % 3 == 2:
+                start = self.space.make(pinned)
+            else:
+                start = self._fresh(pinned)
+            if start and (found := self._settle(start, goal, patience, pinned)):
+                return found
+        return None
+
+    def accepted(self, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PERSISTENT) -> Case | None:
+        return self._keep(self.reach(self._to_accept, attempts, pinned, patience))
+
+    def near_miss(self, clause: Expr, attempts: int) -> Case | None:
+        """A graph that this clause alone declines."""
+        return self.reach(partial(self.rule.to_miss_only, clause=clause), attempts)
+
+    def edges(self) -> Iterator[Case | None]:
+        """None for each aim that was missed. Call `accepted` first."""
+        aims = [self._on_conditions(), self._afresh(), *[self._on_choices()] * 4]
+        return map(next, cycle(aims))
+
+    def neighbours(self) -> Iterator[Case | None]:
+        """Accepted graphs with one choice at an edge, whether or not they are still accepted."""
+        return (self.space.make({**like.values, **pin}, self.random, like, 0) for like, pin in self._changes())
+
+    def _to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
+        return all_of([self.rule.to_accept(case, condition), self.demand(case)])
+
+    def _fresh(self, pinned: Mapping[str, Any]) -> Case | None:
+        return self.space.make(pinned, self.random, wildness=self.random.choice(_WILDNESS))
+
+    def _settle(self, start: Case, goal: Goal, patience: int, pinned: Mapping[str, Any]) -> Case | None:
+        case, gap = self.climb(start, goal, patience, pinned)
+        if gap and not self._homes and (not self.nearest or gap.distance < self.nearest[1].distance):
+            self.nearest = case, gap
+        return None if gap else case
+
+    def _keep(self, case: Case | None) -> Case | None:
+        if case is None or (self._pool and case.is_empty):
+            return case
+        if binding := self.rule.accepted_binding(case):
+            self.met.update(self.rule.conditions_met(binding, case.kernel))
+        # Oddities would pile up if every case bred, until no graph was plain enough for a fast path.
+        if len(self._pool) < 4 or not self._homes.keys() >= case.choices.keys() or self.random.random() < 0.25:
+            self._homes.update(dict.fromkeys(case.choices, case))
+            if len(self._pool) == _POOL:
+                self._pool.pop(self.random.randrange(_POOL))
+            self._pool.append(case)
+        return case
+
+    def _afresh(self) -> Iterator[Case | None]:
+        while True:
+            start = self._fresh({})
+            yield self._keep(start and self._settle(start, self._to_accept, PATIENT, {}))
+
+    def _on_conditions(self) -> Iterator[Case | None]:
+        """Those that no graph has met come first. One that cannot be met is tried less and less often."""
+        conditions = self.rule.conditions
+        order, failures = list(range(len(conditions))), [0] * len(conditions)
+        for round in count(1):
+            self.random.shuffle(order)
+            for index in order:
+                if (round == 1 and index in self.met) or round % 2 ** failures[index]:
+                    continue
+                goal = partial(self._to_accept, condition=conditions[index])
+                case = self._keep(self.reach(goal, 1 if round == 1 else 3, patience=PATIENT // 2))
+                failures[index] += index not in self.met
+                yield case
+            yield None
+
+    def _on_choices(self) -> Iterator[Case | None]:
+        for like, pin in self._changes():
+            start = self.space.make({**like.values, **pin}, self.random, like, 0)
+            yield self._keep(start and self._settle(start, self._to_accept, HASTY, pin))
+
+    def _changes(self) -> Iterator[tuple[Case, dict[str, Any]]]:
+        """Each choice in turn, at the next of its edges each time round."""
+        turns: dict[str, int] = {}
+        while self._homes:
+            for name in self.random.sample(list(self._homes), len(self._homes)):
+                like = self.random.choice(self._pool)
+                like = like if name in like.choices else self._homes[name]
+                choice = like.choices[name]
+                if edges := [edge for edge in self.space.constants.edges(choice) if edge != choice.value]:
+                    turn = turns[name] = turns.get(name, self.random.randrange(len(edges))) + 1
+                    yield like, {name: edges[turn % len(edges)]}

@@ -1,0 +1,249 @@
+"""The graphs that have the form of a pattern, or nearly."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from random import Random
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from umd.device import DeviceFacts
+from umd.errors import GraphError
+from umd.expr import Kernel
+from umd.expr.operators import MAX_INT
+from umd.expr.tree import FIRST_PATTERN_SLOT
+from umd.graph import OPS, Graph, Node, Tensor
+from umd.graph.layout import Ints
+from umd.graph.spec import Edge
+from umd.pattern import Link, Pattern, Step
+from umd.testing.choices import ALWAYS, OFTEN, RARELY, Choice, Chooser, Constants
+from umd.testing.generators import from_registry
+from umd.testing.sketch import GENERATORS, Sketch
+from umd.testing.tensors import DTYPES, choose_dims, choose_tensor
+
+_MOST_EXTRA_NODES = 64
+_VERSIONS = tuple((1, minor, 0) for minor in range(6))
+
+
+class Case:
+    """A graph, with the kernel metadata and the device that it is matched for, and the choices that made it."""
+
+    def __init__(
+        self, graph: Graph, kernel: Kernel, device: DeviceFacts | None, choices: dict[str, Choice], scratch: int
+    ) -> None:
+        self.graph, self.kernel, self.device, self.choices, self._scratch = graph, kernel, device, choices, scratch
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """The choices that left their defaults, which are enough to make it again."""
+        return {name: choice.value for name, choice in self.choices.items() if choice.value != choice.default}
+
+    @cached_property
+    def defects(self) -> list[str]:
+        return [name for name, value in self.values.items() if self.choices[name].spoils(value)]
+
+    @cached_property
+    def elements(self) -> int:
+        return self._scratch + sum(tensor.numel for tensor in self.graph.tensors.values())
+
+    @cached_property
+    def is_empty(self) -> bool:
+        return not any(tensor.numel for tensor in self.graph.outputs)
+
+
+class Setting(NamedTuple):
+    """What a case is matched for. Fields of the kernel and the device in `open_fields`, by type, are chosen too."""
+
+    kernels: Sequence[Kernel] = ({},)
+    device: DeviceFacts | None = None
+    open_fields: Mapping[str, type] = {}
+
+
+class Space:
+    """Without `malformed`, an op that has a generator gets only well-formed problems."""
+
+    def __init__(self, pattern: Pattern, setting: Setting, constants: Constants, malformed: bool = True) -> None:
+        self.setting, self.constants, self.malformed = setting, constants, malformed
+        self._pattern = pattern if pattern.steps else one_node(*OPS)
+        self._steps = list(_in_dependency_order(self._pattern.steps))
+
+    def make(
+        self, values: Mapping[str, Any], random: Random | None = None, like: Case | None = None, wildness: float = 1
+    ) -> Case | None:
+        """Choices that `like` did not have are drawn from `random`. None if no graph can hold the values."""
+        choose = Chooser(values, self.constants, self.malformed, random, like.choices if like else (), wildness)
+        draft = _Draft(self._pattern, choose)
+        try:
+            graph = draft.build(self._steps)
+        except GraphError:
+            return None
+        if any(max(tensor.dims + tensor.strides, default=0) > MAX_INT for tensor in graph.tensors.values()):
+            return None
+        kernels, device, open_fields = self.setting
+        kernel = kernels[choose("kernel", "kernel", 0, range(len(kernels)), ALWAYS)]
+        for name, kind in open_fields.items():
+            owner, _, field = name.partition(".")
+            value = choose(name, owner, _OPEN_OPTIONS[kind][0], _OPEN_OPTIONS[kind], OFTEN, kind)
+            if owner == "kernel":
+                kernel = {**kernel, field: value}
+            else:
+                device = replace(device or DeviceFacts(), **{field: value})
+        return Case(graph, kernel, device, choose.made, draft.scratch)
+
+
+_OPEN_OPTIONS: dict[type, Sequence[Any]] = {
+    int: (1, 2, 16, 64),
+    float: (1.0, 0.5),
+    bool: (False, True),
+    str: ("FLOAT", "HALF"),
+    tuple: ((1, 1, 1, 1), (16, 16, 16, 16), (1, 1), (1,)),
+}
+
+
+def one_node(*opcodes: str) -> Pattern:
+    """A node of any of these ops. The tensors of a single op are named for its edges."""
+    op = OPS[opcodes[0]]
+    edges = [name for name, edge in (op.inputs | op.outputs).items() if len(opcodes) == 1 and not edge.vector]
+    links = [Link(edge, slot, False) for slot, edge in enumerate(edges, FIRST_PATTERN_SLOT + 1)]
+    inputs, outputs = (tuple(link for link in links if link.edge in side) for side in (op.inputs, op.outputs))
+    step = Step("node", FIRST_PATTERN_SLOT, frozenset(opcodes), inputs, outputs, frozenset(edges), None)
+    return Pattern((step,), tuple(edges))
+
+
+class _Draft:
+    def __init__(self, pattern: Pattern, choose: Chooser) -> None:
+        self.scratch = 0
+        self._pattern, self._choose = pattern, choose
+        self._tensors: dict[str, Tensor] = {}
+        self._nodes: list[Node] = []
+        # A skipped node's operand and result are one tensor, under the result's name.
+        self._renamed: dict[int, int] = {}
+        self._dtype = choose("graph.dtype", "dtype", "FLOAT", DTYPES, ALWAYS)
+        self._compute = choose("graph.compute_type", "dtype", "FLOAT", DTYPES)
+        self._intermediate = choose("graph.intermediate_type", "dtype", "FLOAT", DTYPES)
+        self._first_uid = choose("graph.first_uid", "uid", 1, (0, 1000), RARELY, int)
+
+    def build(self, steps: Sequence[Step]) -> Graph:
+        choose, kept = self._choose, []
+        for step in steps:
+            if step.bypass and not choose(f"{step.id}.present", "presence", False, (False, True), ALWAYS):
+                operand, result = map(self._slot, step.bypass)
+                if operand != result:
+                    self._renamed[operand] = result
+            else:
+                kept.append(step)
+        consumed = {self._name(link.slot) for step in kept for link in step.inputs}
+        for step in kept:
+            self._add_node(step, consumed)
+        for index in range(min(choose("graph.extra_nodes", "node_count", 0, (1, 2), 0, int, 0), _MOST_EXTRA_NODES)):
+            self._add_extra_node(f"extra_{index}")
+        if len(self._nodes) > 1 and choose("graph.nodes_reversed", "node_order", False, [True]):
+            self._nodes.reverse()
+        return Graph(
+            "generated",
+            {tensor.uid: tensor for tensor in self._tensors.values()},
+            tuple(self._nodes),
+            self._compute,
+            self._intermediate,
+            self._dtype,
+            is_override_shape_enabled=choose("graph.override_shape", "is_override_shape_enabled", False, [True], 0),
+            min_required_engine_api_version=choose("graph.version", "version", None, _VERSIONS, 0),
+        )
+
+    def _slot(self, slot: int) -> int:
+        while slot in self._renamed:
+            slot = self._renamed[slot]
+        return slot
+
+    def _name(self, slot: int) -> str:
+        return self._pattern.variable_at(self._slot(slot))
+
+    def _add_node(self, step: Step, consumed: set[str]) -> None:
+        choose = self._choose
+        opcodes, names = self._opcodes_and_names(step)
+        op = OPS[choose(f"{step.id}.op", "op", opcodes[0], opcodes, ALWAYS)]
+        sketch = Sketch(step.id, op, choose, names, self._tensors)
+        shapes = GENERATORS.get(op.opcode, from_registry)(sketch)
+        usual = tuple(next(iter(shapes.values()), None) or next(filter(None, map(sketch.given, names)), (1,)))
+        sides: list[dict[str, int]] = []
+        for edges in (op.inputs, op.outputs):
+            sides.append({})
+            for edge in (name for each in edges.values() for name in self._connected(sketch, each, shapes)):
+                name, dims = sketch.name_of(edge), tuple(shapes.get(edge, usual))
+                is_input, is_consumed = edges is op.inputs, name in consumed
+                if name not in self._tensors:
+                    dtype = sketch.dtypes.get(edge, self._intermediate if is_consumed and not is_input else self._dtype)
+                    self._add_tensor(name, dims, dtype, is_input, is_consumed, op.opcode in GENERATORS)
+                sides[-1][edge] = self._tensors[name].uid
+        inputs, outputs = sides
+        attributes = {name: sketch.attribute(name) for name in op.attributes}
+        if op.commutes and attributes[op.commutes.attribute] in op.commutes.values:
+            left, right = op.commutes.edges
+            if right in inputs and choose(f"{step.id}.swapped", "operand_order", False, [True], OFTEN):
+                inputs[left], inputs[right] = inputs[right], inputs[left]
+        compute = choose(f"{step.id}.compute_type", "dtype", self._compute, DTYPES, wrong=["UNSET"])
+        self._nodes.append(Node(step.id, op.opcode, compute, inputs, outputs, attributes))
+        self.scratch += sketch.scratch
+
+    def _opcodes_and_names(self, step: Step) -> tuple[list[str], dict[str, str]]:
+        if step.opcodes is not None:
+            return sorted(step.opcodes), {link.edge: self._name(link.slot) for link in step.inputs + step.outputs}
+        # "any" matches edges by membership, so the simplest op that has enough of them stands in.
+        is_small = len(step.inputs) <= 3 and len(step.outputs) <= 1
+        opcode, operand, result = ("pointwise", "in_{}", "out_{}") if is_small else ("custom_op", *_VECTORS)
+        sides = (operand, step.inputs), (result, step.outputs)
+        return [opcode], {
+            edge.format(index): self._name(link.slot) for edge, links in sides for index, link in enumerate(links)
+        }
+
+    def _connected(self, sketch: Sketch, edge: Edge, shapes: Mapping[str, Any]) -> Iterator[str]:
+        if edge.vector:
+            index = 0
+            while (name := f"{edge.name}[{index}]") in shapes or sketch.has(name):
+                yield name
+                index += 1
+        elif edge.optional:
+            name = f"{sketch.name_of(edge.name)}.present"
+            if self._choose(name, "presence", edge.name in shapes, (False, True), defect=True):
+                yield edge.name
+        else:
+            yield edge.name
+
+    def _add_tensor(self, name: str, dims: Ints, dtype: str, is_input: bool, is_consumed: bool, is_known: bool) -> None:
+        choose = self._choose
+        twins = [other for other, tensor in self._tensors.items() if is_input and tensor.dims == dims]
+        if twins and (twin := choose(f"{name}.same_as", "uid", None, twins)):
+            self._tensors[name] = self._tensors[twin]
+            return
+        uid = self._first_uid + len(self._tensors)
+        tensor = choose_tensor(choose, uid, name, choose_dims(choose, name, dims, is_known), dtype, is_input)
+        is_between = is_consumed and not is_input
+        if choose(f"{name}.virtual", "kind", is_between, (False, True), defect=not is_between):
+            tensor = replace(tensor, virtual=True)
+        if choose(f"{name}.ragged", "kind", False, [True], defect=True):
+            offsets = Tensor(uid + 1, f"{name} offsets", "INT32", (1 + sum(tensor.dims[:1]),), (1,))
+            self._tensors[offsets.name] = offsets
+            tensor = replace(tensor, ragged_offset_tensor_uid=offsets.uid)
+        self._tensors[name] = tensor
+
+    def _add_extra_node(self, name: str) -> None:
+        last = next(reversed(self._tensors.values()), None) or Tensor(self._first_uid, "in", "FLOAT", (1,), (1,))
+        self._tensors.setdefault(last.name, last)
+        result = self._tensors[name] = Tensor(
+            self._first_uid + len(self._tensors), name, last.dtype, last.dims, last.strides
+        )
+        attributes = OPS["pointwise"].defaults | {"operation": "NEG"}
+        self._nodes.append(Node(name, "pointwise", "FLOAT", {"in_0": last.uid}, {"out_0": result.uid}, attributes))
+
+
+_VECTORS = ("inputs[{}]", "outputs[{}]")
+
+
+def _in_dependency_order(steps: Sequence[Step]) -> Iterator[Step]:
+    """A pattern that is a cycle fits no graph, and is left as it is."""
+    pending = list(steps)
+    while pending:
+        unmade = {link.slot for step in pending for link in step.outputs}
+        step = next((step for step in pending if unmade.isdisjoint(link.slot for link in step.inputs)), pending[0])
+        pending.remove(step)
+        yield step
