@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 import select
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib import import_module
 from typing import IO, Literal, TypeVar, cast
 
 from ingestor.backends.errors import DeviceError
@@ -29,13 +31,16 @@ class Lost(DeviceError):
 
 
 class Child:
-    """For one thread at a time, though any may `kill` it. It ends when its parent does."""
+    """For one thread at a time, though any may `kill` it. It ends when its parent does.
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    It imports `module` at once, while the parent does something else.
+    """
+
+    def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
         # Not multiprocessing: forking is unsafe once a GPU is open, and spawning runs the caller's script again.
-        program = "import sys; sys.path[:] = sys.argv[2:]; from ingestor.child import _serve; _serve(int(sys.argv[1]))"
+        program = "import sys; sys.path[:] = sys.argv[3:]; from ingestor.child import _serve; _serve(*sys.argv[1:3])"
         self._process = subprocess.Popen(
-            [sys.executable, "-c", program, str(os.getpid()), *sys.path],
+            [sys.executable, "-c", program, str(os.getpid()), module, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **(environment or {})},
@@ -89,13 +94,15 @@ def _cause_of_death(status: int) -> str:
     return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
 
 
-def _serve(parent: int) -> None:
-    threading.Thread(target=_follow, args=[parent], daemon=True).start()
+def _serve(parent: str, module: str) -> None:
+    threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Outside the terminal's foreground group, printing could otherwise stop this process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     # A kernel's printf must not land among the replies.
     os.dup2(2, 1)
+    import_module(module)
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)

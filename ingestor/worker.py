@@ -1,21 +1,12 @@
 """Tries kernels in a child process, so that a fault, a crash or a hang is an outcome and not the end."""
 
-import os
-import pickle
-import resource
-import select
-import signal
-import subprocess
-import sys
-import threading
-import time
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError, find_device
+from ingestor.child import Child, Lost
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
 from ingestor.trial import Bench, Outcome, Problem, Timing
@@ -30,14 +21,6 @@ _SLOWEST_CPU_RATE = 2e7
 _SLOWEST_GPU_RATE = 1e10
 
 
-class _Lost(DeviceError):
-    """The child is gone."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        super().__init__(f"the worker process {outcome.message}")
-        self.outcome = outcome
-
-
 class Worker:
     """Give it a problem with `load`, then any number of recipes with `attempt`. For one thread at a time.
 
@@ -50,7 +33,7 @@ class Worker:
         self._problem: Problem | Path | None = None
         # The time limit for the problem that the child holds, and None while it holds none.
         self._limit: float | None = None
-        self._child: subprocess.Popen[bytes] | None = _start()
+        self._child = Child(__name__)
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +54,7 @@ class Worker:
         try:
             try:
                 self._call(_SETUP_SECONDS, "plan", recipe)
-            except _Lost:
+            except Lost:
                 raise
             except UkdError as error:
                 return Outcome("refused", str(error))
@@ -82,8 +65,8 @@ class Worker:
             if outcome and timed:
                 return replace(outcome, timing=self._call(limit + _LEAST_SECONDS, "time", best_us))
             return outcome
-        except _Lost as lost:
-            return lost.outcome
+        except Lost as lost:
+            return Outcome(lost.status, lost.cause)
         except DeviceError as error:
             self._recover()
             return Outcome("fault", str(error))
@@ -93,17 +76,19 @@ class Worker:
         found: dict[int, Array] = self._call(_SETUP_SECONDS, "outputs")
         return found
 
+    def kill(self) -> None:
+        """For any thread: an attempt that is under way ends as a crash."""
+        self._child.kill()
+
     def close(self) -> None:
-        child, self._child, self._limit = self._child, None, None
-        if child:
-            with suppress(BrokenPipeError), child:
-                child.kill()
+        self._child.close()
 
     def _ready(self) -> float:
         if self._problem is None:
             raise UkdError("the worker has no problem to try kernels on; call load first")
+        if self._child.is_closed:
+            self._child, self._limit = Child(__name__), None
         if self._limit is None:
-            self._child = self._child or _start()
             default = self._call(_SETUP_SECONDS, "load", self._device, self._problem)
             self._limit = self._timeout or float(default)
         return self._limit
@@ -117,48 +102,10 @@ class Worker:
             self.close()
 
     def _call(self, seconds: float, method: str, *arguments: object) -> Any:
-        child = self._child
-        if not (child and child.stdin and child.stdout):
-            raise DeviceError("the worker process has ended")
-        try:
-            _send(child.stdin, (method, arguments))
-            replies = select.poll()
-            replies.register(child.stdout, select.POLLIN)
-            if not replies.poll(min(seconds * 1000, 2**31 - 1)):
-                raise _Lost(Outcome("hang", f"did not finish in {seconds:.3g} s"))
-            result = pickle.load(child.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_LEAST_SECONDS)
-            self.close()
-            raise _Lost(Outcome("crash", _cause_of_death(child.returncode))) from None
-        except BaseException:
-            # Its reply would be taken for the answer to the next call.
-            self.close()
-            raise
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return self._child.call(seconds, _answer, method, *arguments)
 
 
-def _start() -> subprocess.Popen[bytes]:
-    """Not multiprocessing: forking is unsafe once a GPU is open, and spawning runs the caller's script again."""
-    program = "import sys; sys.path[:] = sys.argv[2:]; from ingestor.worker import _serve; _serve(int(sys.argv[1]))"
-    command = [sys.executable, "-c", program, str(os.getpid()), *sys.path]
-    # In a session of its own, Ctrl-C reaches only the parent.
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-
-
-def _send(pipe: IO[bytes], message: object) -> None:
-    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
-    pipe.flush()
-
-
-def _cause_of_death(status: int) -> str:
-    return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
-
-
-class _Child:
+class _Session:
     """The calls that a worker answers."""
 
     device: Device
@@ -195,26 +142,8 @@ def _default_timeout(graph: Graph, device: Device) -> float:
     return _LEAST_SECONDS + work / (_SLOWEST_CPU_RATE if device.name == "cpu" else _SLOWEST_GPU_RATE)
 
 
-def _serve(parent: int) -> None:
-    threading.Thread(target=_follow, args=[parent], daemon=True).start()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    replies = os.fdopen(os.dup(1), "wb")
-    # A kernel's printf must not land among the replies.
-    os.dup2(2, 1)
-    child = _Child()
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
-            method, arguments = pickle.load(sys.stdin.buffer)
-            try:
-                result = getattr(child, method)(*arguments)
-            except (UkdError, OSError, MemoryError) as error:
-                result = error
-            _send(replies, result)
-    os._exit(0)
+_session = _Session()
 
 
-def _follow(parent: int) -> None:
-    """Ends this process with its parent, even in the middle of a kernel that never returns."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+def _answer(method: str, *arguments: object) -> Any:
+    return getattr(_session, method)(*arguments)

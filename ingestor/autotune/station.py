@@ -112,8 +112,7 @@ class LocalStation:
         while busy:
             # Again each time, since a worker may have been restarting.
             for worker in busy:
-                if child := worker._child:
-                    child.kill()
+                worker.kill()
             with suppress(Empty):
                 worker = self._idle.get(timeout=0.1)
                 worker.close()
@@ -159,9 +158,9 @@ class LocalStation:
         """Calls it in this thread's own process."""
         helper = self._helpers.get(threading.get_ident())
         if helper is None or helper.is_closed:
-            helper = self._helpers[threading.get_ident()] = Child(_ONE_THREAD)
+            helper = self._helpers[threading.get_ident()] = Child(__name__, _ONE_THREAD)
             # Timing goes first.
-            os.setpriority(os.PRIO_PROCESS, helper.pid, 19)
+            os.setpriority(os.PRIO_PROCESS, helper.pid, os.getpriority(os.PRIO_PROCESS, 0) + 5)
         self._check_open()
         helper.call(seconds, function, *arguments)
 
