@@ -26,7 +26,7 @@ from umd.expr import (
     show,
 )
 from umd.expr.lowering import Rows, Values
-from umd.expr.tree import constant, make
+from umd.expr.tree import constant, make, walk
 
 Row = tuple[float, ...]
 # Functions by the keys of their expressions, so that packs which agree on them lower them once.
@@ -107,9 +107,16 @@ class Features:
 
     def __init__(self, exprs: Sequence[Expr], lowered: Lowered) -> None:
         self.every = FeatureSet(exprs, lambda expr: True, lowered)
-        self.of_problem = FeatureSet(exprs, lambda expr: not expr.kernel_fields, lowered)
+        # The problem's features that read no `let` are alike in most packs, and so are lowered once.
+        self.of_graph = FeatureSet(exprs, lambda expr: not expr.kernel_fields and not _reads_a_let(expr), lowered)
+        self.of_pack = FeatureSet(exprs, lambda expr: not expr.kernel_fields and _reads_a_let(expr), lowered)
         self.of_kernel = FeatureSet(exprs, lambda expr: expr.kernel_fields and not expr.reads_problem, lowered)
         self.of_both = FeatureSet(exprs, lambda expr: expr.kernel_fields and expr.reads_problem, lowered)
+
+
+def _reads_a_let(expr: Expr) -> bool:
+    """A constant stands in for a `let` that the pack lacks."""
+    return expr.op == "constant" or any(each.op == "let" for each in walk([expr]))
 
 
 def _why_unknown(expr: Expr, evaluate: Interpreter) -> str:

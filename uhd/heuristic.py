@@ -1,8 +1,9 @@
 """One UHD at work for one engine. Nothing is checked, read or lowered until a ranking needs it."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ from uhd.errors import MissingModel, ModelError
 from uhd.features import Features, Lowered, check_feature, default_of
 from uhd.format import Span, TrainedAgainst, Uhd
 from umd.diagnostics import DescriptorError, Diagnostic, Place, has_errors
-from umd.documents import Expression
 from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Kernel, show
 from umd.expr.tree import constant
 
@@ -52,6 +52,9 @@ class Heuristic:
         self._prefers_high = not uhd.prefers_low
         self._features: dict[Checker, Features | str] = {}
         self._lowered: Lowered = {}
+        self._checked: dict[tuple[object, ...], tuple[Expr, list[Diagnostic]]] = {}
+        self._lets = cache(Checker.lets)
+        self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))
 
     def share(self, pack: Checker, kernels: Sequence[Kernel]) -> Share:
         """Does all the work that needs no problem. Keep the result for as long as these kernels are the catalog."""
@@ -160,18 +163,29 @@ class Heuristic:
 
     def _check_feature(self, pack: Checker, index: int, faults: list[Diagnostic]) -> Expr:
         """A feature with a default takes it in a pack that lacks its names, as long as another pack has them."""
-        written: Expression = self.uhd.features_signature[index]
-        place, default = self.place / "features_signature" / index, default_of(written)
-
-        def check_in(pack: Checker) -> tuple[Expr, list[Diagnostic]]:
-            checker = pack.fork()
-            return check_feature(checker, written, place, self.uhd.categorical_encoding), checker.faults
-
-        expr, found = check_in(pack)
-        if has_errors(found) and default is not None and not all(has_errors(check_in(each)[1]) for each in self._packs):
-            return constant(default)
+        default = default_of(self.uhd.features_signature[index])
+        lacks_lets = not self._lets_read[index] <= self._lets(pack).keys()
+        if default is not None and (lacks_lets or has_errors(self._checked_in(pack, index)[1])):
+            having_lets = (each for each in self._packs if self._lets_read[index] <= self._lets(each).keys())
+            if not all(has_errors(self._checked_in(each, index)[1]) for each in having_lets):
+                return constant(default)
+        expr, found = self._checked_in(pack, index)
         faults += found
         return expr
+
+    def _checked_in(self, pack: Checker, index: int) -> tuple[Expr, list[Diagnostic]]:
+        """Packs that agree on the pattern and on the feature's `let` names share one check."""
+        lets = self._lets(pack)
+        key = (index, self._first_alike(pack), *(name in lets and lets[name].key for name in self._lets_read[index]))
+        if key not in self._checked:
+            checker, place = pack.fork(), self.place / "features_signature" / index
+            expr = check_feature(checker, self.uhd.features_signature[index], place, self.uhd.categorical_encoding)
+            self._checked[key] = expr, checker.faults
+        return self._checked[key]
+
+    @cached_property
+    def _lets_read(self) -> list[set[str]]:
+        return [set(re.findall(r"'\$let\.(\w+)", repr(written))) for written in self.uhd.features_signature]
 
 
 def _as_score(value: object) -> float:

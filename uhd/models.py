@@ -44,17 +44,24 @@ class _Trees(Model):
         self._forest = forest
 
     def for_kernels(self, features: Features, kernels: Sequence[Kernel]) -> Callable[[Binding], list[Any]]:
-        forest, of_problem, of_both = self._forest, features.of_problem, features.of_both
-        rows = _matrix(features.of_kernel.rows([], kernels))
-        catalog = Catalog(forest, features.of_kernel.positions, rows, of_problem.positions, of_both.positions)
-        if not of_both.positions:
-            return lambda binding: catalog.score(of_problem.values(binding)).tolist()
+        of_kernel, of_graph, of_pack, of_both = (
+            features.of_kernel,
+            features.of_graph,
+            features.of_pack,
+            features.of_both,
+        )
+        rows, of_problem = _matrix(of_kernel.rows([], kernels)), of_graph.positions + of_pack.positions
+        catalog = Catalog(self._forest, of_kernel.positions, rows, of_problem, of_both.positions)
         examples, numbers = of_both.distinct(kernels)
         example_of = np.array(numbers)
 
         def score(binding: Binding) -> list[Any]:
-            mixed = _matrix(of_both.rows(binding, examples)).take(example_of, 0)
-            return catalog.score(of_problem.values(binding), mixed).tolist()  # type: ignore[no-any-return]
+            problem = (
+                of_graph.values(binding) + of_pack.values(binding) if of_pack.positions else of_graph.values(binding)
+            )
+            mixed = _matrix(of_both.rows(binding, examples)).take(example_of, 0) if of_both.positions else None
+            scores: list[float] = catalog.score(problem, mixed).tolist()
+            return scores
 
         return score
 
