@@ -17,6 +17,7 @@ from ingestor.autotune.run import Run
 from ingestor.autotune.station import LocalStation, Station
 from ingestor.autotune.table import STALE, Table, time_us
 from ingestor.backends import find_device, list_devices
+from ingestor.child import usable_cores
 from ingestor.loading.engine import Engine
 from ingestor.training import subject_of
 from uhd.errors import TrainingError
@@ -77,7 +78,7 @@ def open_stations(
     kinds = defaultdict(list)
     for device in dict.fromkeys(devices):
         kinds[device.product].append(device.name)
-    cores = cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    cores = cores or usable_cores()
     with ExitStack() as stack:
         yield [
             stack.enter_context(closing(LocalStation(kind, max(cores // len(kinds), 1), scratch, timeout)))

@@ -87,7 +87,7 @@ class Constants:
 
 
 class Chooser:
-    """Answers from `values`. With `random`, it draws what is neither there nor `settled`; `wildness` scales the odds."""
+    """Answers from `values`. With `random`, it draws what is not there or `settled`; `wildness` scales the odds."""
 
     def __init__(
         self,

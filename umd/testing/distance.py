@@ -110,7 +110,9 @@ class Ruler:
                 return (all_of if wanted else any_of)(gaps)
         values = list(map(self._value, args))
         if None in values:
-            misses = tuple(self._miss(arg, None, None) for arg, value in zip(args, values, strict=True) if value is None)
+            misses = tuple(
+                self._miss(arg, None, None) for arg, value in zip(args, values, strict=True) if value is None
+            )
             return Gap(_UNKNOWN_DISTANCE, misses)
         if op in _OPPOSITE:
             relation, pairs = op if wanted else _OPPOSITE[op], pairwise(zip(args, values, strict=True))
@@ -141,7 +143,7 @@ class Ruler:
             return None
         outer, gaps = (self._element, self._loops), []
         self._loops += (loop.args[0],)
-        for self._element in enumerate(items):  # noqa: B020
+        for self._element in enumerate(items):
             gaps.append(self.to(loop.args[1], wanted))
         self._element, self._loops = outer
         return (all_of if wanted else any_of)(gaps)

@@ -27,15 +27,15 @@ class Explorer(Climber):
         self.rule, self.demand = rule, demand
         self.nearest: tuple[Case, Gap] | None = None
         self.met: set[int] = set()
-        self._pool: list[Case] = []
+        self.pool: list[Case] = []
         # For each choice, an accepted case that has it.
         self._homes: dict[str, Case] = {}
 
     def reach(self, goal: Goal, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PATIENT) -> Case | None:
         """Starts from accepted graphs, from random ones, and from the simplest, in turn."""
         for attempt in range(attempts):
-            if attempt % 3 == 0 and self._pool:
-                like = self.random.choice(self._pool)
+            if attempt % 3 == 0 and self.pool:
+                like = self.random.choice(self.pool)
                 start = self.space.make({**like.values, **pinned}, self.random, like, 0)
             elif attempt % 3 == 2:
                 start = self.space.make(pinned)
@@ -46,11 +46,16 @@ class Explorer(Climber):
         return None
 
     def accepted(self, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PERSISTENT) -> Case | None:
-        return self._keep(self.reach(self._to_accept, attempts, pinned, patience))
+        return self.keep(self.reach(self._to_accept, attempts, pinned, patience))
 
     def near_miss(self, clause: Expr, attempts: int) -> Case | None:
         """A graph that this clause alone declines."""
         return self.reach(partial(self.rule.to_miss_only, clause=clause), attempts)
+
+    def mend(self, like: Case, pinned: Mapping[str, Any], goal: Goal, patience: int) -> Case | None:
+        """Changes some choices of a case, and then others until the goal is met."""
+        start = self.space.make({**like.values, **pinned}, self.random, like, 0)
+        return start and self._settle(start, goal, patience, pinned)
 
     def edges(self) -> Iterator[Case | None]:
         """None for each aim that was missed. Call `accepted` first."""
@@ -73,23 +78,23 @@ class Explorer(Climber):
             self.nearest = case, gap
         return None if gap else case
 
-    def _keep(self, case: Case | None) -> Case | None:
-        if case is None or (self._pool and case.is_empty):
+    def keep(self, case: Case | None) -> Case | None:
+        if case is None or (self.pool and (case.is_empty or case.defects)):
             return case
         if binding := self.rule.accepted_binding(case):
             self.met.update(self.rule.conditions_met(binding, case.kernel))
         # Oddities would pile up if every case bred, until no graph was plain enough for a fast path.
-        if len(self._pool) < 4 or not self._homes.keys() >= case.choices.keys() or self.random.random() < 0.25:
+        if len(self.pool) < 4 or not self._homes.keys() >= case.choices.keys() or self.random.random() < 0.25:
             self._homes.update(dict.fromkeys(case.choices, case))
-            if len(self._pool) == _POOL:
-                self._pool.pop(self.random.randrange(_POOL))
-            self._pool.append(case)
+            if len(self.pool) == _POOL:
+                self.pool.pop(self.random.randrange(_POOL))
+            self.pool.append(case)
         return case
 
     def _afresh(self) -> Iterator[Case | None]:
         while True:
             start = self._fresh({})
-            yield self._keep(start and self._settle(start, self._to_accept, PATIENT, {}))
+            yield self.keep(start and self._settle(start, self._to_accept, PATIENT, {}))
 
     def _on_conditions(self) -> Iterator[Case | None]:
         """Those that no graph has met come first. One that cannot be met is tried less and less often."""
@@ -101,22 +106,21 @@ class Explorer(Climber):
                 if (round == 1 and index in self.met) or round % 2 ** failures[index]:
                     continue
                 goal = partial(self._to_accept, condition=conditions[index])
-                case = self._keep(self.reach(goal, 1 if round == 1 else 3, patience=PATIENT // 2))
+                case = self.keep(self.reach(goal, 1 if round == 1 else 3, patience=PATIENT // 2))
                 failures[index] += index not in self.met
                 yield case
             yield None
 
     def _on_choices(self) -> Iterator[Case | None]:
         for like, pin in self._changes():
-            start = self.space.make({**like.values, **pin}, self.random, like, 0)
-            yield self._keep(start and self._settle(start, self._to_accept, HASTY, pin))
+            yield self.keep(self.mend(like, pin, self._to_accept, HASTY))
 
     def _changes(self) -> Iterator[tuple[Case, dict[str, Any]]]:
         """Each choice in turn, at the next of its edges each time round."""
         turns: dict[str, int] = {}
         while self._homes:
             for name in self.random.sample(list(self._homes), len(self._homes)):
-                like = self.random.choice(self._pool)
+                like = self.random.choice(self.pool)
                 like = like if name in like.choices else self._homes[name]
                 choice = like.choices[name]
                 if edges := [edge for edge in self.space.constants.edges(choice) if edge != choice.value]:

@@ -140,7 +140,9 @@ def _broadcast_from(node: Sketch, edge: str, full: Dims) -> Dims:
     """Dims that broadcast to `full`."""
     per_channel = len(full) > 2 and node.pick(f"{edge}.per_channel", (False, True), odds=SOMETIMES)
     dims = tuple(
-        1 if node.pick(f"{edge}.broadcast{axis}", (False, True), odds=SOMETIMES) or (per_channel and axis != 1) else size
+        1
+        if node.pick(f"{edge}.broadcast{axis}", (False, True), odds=SOMETIMES) or (per_channel and axis != 1)
+        else size
         for axis, size in enumerate(full)
     )
     return dims[node.count(f"{edge}.missing_axes", (0, 1, 2), odds=SOMETIMES) :] or dims[-1:]

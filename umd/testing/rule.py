@@ -25,11 +25,9 @@ _REFUSED = Gap(0.25, (Miss(),))
 class Rule:
     """`formulas` are whatever else is worked out for an accepted graph, and has edges of its own."""
 
-    def __init__(
-        self, pattern: Pattern, clauses: Sequence[Expr], gate: Gate, whole: bool = False, formulas: Sequence[Expr] = ()
-    ) -> None:
+    def __init__(self, pattern: Pattern, clauses: Sequence[Expr], gate: Gate, formulas: Sequence[Expr] = ()) -> None:
         self.pattern, self.clauses, self.exprs = pattern, clauses, [*clauses, *formulas]
-        self._gate, self._whole = gate, whole
+        self._gate = gate
         self._verdicts = lower_values(clauses)
 
     @classmethod
@@ -42,7 +40,7 @@ class Rule:
         return cls(matcher.pattern, matcher.clauses, Gate([matcher.descriptor]))
 
     def bindings(self, case: Case) -> Iterator[Binding]:
-        return iter(Search(self.pattern, case.graph, case.device, whole=self._whole))
+        return iter(Search(self.pattern, case.graph, case.device))
 
     def accepted_binding(self, case: Case) -> Binding | None:
         if self._gate.refusal(case.graph):

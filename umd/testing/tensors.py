@@ -13,8 +13,8 @@ from umd.testing.generators import MOST_AXES
 from umd.testing.sketch import FLOATS, NUMBER_KINDS
 
 DTYPES = ENUMS["DataType"][1:]
-# The first offset that does not fit a signed 32-bit index.
-FAR = 2**31
+# The first offsets that do not fit a 32-bit index, signed and unsigned.
+FAR = (2**31, 2**32)
 
 _ALIGNMENTS = (1, 2, 4, 8, 32, 256)
 _GAPS = (1, 3, 8)
@@ -78,8 +78,8 @@ def _strides(choose: Chooser, name: str, dims: Ints, is_input: bool) -> Ints:
         strides = [unused if size == 1 else stride for size, stride in zip(dims, strides, strict=True)]
     if (repeated := choose(f"{name}.repeated_axis", "layout", None, long_axes, defect=not is_input)) is not None:
         strides[repeated] = 0
-    if long_axes and choose(f"{name}.far", "layout", False, [True], 0):
-        strides[long_axes[0]] += -(-FAR // (dims[long_axes[0]] - 1))
+    if long_axes and (far := choose(f"{name}.far", "layout", 0, FAR, 0)):
+        strides[long_axes[0]] += -(-far // (dims[long_axes[0]] - 1))
     if long_axes and choose(f"{name}.reversed", "layout", False, [True], defect=True):
         strides[long_axes[0]] *= -1
     return tuple(strides)

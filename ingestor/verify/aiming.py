@@ -1,0 +1,86 @@
+"""The graphs that a pack accepts, in the order in which they are worth finding."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import cycle, islice
+from random import Random
+
+from ingestor.loading.kernel import Kernel
+from ingestor.verify.rule import PackRule
+from ingestor.verify.sizes import Room
+from umd.expr import Expr
+from umd.testing.choices import SIZES, Choice
+from umd.testing.distance import Gap, Miss, all_of
+from umd.testing.explorer import PATIENT, Explorer
+from umd.testing.space import Case
+from umd.testing.tensors import FAR
+
+_LONG_AXES = (2049, 4099, 65537, 65537, 2**20 + 1)
+_AIMS_FOR_EACH_LARGE = 20
+
+
+class Aimer:
+    def __init__(self, rule: PackRule, usual: Room, large: Room, seed: int) -> None:
+        self._rule, self._usual, self._large = rule, usual, large
+        self.explorer = Explorer(rule, rule.space, Random(seed), self._to_fit)
+        # Those that accept no graph of the usual size.
+        self._need_room: set[Kernel] = set()
+
+    def for_kernel(self, index: int) -> Case | None:
+        """A well-formed graph on which the kernel has something to do."""
+        explorer, kernel = self.explorer, self._rule.kernels[index]
+        # The first graph is the hardest to find, and shows the way to the rest.
+        attempts = 3 if explorer.tried else 12
+        for _ in range(2):
+            if case := explorer.keep(explorer.reach(self._to_work, attempts, {"kernel": index}, 60)):
+                return case
+            self._need_room.add(kernel)
+        self._need_room.remove(kernel)
+        return None
+
+    def edges(self) -> Iterator[Case | None]:
+        """None for each aim that was missed."""
+        edges = self.explorer.edges()
+        for aim in cycle([self._long_axis, self._unmet_condition, self._long_axis, self._far]):
+            yield from islice(edges, _AIMS_FOR_EACH_LARGE - 1)
+            yield aim()
+
+    def is_large(self, case: Case) -> bool:
+        return bool(self._usual.to_fit(case))
+
+    def _to_fit(self, case: Case) -> Gap:
+        return (self._large if self._rule.kernel_of(case) in self._need_room else self._usual).to_fit(case)
+
+    def _to_work(self, case: Case) -> Gap:
+        empty = [choice for choice in case.choices.values() if choice.topic == "size" and choice.value == 0]
+        idle = Gap(0.5, (Miss(["size"], [choice.owner for choice in empty], 0, 2),)) if case.is_empty else Gap()
+        return all_of([self._rule.to_accept(case), self._to_fit(case), idle, Gap(len(case.defects), (Miss(),))])
+
+    def _to_accept_large(self, case: Case, condition: Expr | None = None) -> Gap:
+        return all_of([self._rule.to_accept(case, condition), self._large.to_fit(case)])
+
+    def _long_axis(self) -> Case | None:
+        return self._pinned(lambda choice: choice.options is SIZES, _LONG_AXES)
+
+    def _far(self) -> Case | None:
+        return (
+            self._pinned(lambda choice: choice.name.endswith(".far"), FAR)
+            if self._large.span_bytes > min(FAR)
+            else None
+        )
+
+    def _pinned(self, is_wanted: Callable[[Choice], bool], values: Sequence[int]) -> Case | None:
+        random = self.explorer.random
+        like = random.choice(self.explorer.pool)
+        names = [choice.name for choice in like.choices.values() if is_wanted(choice)]
+        pin = {random.choice(names): random.choice(values)} if names else {}
+        return self.explorer.mend(like, pin, self._to_accept_large, PATIENT)
+
+    def _unmet_condition(self) -> Case | None:
+        explorer = self.explorer
+        unmet = [each for index, each in enumerate(self._rule.conditions) if index not in explorer.met]
+        return (
+            explorer.reach(partial(self._to_accept_large, condition=explorer.random.choice(unmet)), 1)
+            if unmet
+            else None
+        )

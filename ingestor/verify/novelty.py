@@ -1,0 +1,106 @@
+"""A graph is cheap and a compile is dear, so of many graphs, those least like the ones already run go first."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from itertools import combinations, count
+from typing import Any, NamedTuple
+
+from ingestor.loading.kernel import Kernel
+from ingestor.verify.rule import PackRule
+from umd.expr.tree import FIRST_PATTERN_SLOT, GRAPH_SLOT
+from umd.graph import Node, Tensor
+from umd.testing.space import Case
+
+_MOST_WAITING = 2000
+# What a trait is worth, when it is new to the kernel but not to its pack.
+_KERNEL_WEIGHT = 0.05
+
+
+class Trial(NamedTuple):
+    case: Case
+    kernel: Kernel
+    traits: frozenset[Hashable]
+
+    @classmethod
+    def of(cls, rule: PackRule, case: Case, kernel: Kernel) -> "Trial":
+        binding = rule.binding(case.graph)
+        graph = binding[GRAPH_SLOT]
+        bound = binding[FIRST_PATTERN_SLOT:] or [*graph.nodes, *graph.tensors.values()]
+        return cls(case, kernel, frozenset([*rule.conditions_met(binding, kernel.metadata), *_traits(bound)]))
+
+
+class Shortlist:
+    def __init__(self) -> None:
+        self._seen: Counter[Hashable] = Counter()
+        self._seen_by: defaultdict[Kernel, Counter[Hashable]] = defaultdict(Counter)
+        self._heap: list[tuple[float, int, Trial]] = []
+        self._arrivals = count()
+
+    def add(self, trial: Trial) -> None:
+        heapq.heappush(self._heap, (-self._novelty(trial), next(self._arrivals), trial))
+        if len(self._heap) > _MOST_WAITING:
+            rated = ((-self._novelty(trial), arrival, trial) for _, arrival, trial in self._heap)
+            self._heap = heapq.nsmallest(_MOST_WAITING // 2, rated)
+
+    def take(self) -> Trial | None:
+        """Novelty only falls, so a trial that still leads once it is rated again is the best."""
+        while self._heap:
+            rating, arrival, trial = heapq.heappop(self._heap)
+            if (current := -self._novelty(trial)) == rating:
+                return trial
+            heapq.heappush(self._heap, (current, arrival, trial))
+        return None
+
+    def record(self, trial: Trial) -> None:
+        self._seen.update(trial.traits)
+        self._seen_by[trial.kernel].update(trial.traits)
+
+    def _novelty(self, trial: Trial) -> float:
+        return _rarity(trial, self._seen) + _KERNEL_WEIGHT * _rarity(trial, self._seen_by[trial.kernel])
+
+
+def _rarity(trial: Trial, seen: Counter[Hashable]) -> int:
+    """One trial of a trait may be too small to show its fault, so the next few still count for something."""
+    return sum(256 >> 2 * seen[trait] for trait in trial.traits)
+
+
+def _traits(bound: list[Any]) -> Iterator[Hashable]:
+    for slot, item in enumerate(bound):
+        found = _of_tensor(item) if isinstance(item, Tensor) else _of_node(item) if item else ["absent"]
+        yield from ((slot, trait) for trait in found)
+    tensors = [(slot, item) for slot, item in enumerate(bound) if isinstance(item, Tensor) and not item.virtual]
+    for (left, a), (right, b) in combinations(tensors, 2):
+        yield left, right, "types", a.dtype == b.dtype, a.element_bytes == b.element_bytes
+        yield left, right, "shapes", a.rank == b.rank, a.dims == b.dims, _order(a) == _order(b), a.uid == b.uid
+
+
+def _of_tensor(tensor: Tensor) -> Iterator[Hashable]:
+    yield tensor.dtype
+    yield "kind", tensor.virtual, tensor.value is None, tensor.is_runtime_pass_by_value, tensor.ragged
+    if tensor.virtual:
+        return
+    yield "rank", tensor.rank
+    yield "size", tensor.numel.bit_length() // 4
+    yield "far", (tensor.span >> 31).bit_length()
+    if tensor.numel > 1:
+        order = _order(tensor)
+        yield "layout", tensor.packed, order == sorted(order), tensor.strides[order[-1]] == 1
+        yield "innermost", order[-1]
+        yield "aligned", tensor.alignment % 16 == 0, tensor.numel > 16
+        yield "overlaps", tensor.span < tensor.numel
+    for axis, size in enumerate(tensor.dims):
+        yield "axis", axis, size if size < 2 else "odd" if size % 2 else "even"
+
+
+def _order(tensor: Tensor) -> list[int]:
+    return [axis for axis in tensor.stride_order if tensor.dims[axis] > 1]
+
+
+def _of_node(node: Node) -> Iterator[Hashable]:
+    yield node.op
+    yield node.compute_data_type
+    for name, value in node.attributes.items():
+        for index, item in enumerate(value if isinstance(value, tuple) else [value]):
+            # Negative, 0, 1 or more.
+            yield name, index, (item < 0, item == 0, item == 1) if isinstance(item, int | float) else item

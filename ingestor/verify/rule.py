@@ -1,0 +1,81 @@
+"""A pack on one device, as something that a search can aim at."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from ingestor.backends import Target
+from ingestor.declines import explain_declines
+from ingestor.loading.kernel import Kernel
+from ingestor.loading.pack import Pack
+from ingestor.recipe import Recipe
+from ingestor.recipes import make_recipe
+from ingestor.selection import Sieves
+from ingestor.sieve import Query
+from umd.expr import Binding, Expr
+from umd.graph import Graph
+from umd.testing.choices import Constants
+from umd.testing.distance import Gap, Miss, Ruler, all_of
+from umd.testing.rule import Rule
+from umd.testing.space import Case, Setting, Space
+
+
+class PackRule(Rule):
+    """Selection itself gives the verdicts. `kernels` are those that the device can run, and a case names one."""
+
+    def __init__(self, pack: Pack, target: Target) -> None:
+        self.pack, self._target = pack, target
+        self._sieves = Sieves([pack.engine], target.arch)
+        self._sieve = sieve = self._sieves[pack]
+        self.kernels = sieve.kernels(sieve.for_arch & sieve.with_code)
+        self._apply = lru_cache(16)(lambda graph: sieve.apply(self._query(graph)))
+
+        codes = {id(code): code for kernel in self.kernels for code in kernel.code.values()}.values()
+        defines = [*pack.defines.values(), *(value for code in codes for value in code.defines.values())]
+        formulas = [limit.shown[0] for limit in pack.dispatch.limits]
+        formulas += [define for define in defines if isinstance(define, Expr)]
+        super().__init__(pack.pattern, pack.clauses, pack.gate, formulas)
+
+        metadata = [kernel.metadata for kernel in self.kernels]
+        constants = Constants(self.exprs, [*defines, *(value for fields in metadata for value in fields.values())])
+        self.space = Space(pack.pattern, Setting(metadata, target), constants)
+
+    def kernel_of(self, case: Case) -> Kernel:
+        index: int = case.choices["kernel"].value
+        return self.kernels[index]
+
+    def applicable(self, graph: Graph) -> tuple[Kernel, ...]:
+        applied = self._apply(graph)
+        return self._sieve.kernels(applied[1]) if applied else ()
+
+    def binding(self, graph: Graph) -> Binding:
+        """Of a graph that some kernel applies to."""
+        applied = self._apply(graph)
+        assert applied
+        return applied[0]
+
+    def recipe(self, graph: Graph, kernel: Kernel) -> Recipe:
+        return make_recipe(self.pack, self.binding(graph), kernel, self._query(graph).launches_nothing)
+
+    def bindings(self, case: Case) -> Iterator[Binding]:
+        query = self._query(case.graph)
+        return self._sieve.assignments(query, self._sieve.search(query))
+
+    def accepted_binding(self, case: Case) -> Binding | None:
+        return self.binding(case.graph) if self.kernel_of(case) in self.applicable(case.graph) else None
+
+    def why_declined(self, case: Case) -> str:
+        return self.refusal_of(case.graph, self.kernel_of(case))
+
+    def refusal_of(self, graph: Graph, kernel: Kernel | None = None) -> str:
+        declines = (
+            each for each in explain_declines(self._query(graph), self._sieves, ()) if each.pack == self.pack.name
+        )
+        return next((str(each.decline) for each in declines if kernel in each.kernels or not each.kernels), "")
+
+    def _refusal(self, case: Case, ruler: Ruler) -> Gap:
+        misses = all_of(ruler.to(limit.test) for limit in self.pack.dispatch.limits).misses
+        # A launch may want a tensor by value, or in memory.
+        return Gap(0.25, (*misses, Miss(), Miss(["kind"])))
+
+    def _query(self, graph: Graph) -> Query:
+        return Query(graph, self._target, {}, None)

@@ -1,0 +1,113 @@
+"""Verifying many packs at once, in one lab."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from random import Random
+
+from ingestor.backends import find_device
+from ingestor.child import usable_cores
+from ingestor.library import Library
+from ingestor.loading.pack import Pack
+from ingestor.verify.hunt import Hunt, Options, searching
+from ingestor.verify.lab import Lab
+from ingestor.verify.report import PackReport, Report
+from ingestor.verify.rule import PackRule
+from umd.errors import UkdError
+from umd.expr import Expr, infix
+from umd.graph import Graph
+from umd.testing.explorer import Explorer
+
+_PACKS_AT_ONCE = 16
+# The part of a time budget that may go on finding out which clauses decide.
+_CLAUSE_SHARE = 0.15
+
+
+def verify(
+    library: Library,
+    options: Options = Options(),  # noqa: B008
+    *,
+    folder: Path | None = None,
+    packs: Sequence[str] = (),
+    jobs: int | None = None,
+    timeout: float | None = None,
+    progress: Callable[[list[PackReport]], None] = lambda reports: None,
+) -> Report:
+    """Covers the packs that have a descriptor under `folder`, and whose "engine/pack" fits a pattern in `packs`."""
+    started, device = time.monotonic(), find_device(library.device)
+    errors = [fault for fault in library.diagnostics if fault.severity == "error" and _is_under(fault.file, folder)]
+    chosen = [pack for engine in library.engines for pack in engine.packs if _is_chosen(pack, folder, packs)]
+    if not chosen:
+        cause = f"\n{errors[0]}" if errors else f" that fits {', '.join(packs)}" * bool(packs)
+        raise UkdError(f"{folder or 'the library'} has no usable pack{cause}")
+    rules = [PackRule(pack, device.target) for pack in chosen]
+    reports = [PackReport(pack.engine.name, pack.name) for pack in chosen]
+    budget, waves = options.budget or math.inf, math.ceil(len(rules) / _PACKS_AT_ONCE)
+
+    def hunt(index: int) -> None:
+        rule, report = rules[index], reports[index]
+        if rule.kernels:
+            Hunt(rule, lab, options, report, started + budget * (index // _PACKS_AT_ONCE + 1) / waves).run()
+        else:
+            report.why_idle = rule.refusal_of(Graph("", {}, ()))
+
+    lab = Lab(device, jobs or usable_cores(), timeout)
+    with _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
+        undecided = threads.submit(_undecided, rules, options, budget * _CLAUSE_SHARE)
+        running = {threads.submit(hunt, index) for index in range(len(rules))}
+        while running:
+            done, running = wait(running, 0.2, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            progress(reports)
+    return Report(device.name, reports, undecided.result(), errors)
+
+
+def _undecided(rules: Sequence[PackRule], options: Options, seconds: float) -> list[str]:
+    """A matcher that packs share need only decide in one of them."""
+    decided: dict[str, bool] = {}
+    for rule in (rule for rule in rules if rule.kernels):
+        explorer = Explorer(rule, rule.space, Random(options.seed))
+        pending = [clause for clause in rule.clauses if not decided.get(_label(clause))]
+        with searching:
+            is_reachable = pending and explorer.accepted(3)
+        for clause in pending if is_reachable else ():
+            with searching:
+                began = time.monotonic()
+                attempts = 2 if _label(clause) in decided else 9
+                decided[_label(clause)] = explorer.near_miss(clause, attempts) is not None
+                seconds -= time.monotonic() - began
+            if seconds < 0:
+                break
+    return [label for label, has_decided in decided.items() if not has_decided]
+
+
+def _label(clause: Expr) -> str:
+    return f"{clause.place}: {infix(clause)}"
+
+
+def _is_chosen(pack: Pack, folder: Path | None, patterns: Sequence[str]) -> bool:
+    entries = [pack.kdp, pack.udd, pack.engine.ued, *pack.matchers, *(kernel.family for kernel in pack.kernels)]
+    names = (pack.engine.name, pack.name, f"{pack.engine.name}/{pack.name}")
+    is_named = not patterns or any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+    return is_named and any(_is_under(file, folder) for file in {entry.place.document.file for entry in entries})
+
+
+def _is_under(file: str, folder: Path | None) -> bool:
+    return folder is None or Path(file).absolute().is_relative_to(folder.absolute())
+
+
+@contextmanager
+def _quick_switching() -> Iterator[None]:
+    """A trial takes a dozen messages, and each would wait 5 ms for the thread that searches."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(2e-4)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
