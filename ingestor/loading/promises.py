@@ -32,7 +32,7 @@ def _unfit_as_scalar(tensor: Tensor | None, use: TensorUse) -> str | None:
     if tensor is None:
         return "is absent, and the launch takes its value"
     if tensor.is_runtime_pass_by_value:
-        return None
+        return "is virtual, so no caller gives its value" if tensor.virtual else None
     if tensor.value is None:
         return "is neither a constant nor passed by value, and the launch takes its value"
     assert use.scalar_type
