@@ -1,5 +1,6 @@
 """Tries kernels in a child process, so that a fault, a crash or a hang is an outcome and not the end."""
 
+import math
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,10 +48,16 @@ class Worker:
         self._ready()
 
     def attempt(
-        self, recipe: Recipe, *, timed: bool = False, best_us: float | None = None, in_place: bool = True
+        self,
+        recipe: Recipe,
+        *,
+        timed: bool = False,
+        best_us: float | None = None,
+        in_place: bool = True,
+        timeout: float | None = None,
     ) -> Outcome:
-        """Checks the kernel as `Bench.check` does and, on request, times it if it passes."""
-        limit = self._ready()
+        """Checks the kernel as `Bench.check` does, within any shorter `timeout`. If asked, times one that passes."""
+        limit = min(self._ready(), timeout or math.inf)
         try:
             try:
                 self._call(_SETUP_SECONDS, "plan", recipe)

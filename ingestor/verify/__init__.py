@@ -1,6 +1,6 @@
 """Hunts for a graph that a pack accepts and its kernel gets wrong."""
 
-from ingestor.verify.hunt import Options
+from ingestor.verify.options import Options
 from ingestor.verify.report import Failure, PackReport, Report
 from ingestor.verify.run import verify
 

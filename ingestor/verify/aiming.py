@@ -30,7 +30,7 @@ class Aimer:
         """A well-formed graph on which the kernel has something to do."""
         explorer, kernel = self.explorer, self._rule.kernels[index]
         # The first graph is the hardest to find, and shows the way to the rest.
-        attempts = 3 if explorer.tried else 12
+        attempts = 12 if not explorer.tried else 6 if explorer.pool else 2
         for _ in range(2):
             if case := explorer.keep(explorer.reach(self._to_work, attempts, {"kernel": index}, 60)):
                 return case
@@ -47,6 +47,10 @@ class Aimer:
 
     def is_large(self, case: Case) -> bool:
         return bool(self._usual.to_fit(case))
+
+    def is_outsize(self, case: Case) -> bool:
+        """Larger than its kernel needs."""
+        return bool(self._to_fit(case))
 
     def _to_fit(self, case: Case) -> Gap:
         return (self._large if self._rule.kernel_of(case) in self._need_room else self._usual).to_fit(case)

@@ -1,11 +1,11 @@
 """Where kernels are compiled and tried: every core compiles, and a few workers share the device."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
-from queue import LifoQueue
-from typing import Self
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar
 
 from ingestor.backends import Device, DeviceError, Target
 from ingestor.child import Child
@@ -15,9 +15,13 @@ from ingestor.trial import Outcome, Problem
 from ingestor.worker import Worker
 from umd.errors import UkdError
 
+# Ample for a small graph.
+HASTY_SECONDS = 1.5
+
 _COMPILE_SECONDS = 300
 _GPU_WORKERS = 2
-_HASTY_SECONDS = 1
+
+Result = TypeVar("Result")
 
 
 class Lab:
@@ -28,11 +32,13 @@ class Lab:
         workers = workers or (jobs if device.name == "cpu" else min(jobs, _GPU_WORKERS))
         self._compiles_ahead = workers < jobs
         self._pool = ThreadPoolExecutor(jobs + self._compiles_ahead * workers)
+        self._searcher = ThreadPoolExecutor(1)
         self._compilers: dict[int, Child] = {}
-        self._started: list[Worker] = []
+        self._workers = [Worker(device.name, timeout=timeout) for _ in range(workers)]
+        self._idle: SimpleQueue[Worker] = SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
         self._is_closed = False
-        self._usual = _Crew(workers, timeout)
-        self._hasty = _Crew(1, min(timeout or _HASTY_SECONDS, _HASTY_SECONDS))
 
     def __enter__(self) -> Self:
         return self
@@ -40,17 +46,19 @@ class Lab:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def submit(self, problem: Problem, recipe: Recipe, *, hasty: bool = False) -> Future[Outcome]:
-        """The future raises `DeviceError` if the problem cannot be laid out. A `hasty` trial soon counts as hung."""
-        try:
-            return self._pool.submit(self._try, problem, recipe, self._hasty if hasty else self._usual)
-        except RuntimeError:
-            raise CancelledError from None
+    def submit(self, problem: Problem, recipe: Recipe, timeout: float | None = None) -> Future[Outcome]:
+        """The future raises `DeviceError` if the problem cannot be laid out."""
+        return _submit(self._pool, self._try, problem, recipe, timeout)
+
+    def in_turn(self, search: Callable[[], Result]) -> Result:
+        """Runs one search at a time, so that the threads which serve the workers seldom wait for the interpreter."""
+        return _submit(self._searcher, search).result()
 
     def close(self) -> None:
         """Whoever waits for a trial, or submits another, gets `CancelledError`."""
         self._is_closed = True
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._searcher, self._pool):
+            pool.shutdown(wait=False, cancel_futures=True)
         for process in self._processes():
             process.kill()
         self._pool.shutdown()
@@ -58,29 +66,26 @@ class Lab:
             process.close()
 
     def _processes(self) -> list[Worker | Child]:
-        return [*self._started, *self._compilers.values()]
+        return [*self._workers, *self._compilers.values()]
 
-    def _try(self, problem: Problem, recipe: Recipe, crew: "_Crew") -> Outcome:
+    def _try(self, problem: Problem, recipe: Recipe, timeout: float | None) -> Outcome:
         if self._compiles_ahead:
             self._compile(recipe)
-        worker = crew.get()
+        worker = self._idle.get()
         try:
             self._check_open()
-            if worker is None:
-                worker = Worker(self.device.name, timeout=crew.timeout)
-                self._started.append(worker)
             try:
                 worker.load(problem)
             except DeviceError:
                 worker.close()
                 raise
-            outcome = worker.attempt(recipe)
+            outcome = worker.attempt(recipe, timeout=timeout)
             if outcome.status == "out_of_bounds":
                 # What else it wrote to must not be blamed on the next kernel.
                 worker.close()
             return outcome
         finally:
-            crew.put(worker)
+            self._idle.put(worker)
             self._check_open()
 
     def _compile(self, recipe: Recipe) -> None:
@@ -97,14 +102,11 @@ class Lab:
             raise CancelledError
 
 
-class _Crew(LifoQueue[Worker | None]):
-    """Idle workers, with None for each that has not been needed yet."""
-
-    def __init__(self, size: int, timeout: float | None) -> None:
-        super().__init__()
-        self.timeout = timeout
-        for _ in range(size):
-            self.put(None)
+def _submit(pool: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    try:
+        return pool.submit(function, *arguments)
+    except RuntimeError:  # it has been shut down
+        raise CancelledError from None
 
 
 def _compile(launches: Sequence[Launch], target: Target) -> None:

@@ -3,19 +3,24 @@
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from ingestor.backends import find_device
 from ingestor.child import usable_cores
 from ingestor.library import Library
 from ingestor.loading.pack import Pack
-from ingestor.verify.hunt import Hunt, Options, searching
+from ingestor.verify.hunt import Hunt
 from ingestor.verify.lab import Lab
+from ingestor.verify.options import Options
 from ingestor.verify.report import PackReport, Report
 from ingestor.verify.rule import PackRule
 from umd.errors import UkdError
@@ -58,8 +63,8 @@ def verify(
 
     lab = Lab(device, jobs or usable_cores(), timeout)
     with _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
-        undecided = threads.submit(_undecided, rules, options, budget * _CLAUSE_SHARE)
-        running = {threads.submit(hunt, index) for index in range(len(rules))}
+        undecided = threads.submit(_undecided, rules, lab, options.seed, budget * _CLAUSE_SHARE)
+        running: set[Future[Any]] = {undecided, *(threads.submit(hunt, index) for index in range(len(rules)))}
         while running:
             done, running = wait(running, 0.2, FIRST_EXCEPTION)
             for future in done:
@@ -68,22 +73,25 @@ def verify(
     return Report(device.name, reports, undecided.result(), errors)
 
 
-def _undecided(rules: Sequence[PackRule], options: Options, seconds: float) -> list[str]:
+def _undecided(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -> list[str]:
     """A matcher that packs share need only decide in one of them."""
     decided: dict[str, bool] = {}
-    for rule in (rule for rule in rules if rule.kernels):
-        explorer = Explorer(rule, rule.space, Random(options.seed))
-        pending = [clause for clause in rule.clauses if not decided.get(_label(clause))]
-        with searching:
-            is_reachable = pending and explorer.accepted(3)
-        for clause in pending if is_reachable else ():
-            with searching:
-                began = time.monotonic()
-                attempts = 2 if _label(clause) in decided else 9
-                decided[_label(clause)] = explorer.near_miss(clause, attempts) is not None
-                seconds -= time.monotonic() - began
-            if seconds < 0:
-                break
+
+    def examine(rule: PackRule) -> None:
+        nonlocal seconds
+        explorer, deadline = Explorer(rule, rule.space, Random(seed)), time.monotonic() + seconds
+        pending = {label: clause for clause in rule.clauses if not decided.get(label := _label(clause))}
+        if not pending or not explorer.accepted(3):
+            return
+        deque(islice(explorer.afresh(), 8), 0)
+        for label, clause in pending.items():
+            if time.monotonic() < deadline:
+                decided[label] = explorer.near_miss(clause, 2 if label in decided else 9) is not None
+        seconds = deadline - time.monotonic()
+
+    for rule in rules:
+        if rule.kernels and seconds > 0:
+            lab.in_turn(partial(examine, rule))
     return [label for label, has_decided in decided.items() if not has_decided]
 
 

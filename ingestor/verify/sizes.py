@@ -1,15 +1,10 @@
 """How large a trial may be."""
 
-from math import prod
 from typing import NamedTuple
 
 from ingestor.backends import Target
-from ingestor.recipe import Recipe
 from umd.testing.distance import Gap, all_of, to_at_most
 from umd.testing.space import Case
-
-# The cpu back end takes seconds for this many threads and bytes of shared memory.
-_MOST_CPU_LOAD = 1 << 23
 
 
 class Room(NamedTuple):
@@ -26,7 +21,7 @@ class Room(NamedTuple):
             [
                 to_at_most(case.elements, self.elements, ["size"]),
                 to_at_most(case.graph.flops or 0, self.flops, ["size"]),
-                to_at_most(span_bytes, self.span_bytes, ["size", "layout"]),
+                to_at_most(span_bytes, self.span_bytes, ["size", "layout", "dtype"]),
             ]
         )
 
@@ -36,11 +31,5 @@ def rooms(target: Target, far: bool | None) -> tuple[Room, Room]:
     is_cpu = target.backend == "cpu"
     usual = Room(1 << 17, 1 << 23, 1 << 22) if is_cpu else Room(1 << 20, 1 << 28, 1 << 25)
     reaches_far = not is_cpu if far is None else far
-    span_bytes = min((target.total_global_mem or 0) // 4, 9 << 30) if reaches_far else 0
+    span_bytes = min((target.total_global_mem or 0) // 5, 9 << 30) if reaches_far else 0
     return usual, Room(1 << 23, 1 << 28 if is_cpu else 1 << 31, max(span_bytes, 1 << 27))
-
-
-def is_slow(recipe: Recipe, target: Target) -> bool:
-    """A tile that is nearly all padding costs the cpu back end as much as a full one."""
-    load = sum(prod(launch.grid) * (prod(launch.block) + launch.shared_mem_bytes) for launch in recipe.launches)
-    return target.backend == "cpu" and load > _MOST_CPU_LOAD

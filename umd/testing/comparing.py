@@ -44,7 +44,8 @@ def compare(
         (Explorer(rule, Space(rule.pattern, setting, constants), Random(seed)), other)
         for rule, other in ((first, second), (second, first))
     ]
-    agreed, aimed = set(), 0
+    agreed: set[bytes] = set()
+    aimed = 0
 
     def differ(case: Case) -> bool:
         return first.accepts(case) != second.accepts(case)

@@ -155,6 +155,13 @@ class Ruler:
         if are_numbers:
             step = {"<": -1, ">": 1, "!=": 1}.get(relation, 0)
             for_a, for_b = (neighbour(b, step), neighbour(a, -step)) if step else (b, a)
+            if relation not in ("==", "!=") and left.reads_problem != right.reads_problem:
+                (moved, have, want), still = (
+                    ((left, a, for_a), right) if left.reads_problem else ((right, b, for_b), left)
+                )
+                inner = self._to_pass(moved, want, want > have) if type(have) is type(want) is int else Gap()
+                if inner:
+                    return Gap(inner.distance, (*inner.misses, self._miss(still, want, have)))
             return Gap(apart(a - b), (self._miss(left, a, for_a), self._miss(right, b, for_b)))
         if relation != "==":
             return Gap(1.0, (self._miss(left, a, None), self._miss(right, b, None)))
@@ -167,6 +174,24 @@ class Ruler:
             parts = all_of(self._compare("==", left, x, right, y) for x, y in zip(a, b, strict=True))
             return Gap(0.5 + parts.distance / len(a), parts.misses + whole)
         return Gap(1.0, whole)
+
+    def _to_pass(self, expr: Expr, limit: int, is_upward: bool) -> Gap:
+        """Looks inside what rounds or clamps a whole number, where it would otherwise see no slope."""
+        value, args = self._value(expr), expr.args
+        if type(value) is not int or (value >= limit if is_upward else value <= limit):
+            return Gap()
+        match expr.op:
+            case "let":
+                return self._to_pass(args[0], limit, is_upward)
+            case "min" | "max":
+                gaps = [self._to_pass(arg, limit, is_upward) for arg in args if arg.reads_problem]
+                return (all_of if is_upward == (expr.op == "min") else any_of)(gaps)
+            case "floor_div" | "ceil_div" if args[0].reads_problem and (divisor := self._value(args[1])) > 0:
+                slack = (divisor - 1) * ((expr.op == "floor_div") - is_upward)
+                gap = self._to_pass(args[0], limit * divisor + slack, is_upward)
+                other = self._miss(args[1], divisor, max(self._value(args[0]) // max(limit, 1), 1))
+                return Gap(gap.distance, (*gap.misses, other) if args[1].reads_problem else gap.misses)
+        return Gap(apart(value - limit), (self._miss(expr, value, limit),))
 
     def _divisible(self, args: tuple[Expr, ...], number: int, divisor: int, wanted: bool) -> Gap:
         if not wanted or not divisor:
@@ -196,7 +221,7 @@ _NOTHING = frozenset({""})
 def _reads(*exprs: Expr) -> tuple[frozenset[str], tuple[int, ...]]:
     """The topics that move the expressions, and the slots of the nodes and tensors that they read."""
     topics: set[str] = set()
-    slots = {}
+    slots: dict[int, None] = {}
     for expr in walk(exprs):
         if expr.op in ("field", "entry"):
             topics.update(_TOPICS.get(expr.value, [expr.value]))

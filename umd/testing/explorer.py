@@ -59,7 +59,7 @@ class Explorer(Climber):
 
     def edges(self) -> Iterator[Case | None]:
         """None for each aim that was missed. Call `accepted` first."""
-        aims = [self._on_conditions(), self._afresh(), *[self._on_choices()] * 4]
+        aims = [self._on_conditions(), self.afresh(), *[self._on_choices()] * 4]
         return map(next, cycle(aims))
 
     def neighbours(self) -> Iterator[Case | None]:
@@ -91,7 +91,8 @@ class Explorer(Climber):
             self.pool.append(case)
         return case
 
-    def _afresh(self) -> Iterator[Case | None]:
+    def afresh(self) -> Iterator[Case | None]:
+        """Accepted graphs that owe nothing to earlier ones."""
         while True:
             start = self._fresh({})
             yield self.keep(start and self._settle(start, self._to_accept, PATIENT, {}))

@@ -114,7 +114,7 @@ def attention(node: Sketch) -> Shapes:
     kv_heads = math.gcd(kv_heads, heads)
     keys = given_k[2] if given_k else node.size("keys") if node.pick("cross", (False, True)) else queries
     value_depth = node.size("value_depth") if node.pick("own_depth", (False, True), odds=SOMETIMES) else depth
-    shapes = {
+    shapes: dict[str, Dims] = {
         **dict.fromkeys(("q", "dq"), (batch, heads, queries, depth)),
         **dict.fromkeys(("k", "dk"), (batch, kv_heads, keys, depth)),
         **dict.fromkeys(("v", "dv"), (batch, kv_heads, keys, value_depth)),

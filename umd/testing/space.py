@@ -164,7 +164,7 @@ class _Draft:
         op = OPS[choose(f"{step.id}.op", "op", opcodes[0], opcodes, ALWAYS)]
         sketch = Sketch(step.id, op, choose, names, self._tensors)
         shapes = GENERATORS.get(op.opcode, from_registry)(sketch)
-        usual = tuple(next(iter(shapes.values()), None) or next(filter(None, map(sketch.given, names)), (1,)))
+        usual = next(filter(None, [*shapes.values(), *map(sketch.given, names)]), (1,))
         sides: list[dict[str, int]] = []
         for edges in (op.inputs, op.outputs):
             sides.append({})
@@ -220,7 +220,8 @@ class _Draft:
         is_between = is_consumed and not is_input
         if choose(f"{name}.virtual", "kind", is_between, (False, True), defect=not is_between):
             tensor = replace(tensor, virtual=True)
-        if choose(f"{name}.ragged", "kind", False, [True], defect=True):
+        is_in_memory = not (tensor.virtual or tensor.is_runtime_pass_by_value) and tensor.value is None
+        if is_in_memory and choose(f"{name}.ragged", "kind", False, [True], defect=True):
             offsets = Tensor(uid + 1, f"{name} offsets", "INT32", (1 + sum(tensor.dims[:1]),), (1,))
             self._tensors[offsets.name] = offsets
             tensor = replace(tensor, ragged_offset_tensor_uid=offsets.uid)
