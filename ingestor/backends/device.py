@@ -7,6 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends.errors import DeviceError
@@ -79,6 +80,10 @@ class Device(ABC):
             raise DeviceError(f"{self.name}: can only download into a writable, contiguous array")
         if array.nbytes:
             self._download(array.ctypes.data, address, array.nbytes)
+
+    def current(self) -> AbstractContextManager[None]:
+        """Makes this the thread's device, and then restores the caller's. Outside it, a launch may take two tries."""
+        return nullcontext()
 
     def capture_id(self, stream: int) -> int | None:
         """Identifies the graph that the stream is being captured into, if it is."""

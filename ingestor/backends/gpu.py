@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends.device import Device, Dim3, Enqueue, Kernel, Memory, release_with
@@ -23,10 +23,6 @@ class GpuDevice(Device):
     @abstractmethod
     def call(self, name: str, *arguments: object) -> Any:
         """Calls the driver by CUDA's name for the function, less its prefix. Gives the outputs, or raises."""
-
-    @abstractmethod
-    def current(self) -> AbstractContextManager[None]:
-        """Makes this the thread's device, and then restores the caller's."""
 
     @abstractmethod
     def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue: ...
@@ -91,6 +87,12 @@ class GpuDevice(Device):
         with suppress(DeviceError), self.beside_captures():
             self.call(name, handle)
 
+    def unload(self, module: object) -> None:
+        # Unloading does not wait for the module's launches. Freeing does, and unlike synchronizing it ends no capture.
+        with suppress(DeviceError), self.beside_captures():
+            self.call("MemFree", self.call("MemAlloc", 1))
+            self.call("ModuleUnload", module)
+
     def _load(self, binary: Binary) -> Kernel:
         with self.beside_captures():
             return GpuKernel(self, binary)
@@ -107,7 +109,7 @@ class GpuDevice(Device):
 class GpuKernel(Kernel):
     def __init__(self, device: GpuDevice, binary: Binary) -> None:
         module = device.call("ModuleLoadData", binary.code)
-        release_with(self, lambda: device.release("ModuleUnload", module))
+        release_with(self, lambda: device.unload(module))
         self.function = device.call("ModuleGetFunction", module, binary.entry.encode())
         self.max_threads_per_block = device.call("FuncGetAttribute", device.MAX_THREADS_ATTRIBUTE, self.function)
         # HIP may read the image again, when it first needs a function.

@@ -3,26 +3,28 @@
 import ctypes
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from ingestor.backends import hiprtc_child
 from ingestor.backends.binary import Binary
 from ingestor.backends.code_object import describe_code
 from ingestor.backends.compiler import Rejected
-from ingestor.backends.device import Device, Dim3, Enqueue
+from ingestor.backends.device import Device, Dim3, Enqueue, Kernel
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
 
 _NEEDS_BINDINGS = 'needs hip-python; install the hip extra: pip install ".[hip]" in a checkout of ukd'
-_NEEDS_ROCM = "needs ROCm; install it (conda-forge's hip-runtime-amd is enough to compile) and set ROCM_PATH"
+_NEEDS_ROCM = "needs ROCm 6 or later; install it (conda-forge's hip-runtime-amd is enough to compile) and set ROCM_PATH"
 # Where HIP's name for a call is not CUDA's.
 _NAMES = {
     "CtxSynchronize": "DeviceSynchronize",
@@ -153,6 +155,16 @@ class HipDevice(GpuDevice):
                     self.call("ModuleLaunchKernel", *shape, stream, arguments, None)
 
         return launch
+
+    def _load(self, binary: Binary) -> Kernel:
+        # PyTorch's wheels bring their own. Another runtime knows none of its streams, and would race with its work.
+        runtimes = sorted(set(re.findall(rb"/.*/libamdhip64\.so.*", Path("/proc/self/maps").read_bytes())))
+        if len(runtimes) > 1:
+            raise DeviceError(
+                f"this process has loaded several HIP runtimes ({os.fsdecode(b', '.join(runtimes))}); "
+                "set ROCM_PATH to the folder whose lib/ holds the one that your arrays' library uses"
+            )
+        return super()._load(binary)
 
 
 def device_count() -> int:

@@ -20,19 +20,19 @@ class Target(DeviceFacts, frozen=True, kw_only=True, cache_hash=True):
 
 
 # From vendors' data sheets: a typical product, its compute units, KiB of shared memory for one block,
-# GiB of memory, the bus width in bits, and GB/s.
+# GiB of memory, the bus width in bits, and GB/s. HIP counts a Radeon's compute units in pairs, and so does this.
 PUBLISHED = {
     "gfx908": ("Instinct MI100", 120, 64, 32, 4096, 1229),
     "gfx90a": ("Instinct MI210", 104, 64, 64, 4096, 1638),
     "gfx942": ("Instinct MI300X", 304, 64, 192, 8192, 5325),
     "gfx950": ("Instinct MI355X", 256, 160, 288, 8192, 8000),
-    "gfx1030": ("Radeon RX 6900 XT", 80, 64, 16, 256, 512),
-    "gfx1100": ("Radeon RX 7900 XTX", 96, 64, 24, 384, 960),
-    "gfx1101": ("Radeon RX 7800 XT", 60, 64, 16, 256, 624),
-    "gfx1102": ("Radeon RX 7600", 32, 64, 8, 128, 288),
-    "gfx1151": ("Radeon 8060S", 40, 64, 96, 256, 256),
-    "gfx1200": ("Radeon RX 9060 XT", 32, 64, 16, 128, 320),
-    "gfx1201": ("Radeon RX 9070 XT", 64, 64, 16, 256, 640),
+    "gfx1030": ("Radeon RX 6900 XT", 40, 64, 16, 256, 512),
+    "gfx1100": ("Radeon RX 7900 XTX", 48, 64, 24, 384, 960),
+    "gfx1101": ("Radeon RX 7800 XT", 30, 64, 16, 256, 624),
+    "gfx1102": ("Radeon RX 7600", 16, 64, 8, 128, 288),
+    "gfx1151": ("Radeon 8060S", 20, 64, 96, 256, 256),
+    "gfx1200": ("Radeon RX 9060 XT", 16, 64, 16, 128, 320),
+    "gfx1201": ("Radeon RX 9070 XT", 32, 64, 16, 256, 640),
     "sm_75": ("T4", 40, 64, 16, 256, 320),
     "sm_80": ("A100", 108, 163, 80, 5120, 2039),
     "sm_86": ("A10", 72, 99, 24, 384, 600),

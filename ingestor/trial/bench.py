@@ -95,7 +95,8 @@ class Bench:
         for output, source in self._in_place_pairs(recipe) if outcome and in_place else ():
             self._spoil(recipe)
             self._probes.copy(output.elements, source.elements)
-            self._enqueue(recipe, {source.tensor.uid: output.address})(0)
+            with self.device.current():
+                self._enqueue(recipe, {source.tensor.uid: output.address})(0)
             if not (outcome := self._judge()):
                 return Outcome(outcome.status, f"in place on {label(source.tensor)}: {outcome.message}")
         return outcome

@@ -95,7 +95,8 @@ class Probes:
             job = (ctypes.c_uint64 * (1 + len(words)))(count, *words)
             arguments = ctypes.c_void_p(ctypes.addressof(job))
             grid = (-(-count // (_BLOCK * _ITEMS)), 1, 1)
-            _kernel(self.device, entry).launcher(grid, (_BLOCK, 1, 1), 0, ctypes.addressof(arguments))(0)
+            with self.device.current():
+                _kernel(self.device, entry).launcher(grid, (_BLOCK, 1, 1), 0, ctypes.addressof(arguments))(0)
 
 
 def uploaded(device: Device, array: Array) -> Memory:

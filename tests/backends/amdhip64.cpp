@@ -18,6 +18,7 @@ static int current, mode = global_mode;
 static long launches_run, launches_captured;
 static unsigned long long captures;
 static void* capturing;
+static bool busy;
 
 static int create(void** handle, std::string name = "", long launches = 0, size_t bytes = 1) {
     if (posix_memalign(handle, 256, bytes)) return out_of_memory;
@@ -41,10 +42,10 @@ int hipGetDeviceCount(int* count) { return *count = 2, 0; }
 int hipGetDevice(int* device) { return *device = current, 0; }
 int hipSetDevice(int device) { return device < 2 ? current = device, 0 : invalid_device; }
 int hipGetDevicePropertiesR0600(void* out, int) { return copy(out, properties, properties_bytes); }
-int hipDeviceSynchronize() { return 0; }
+int hipDeviceSynchronize() { return capturing ? capture_unsupported : (busy = false); }
 
 int hipMalloc(void** address, size_t bytes) { return would_end_a_capture() ? capture_unsupported : create(address, "", 0, bytes); }
-int hipFree(void* address) { return would_end_a_capture() ? capture_unsupported : destroy(address); }
+int hipFree(void* address) { return would_end_a_capture() ? capture_unsupported : (busy = false, destroy(address)); }
 int hipMemcpyHtoD(void* dst, void* src, size_t bytes) { return copy(dst, src, bytes); }
 int hipMemcpyDtoH(void* dst, void* src, size_t bytes) { return copy(dst, src, bytes); }
 int hipMemcpyDtoD(void* dst, void* src, size_t bytes) { return copy(dst, src, bytes); }
@@ -54,7 +55,8 @@ int hipModuleLoadData(void** module, const char* image) {
     constexpr unsigned char amdgpu = 224;
     return memcmp(image, "\177ELF", 4) || static_cast<unsigned char>(image[18]) != amdgpu ? invalid_image : create(module);
 }
-int hipModuleUnload(void* module) { return destroy(module); }
+// The real one would take the code from under a running kernel.
+int hipModuleUnload(void* module) { return busy ? invalid_value : destroy(module); }
 int hipModuleGetFunction(void** function, void* module, const char* name) {
     return objects.count(module) ? objects[*function = module].name = name, 0 : not_found;
 }
@@ -65,6 +67,7 @@ int hipModuleLaunchKernel(void* function, unsigned gx, unsigned gy, unsigned gz,
     if (!objects.count(function) || objects[function].device != current) return invalid_handle;
     if (!arguments == !extra) return invalid_value;
     ++(stream && stream == capturing ? launches_captured : launches_run);
+    busy = true;
     const unsigned shape[] = {gx, gy, gz, bx, by, bz, shared};
     return on_launch(objects[function].name.c_str(), shape, stream, arguments);
 }

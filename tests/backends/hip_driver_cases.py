@@ -3,9 +3,11 @@
 hip-python loads its library once for a process, so test_hip.py runs this file in a process of its own.
 """
 
+import _ctypes
 import ctypes
 import gc
 import os
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -157,3 +159,11 @@ def test_a_code_object_is_loaded_launched_and_unloaded(runtime, launches, tmp_pa
     before = runtime.live_objects()
     del plan
     assert runtime.live_objects() == before - 1
+
+
+def test_a_second_runtime_in_the_process_is_refused(runtime, tmp_path):
+    second = ctypes.CDLL(shutil.copy(runtime._name, tmp_path))
+    binary = compile_source(scaling_recipe().launches[0].code, find_target("hip"))
+    with pytest.raises(DeviceError, match=f"several HIP runtimes .*{tmp_path}.*set ROCM_PATH"):
+        find_device("hip").load(replace(binary, key="not loaded yet"))
+    _ctypes.dlclose(second._handle)

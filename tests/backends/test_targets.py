@@ -17,6 +17,10 @@ def test_a_named_target_has_published_figures():
     assert {pickle.loads(pickle.dumps(amd))} == {amd}
 
 
+def test_a_radeon_s_compute_units_are_counted_as_hip_counts_them():
+    assert find_target("gfx1100").cu_count == 96 // 2
+
+
 def test_an_arch_outside_the_table_has_limits_and_unknown_figures():
     target = find_target("gfx1103")
     assert (target.warp_size, target.lds_size, target.cu_count) == (32, 65536, None)
