@@ -36,6 +36,16 @@ class Declined(NamedTuple):
         return f"{self.decline}{self.which}"
 
 
+def briefly(declined: Sequence[Declined], other_ops: bool = False) -> list[Declined]:
+    """For people. Packs for other ops come last, once for an engine and a cause, and only if asked for or alone."""
+    near = [each for each in declined if each.has_the_op]
+    far: dict[tuple[str, Decline], Declined] = {}
+    for each in declined if other_ops or not near else ():
+        if not each.has_the_op:
+            far[each.engine, each.decline] = each._replace(pack=None) if (each.engine, each.decline) in far else each
+    return near + list(far.values())
+
+
 def explain_declines(query: Query, sieves: Sieves, catalogs: Sequence[Catalog]) -> Iterator[Declined]:
     # A query of its own, so that threads which explain one selection share nothing.
     query = Query(query.graph, query.target, query.knobs, query.max_workspace)
@@ -49,7 +59,7 @@ def explain_declines(query: Query, sieves: Sieves, catalogs: Sequence[Catalog]) 
             if lacking and has_the_op:
                 yield Declined(engine.name, None, Decline(f'the engine has no knob "{lacking[0]}"'))
                 break
-            for decline, kernels in _pack_declines(sieves[pack], query):
+            for decline, kernels in pack_declines(sieves[pack], query):
                 yield Declined(engine.name, pack.name, decline, kernels, has_the_op)
     for catalog in catalogs:
         if left_out := set(catalog.unfiltered) - set(catalog.candidates):
@@ -61,7 +71,7 @@ def explain_declines(query: Query, sieves: Sieves, catalogs: Sequence[Catalog]) 
             yield Declined(catalog.engine.name, None, Decline(f"the knob {'; '.join(settings)}"), kernels)
 
 
-def _pack_declines(sieve: Sieve, query: Query) -> Iterator[tuple[Decline, tuple[Kernel, ...]]]:
+def pack_declines(sieve: Sieve, query: Query) -> Iterator[tuple[Decline, tuple[Kernel, ...]]]:
     pack, binding = sieve.pack, None
     decline = _unusable(sieve, query)
     if not decline:

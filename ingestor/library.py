@@ -144,6 +144,8 @@ class Library:
     ) -> Selection:
         if order not in (None, "estimate", "score"):
             raise UkdError(f'engines are ordered by "estimate" or by "score", not by {quoted(order)}')
+        if not isinstance(graph, Graph | bytes | memoryview):
+            raise TypeError(f"expected a Graph, from Graph.load() or a builder's build(), not {type(graph).__name__}")
         target, (linked, sieves) = find_target(device or self.device), self._loaded
         if target.arch not in sieves:
             sieves[target.arch] = Sieves(linked.engines, target.arch)

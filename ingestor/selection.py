@@ -136,7 +136,9 @@ class Selection:
         """Raises NoKernelError when there is none."""
         if self.catalogs and (best := self.catalogs[0].best):
             return best
-        nearest = [each for each in self.declined if each.has_the_op] or self.declined
+        from ingestor.declines import briefly
+
+        nearest = briefly(self.declined)
         reasons = "".join(f"\n  {each.name}: {each.reason}" for each in nearest[:20]) or " no engine is loaded"
         raise NoKernelError(f"no kernel applies to this graph on {self.target.arch}:{reasons}")
 

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -29,11 +30,28 @@ COMMANDS = (
     "convert",
 )
 
+_EPILOG = """Start with `ukd new NAME`. `ukd COMMAND --help` shows a command's options.
+
+The exit status is 0 for yes, 1 for no (a decline, a fault or a wrong result) and 2 for input that cannot be used.
+
+\b
+UKD_PATH     Folders of descriptors, as if given with -d, separated by colons.
+UKD_DISABLE  Engines, packs and kernels to leave out, separated by commas.
+UKD_DEVICE   The default of --device.
+UKD_CACHE    Where compiled kernels are kept.
+"""
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback()(_overview)
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 120},
+    )
+    app.callback(epilog=_EPILOG)(_overview)
     # Importing only the command that runs keeps start-up short.
     for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
         app.command(name)(import_module(f"{__name__}.{name}").command)
@@ -45,7 +63,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(UNUSABLE_INPUT)
 
 
-def _overview() -> None:
+def _say_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        say(f"ukd {version('ukd')}")
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Check, explain, run, test and tune GPU kernels that are described in JSON."""
 
 

@@ -23,7 +23,7 @@ _MOST_SHOWN = 10
 def command(
     problems: Annotated[
         list[str],
-        typer.Argument(metavar="PROBLEMS...", help="Graphs, folders of them, shape tables, or MIOpenDriver commands."),
+        typer.Argument(metavar="PROBLEMS", help="Graphs, folders of them, shape tables, or MIOpenDriver commands."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="For the table, models and reports.")],
     engine: Annotated[
@@ -34,16 +34,24 @@ def command(
     ] = None,
     no_train: Annotated[bool, typer.Option("--no-train", help="Only measure.")] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try the kernels that failed again.")] = False,
-    dtype: Annotated[list[str] | None, typer.Option(help="For table rows that name none. Default: float.")] = None,
-    layout: Annotated[list[str] | None, typer.Option(help="For table rows that name none. Default: nchw.")] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="TYPE", help="For table rows that name none. Default: float.")
+    ] = None,
+    layout: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="For table rows that name none. Default: nchw.")
+    ] = None,
     hold_out: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Never train on benchmarks that match, and report on them alone."),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of the training.")] = 0,
-    device: Annotated[list[str] | None, typer.Option(help="cpu, hip:N or cuda:N. Default: every GPU, or cpu.")] = None,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="Of the training.")] = 0,
+    device: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="cpu, hip:N or cuda:N; may be repeated. Default: every GPU, or cpu."),
+    ] = None,
     jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Processes that compile. Default: every core.")
+        int | None,
+        typer.Option("--jobs", "-j", metavar="N", min=1, max=1024, help="Processes that compile. Default: every core."),
     ] = None,
     timeout: Annotated[
         float | None,

@@ -13,7 +13,9 @@ _JSON_KEYS = ("severity", "file", "line", "path", "message")
 
 
 def command(
-    paths: Annotated[list[Path] | None, typer.Argument(help="Files or folders. Default: every root.")] = None,
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="PATH", help="Files or folders. Default: all that would be loaded.")
+    ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Count warnings and notes as errors.")] = False,
     roots: Roots = None,
     no_builtin: NoBuiltin = False,

@@ -21,15 +21,16 @@ UNUSABLE_INPUT = 2
 GraphFile = Annotated[Path, typer.Argument(metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Roots = Annotated[
-    list[Path] | None, typer.Option("--descriptors", "-d", metavar="DIR", help="Add a folder of descriptors.")
+    list[Path] | None,
+    typer.Option("--descriptors", "-d", metavar="DIR", help="Add a folder of descriptors; may be repeated."),
 ]
 NoBuiltin = Annotated[bool, typer.Option("--no-builtin", help="Leave out the built-in engines.")]
 DeviceName = Annotated[
     str | None,
-    typer.Option("--device", help="cpu, hip:N, cuda:N, or a target such as gfx942. Default: the best one present."),
+    typer.Option("--device", metavar="NAME", help="One that `ukd devices` lists. Default: the best one present."),
 ]
 EngineName = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="Prefer this engine.")]
-Knobs = Annotated[list[str] | None, typer.Option("--knob", metavar="F=V", help="Set a knob.")]
+Knobs = Annotated[list[str] | None, typer.Option("--knob", metavar="NAME=VALUE", help="Set a knob; may be repeated.")]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -22,7 +22,7 @@ from ingestor.cli.common import (
     say_table,
 )
 from ingestor.launches import compile_launch
-from ingestor.recipe import Launch
+from ingestor.recipe import Launch, Source
 from ingestor.selection import NoKernelError
 from umd.files import write_atomically
 from umd.graph import Graph
@@ -66,7 +66,8 @@ def command(
         say_json({"engine": recipe.engine, "kernel": recipe.kernel, "arch": arch, "file": first, "launches": launches})
     elif launches:
         say(f"{recipe.engine} / {recipe.kernel} for {arch}")
-        say_table(list(launches[0]), [["-" if cell is None else cell for cell in each.values()] for each in launches])
+        columns = [name for name in launches[0] if name != "defines"]
+        say_table(columns, [["-" if each[name] is None else each[name] for name in columns] for each in launches])
     else:
         say(f"{recipe.engine} / {recipe.kernel}: the graph's outputs are empty, so there is nothing to compile")
 
@@ -79,4 +80,5 @@ def _report(launch: Launch, binary: Binary) -> dict[str, Any]:
         "registers": binary.registers,
         "shared_mem_bytes": binary.shared_mem_bytes + launch.shared_mem_bytes,
         "scratch_bytes": binary.scratch_bytes,
+        "defines": dict(launch.code.defines) if isinstance(launch.code, Source) else {},
     }

@@ -20,6 +20,8 @@ def command(
         quarantined = [{"file": fault.file, "line": fault.line, "reason": fault.message} for fault in errors]
         say_json({"engines": [_as_json(engine) for engine in library.engines], "quarantined": quarantined})
         return
+    if not library.engines:
+        say("No engine is loaded.")
     for engine in library.engines:
         knobs = f"   knobs: {', '.join(engine.knob_names)}" if engine.knob_names else ""
         say(f"{engine.name}   id {engine.id % 2**64:#018x}{knobs}")

@@ -12,9 +12,11 @@ _ALWAYS_SHOWN = ("dtype", "dims", "strides")
 
 
 def command(
-    umd: Annotated[Path, typer.Argument(help="A matcher.")],
+    umd: Annotated[Path, typer.Argument(metavar="MATCHER", help="A *.umd.json file.")],
     graph: GraphFile,
-    kernel: Annotated[list[str] | None, typer.Option("--kernel", metavar="F=V", help="Set a $kernel field.")] = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option("--kernel", metavar="NAME=VALUE", help="Set $kernel.NAME; may be repeated.")
+    ] = None,
     device: DeviceName = None,
     as_json: Json = False,
 ) -> None:

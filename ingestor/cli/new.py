@@ -15,8 +15,10 @@ _PLACEHOLDER_ID = re.compile(r"00000000-0000-4000-8000-[0-9]{12}")
 
 
 def command(
-    name: Annotated[str, typer.Argument(help="The engine's name, as NAME, NAMESPACE:NAME or a path that ends in one.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="Default: NAME.")] = None,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="NAME, NAMESPACE:NAME or a path that ends in one.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The folder to write. Default: NAME.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a small working engine to start from."""

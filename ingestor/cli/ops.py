@@ -13,7 +13,7 @@ from umd.graph.registry import require_op
 
 
 def command(
-    opcode: Annotated[str | None, typer.Argument(metavar="[OP]", help="An opcode, in either spelling.")] = None,
+    opcode: Annotated[str | None, typer.Argument(metavar="[OP]", help="Such as matmul.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the ops, or show the edges and attributes of one."""

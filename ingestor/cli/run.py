@@ -36,7 +36,7 @@ def command(
     knobs: Knobs = None,
     engine: EngineName = None,
     kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Run this kernel, by name or id.")] = None,
-    seed: Annotated[int, typer.Option(help="Of the random inputs.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Of the random inputs.")] = 0,
     special_values: Annotated[
         bool, typer.Option("--special-values", help="Put NaN and infinities among random pointwise operands.")
     ] = False,

@@ -7,7 +7,9 @@ from ingestor.loading.formats import KINDS
 from umd.errors import UkdError
 
 
-def command(kind: Annotated[str, typer.Argument(help=f"One of {', '.join(KINDS)}.")], as_json: Json = False) -> None:
+def command(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help=f"One of {', '.join(KINDS)}.")], as_json: Json = False
+) -> None:
     """Print a descriptor's JSON Schema, for an editor."""
     from umd.schema import json_schema
 

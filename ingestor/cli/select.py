@@ -100,7 +100,9 @@ def _legal(knob: Knob) -> str:
 
 
 def _say_declines(selection: Selection, all_of_them: bool) -> None:
-    declined = [each for each in selection.declined if all_of_them or each.has_the_op] or selection.declined
+    from ingestor.declines import briefly
+
+    declined = briefly(selection.declined, all_of_them)
     for (name, where), group in groupby(declined, lambda each: (each.name, each.decline.where)):
         say(f"{name}   declined{f' at {where}' if where else ''}")
         for each in group:

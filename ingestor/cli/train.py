@@ -17,19 +17,25 @@ if TYPE_CHECKING:
 
 
 def command(
-    tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help="Timing tables: CSV, plain or gzipped.")],
+    tables: Annotated[list[Path], typer.Argument(metavar="TABLE", help="Timing tables: CSV, plain or gzipped.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the model and its report go.")],
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="The engine to attach the model to. Default: the only one in -d.")
     ] = None,
-    arch: Annotated[str | None, typer.Option(help="The arch to attach it for. Default: the table's.")] = None,
+    arch: Annotated[
+        str | None, typer.Option("--arch", metavar="ARCH", help="The arch to attach it for. Default: the table's.")
+    ] = None,
     hold_out: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Never train on benchmarks that match, and report on them alone."),
     ] = None,
     compare: Annotated[list[Path] | None, typer.Option(metavar="UHD", help="Report on this heuristic too.")] = None,
-    max_trees: Annotated[int, typer.Option(min=1, max=5000, help="The model has at most this many trees.")] = 500,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Equal tables and seeds give equal files.")] = 0,
+    max_trees: Annotated[
+        int, typer.Option(metavar="N", min=1, max=5000, help="The model has at most this many trees.")
+    ] = 500,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="Equal tables and seeds give equal files.")
+    ] = 0,
     roots: Roots = None,
     no_builtin: NoBuiltin = False,
     as_json: Json = False,

@@ -56,12 +56,15 @@ class Table:
         self.entries: dict[int, Entry[Any]] = {}
         # Ids that were seen in a file that cannot be used.
         self.refused: dict[int, str] = {}
+        # For each kind, a file whose id is not known, since it cannot be parsed.
+        self._unreadable: dict[type[Header] | None, str] = {}
         for root in roots:
             for file in root.files:
                 try:
                     self._read(documents.read(file), root)
                 except DescriptorError as error:
                     self.faults += error.diagnostics
+                    self._unreadable.setdefault(_SUFFIXES.get(file[-9:].lower()), file)
 
     def of_kind(self, kind: type[Descriptor]) -> list[Entry[Descriptor]]:
         return [entry for entry in self.entries.values() if type(entry.descriptor) is kind]
@@ -76,7 +79,8 @@ class Table:
             return f"expected a {kind.kind.upper()}, but this is the id of {entry.place.document.file}"
         if file := (entry.place.document.file if entry else self.refused.get(id.int)):
             return f"this {kind.kind.upper()} cannot be used; see the faults of {file}"
-        return f"no {kind.kind.upper()} has the id {id}"
+        unless = f", unless {file} does, which cannot be read" if (file := self._unreadable.get(kind)) else ""
+        return f"no {kind.kind.upper()} has the id {id}{unless}"
 
     def _read(self, document: Document, root: Root) -> None:
         members, place = documents.parse(document), Place(document)

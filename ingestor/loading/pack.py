@@ -12,8 +12,11 @@ from ingestor.loading.kernel import Kernel, KernelReader
 from umd.criteria import Gate, check_criteria, criteria_cost
 from umd.diagnostics import Diagnostic, has_errors
 from umd.expr import NUMBER, Checker, references
-from umd.expr.scope import split_reference
+from umd.expr.literals import check_enum_value
+from umd.expr.scope import Fault, split_reference
+from umd.expr.tree import walk
 from umd.format import Umd
+from umd.graph import ENUMS
 from umd.pattern import PatternBuilder
 
 
@@ -68,6 +71,7 @@ class Pack:
         if not has_errors(faults):
             self._check_umbrella(faults)
             self._check_exactness(reader.fields_set, faults)
+            self._check_enum_fields(faults)
 
     def __repr__(self) -> str:
         return f"<pack {self.name}>"
@@ -115,3 +119,17 @@ class Pack:
                     'that it was not built for; test it in a matcher, or mark the field "tuning": true'
                 )
                 faults.append((self.kdp.place / "matchers").error(cause))
+
+    def _check_enum_fields(self, faults: list[Diagnostic]) -> None:
+        """Metadata is plain text to the KMD, so a misspelt type would otherwise only make its kernels never apply."""
+        tests = (test.args for test in walk(self.clauses) if test.op in ("==", "!=") and test.kernel_fields)
+        pairs = (pair for sides in tests for pair in (sides, sides[::-1]))
+        enums = {field.value: other.flavor for field, other in pairs if field.op == "kernel" and other.flavor in ENUMS}
+        for name, enum in enums.items():
+            for value, kernel in {kernel.metadata.get(name): kernel for kernel in self.kernels}.items():
+                try:
+                    if enum and value is not None:
+                        check_enum_value(value, enum)
+                except Fault as fault:
+                    key = "metadata" if name in kernel.family.descriptor.metadata else "variants"
+                    faults.append((kernel.family.place / key / name).report("warning", str(fault)))

@@ -39,6 +39,17 @@ def test_broadcasting_follows_the_layout_of_the_full_operand():
     assert builder.matmul(builder.tensor("a", (7, 1, 2, 3)), builder.tensor("b", (4, 3, 5))).dims == (7, 4, 2, 5)
 
 
+@pytest.mark.parametrize("dtype", ["HALF", "half", "float16", np.float16, np.dtype("float16")])
+def test_a_type_may_be_an_array_s(dtype):
+    assert GraphBuilder(dtype=dtype).tensor("x", (1,)).dtype == GraphBuilder().tensor("x", (1,), dtype).dtype == "HALF"
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.dtype("float16").newbyteorder(), float])
+def test_an_array_type_that_graphs_lack_is_refused(dtype):
+    with pytest.raises(GraphError, match="expected a DataType"):
+        GraphBuilder(dtype=dtype)
+
+
 def test_new_uids_avoid_chosen_ones():
     builder = GraphBuilder()
     assert [builder.tensor("t", (1,), uid=uid).uid for uid in (1, None, None)] == [1, 0, 2]
@@ -54,7 +65,7 @@ def test_a_vector_of_uids_becomes_numbered_edges():
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda b, x: b.tensor("t", (1,), "float16"), 'did you mean "HALF"'),
+        (lambda b, x: b.tensor("t", (1,), "fp16"), 'did you mean "HALF"'),
         (lambda b, x: b.tensor("t", (1, 2), layout="nhwc"), "not an order of 2 axes"),
         (lambda b, x: b.tensor("t", (1, 2), layout="contigous"), 'did you mean "contiguous"'),
         (lambda b, x: b.tensor("t", (1,), aligment=4), 'did you mean "alignment"'),

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -20,6 +21,17 @@ def test_help_names_every_command(ukd):
     status, printed = ukd("--help")
     assert status == 0
     assert all(f" {name} " in printed for name in COMMANDS)
+
+
+def test_version_is_the_package_s(ukd):
+    assert ukd("--version") == (0, f"ukd {version('ukd')}\n")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_no_python_type_for_an_option(ukd, name):
+    status, printed = ukd(name, "-h")
+    assert status == 0
+    assert not re.findall(r"<.*?>", printed.partition("Options:")[2])
 
 
 @pytest.mark.parametrize("name", ["mine", "acme:starter", "my dir/naïve"])
@@ -80,6 +92,43 @@ def test_select_explains_scores_ties_and_declines(ukd, engine, graph):
         printed,
     )
     assert "block.x is 2048, and must be a whole number from 1 to 1024   (b2048)" in printed
+
+
+def test_an_engine_for_other_ops_is_explained_once_and_last(ukd, engine, graph):
+    engine.kernels.append(engine.kernel("half", block=64, dtype="HALF"))
+    printed = ukd("select", graph, "-d", engine.write(), "--explain")[1]
+    assert printed.count("ukd:conv_fwd") == 1
+    assert printed.endswith(
+        'ukd:conv_fwd   declined\n  the node "conv" needs convolution_fwd, and the graph has pointwise\n'
+    )
+    assert "ukd:conv_fwd" not in ukd("select", graph)[1]
+
+
+@pytest.mark.parametrize(("dtype", "meant"), [("FLOAT16", "HALF"), ("float", "FLOAT")])
+def test_metadata_that_can_equal_no_data_type_is_a_warning(ukd, engine, dtype, meant):
+    engine.kernels.append(engine.kernel("misspelt", block=64, dtype=dtype))
+    status, printed = ukd("check", engine.write())
+    assert status == 0
+    assert (
+        f'warning: "{dtype}" is not a data type; did you mean "{meant}"? (at kernelDescriptors[2].metadata.dtype)'
+        in printed
+    )
+
+
+def test_an_id_that_is_missing_points_to_the_file_that_cannot_be_read(ukd, engine, graph):
+    matcher = engine.write() / "neg.umd.json"
+    matcher.write_text(matcher.read_text()[:-5])
+    assert f"unless {matcher} does, which cannot be read" in ukd("select", graph, "-d", engine.folder)[1]
+
+
+def test_compile_gives_the_defines_that_a_kernel_gets(ukd, tmp_path):
+    ukd("new", folder := tmp_path / "mine")
+    printed = ukd("compile", folder / "graph.json", "-d", folder, "--knob", "block_size=64", "--json")[1]
+    assert json.loads(printed)["launches"][0]["defines"] == {"T": "FLOAT", "BLOCK_SIZE": 64}
+
+
+def test_list_says_when_nothing_is_loaded(ukd):
+    assert ukd("list", "--no-builtin") == (0, "No engine is loaded.\n")
 
 
 def test_select_as_json(ukd, engine, graph):

@@ -323,3 +323,8 @@ def test_each_kernel_is_offered_as_plain_python_would_or_else_explained(many_ker
     assert names(selection) == [kernel.name for kernel in kernels if applies(**kernel.metadata)]
     explained = [kernel.name for each in selection.declined for kernel in each.kernels]
     assert sorted(explained + names(selection)) == sorted(kernel.name for kernel in kernels)
+
+
+def test_a_path_is_not_taken_for_a_graph():
+    with pytest.raises(TypeError, match=r"expected a Graph, from Graph.load\(\) .* not str"):
+        Library(builtin=False).select("graph.json")

@@ -55,6 +55,7 @@ CRITERIA = [
     ("$", f'"$" {NOT_A_REFERENCE}'),
     ("$mask?", f'"$mask?" {NOT_A_REFERENCE}'),
     ("$x.packed\n", f'"$x.packed\\n" {NOT_A_REFERENCE}'),
+    ("$q.virtual", "$q is not bound by the pattern; its tensors are $x, $w, $acc, $mask, $other, $y"),
     ("$accu.virtual", '$accu is not bound by the pattern; did you mean "$acc"?'),
     ("$x.paked", '$x has no field "paked"; did you mean "packed"?'),
     ("$x.packed.really", 'Bool has no field "really"'),

@@ -188,7 +188,9 @@ class Scope:
         if self.symbols:
             raise Fault(f"{reference} is not known{_suggest(reference, [f'${name}' for name in self.symbols])}")
         roots = [f"${name}" for name in (*self.tensors, *self.nodes, *self.axes, *RESERVED[:4]) if "." not in name]
-        raise Fault(f"${root} is not bound by the pattern{_suggest(f'${root}', roots)}")
+        tensors = shortened(", ".join(f"${name}" for name in self.tensors), 400)
+        hint = _suggest(f"${root}", roots) or (f"; its tensors are {tensors}" if tensors else "")
+        raise Fault(f"${root} is not bound by the pattern{hint}")
 
     def _axis(self, axis: Axis, op: str, type: Type) -> Expr:
         variable = self.tensors.get(axis.tensor)

@@ -9,7 +9,7 @@ from msgspec import structs
 from umd.errors import GraphError, did_you_mean
 from umd.graph.layout import LAYOUTS, Ints, dense_strides, is_order
 from umd.graph.model import Graph, Node, repeated_uid
-from umd.graph.numbers import DTYPE_BITS
+from umd.graph.numbers import DTYPE_BITS, GRAPH_DTYPES
 from umd.graph.registry import (
     TABLES,
     VALUE_ARMS,
@@ -24,6 +24,8 @@ from umd.graph.registry import (
 from umd.graph.spec import Edge
 from umd.graph.tensor import Tensor
 
+# A graph's name for a type, such as "HALF", or a NumPy or PyTorch dtype.
+DType = object
 Layout = str | Sequence[int]
 PerAxis = int | Sequence[int]
 Edges = Mapping[str, Tensor | Sequence[Tensor] | None]
@@ -48,7 +50,7 @@ class GraphBuilder:
     """
 
     def __init__(
-        self, name: str = "", *, dtype: str = "FLOAT", compute: str = "FLOAT", intermediate: str = "FLOAT"
+        self, name: str = "", *, dtype: DType = "FLOAT", compute: DType = "FLOAT", intermediate: DType = "FLOAT"
     ) -> None:
         self._name = name
         self._dtype, self._compute, self._intermediate = map(_data_type, (dtype, compute, intermediate))
@@ -60,7 +62,7 @@ class GraphBuilder:
         self,
         name: str,
         dims: Sequence[int],
-        dtype: str | None = None,
+        dtype: DType = None,
         *,
         layout: Layout = "contiguous",
         strides: Sequence[int] | None = None,
@@ -87,7 +89,7 @@ class GraphBuilder:
             raise repeated_uid(self._tensors[tensor.uid], tensor)
         return tensor
 
-    def constant(self, name: str, value: float, dtype: str = "FLOAT") -> Tensor:
+    def constant(self, name: str, value: float, dtype: DType = "FLOAT") -> Tensor:
         """Adds a scalar that the graph itself holds. For an 8-bit type, the value is its bits, 0 to 255."""
         arm = _ARMS.get(_data_type(dtype), "Float8Value")
         if arm == "Float8Value" and DTYPE_BITS.get(_data_type(dtype)) != 8:
@@ -99,7 +101,7 @@ class GraphBuilder:
         self,
         tensor: Tensor,
         name: str | None = None,
-        dtype: str | None = None,
+        dtype: DType = None,
         *,
         layout: Layout | None = None,
         strides: Sequence[int] | None = None,
@@ -124,7 +126,7 @@ class GraphBuilder:
         outputs: Edges,
         *,
         name: str = "",
-        compute: str | None = None,
+        compute: DType = None,
         **attributes: Any,
     ) -> Node:
         """Adds a node of any op, between tensors that are already there."""
@@ -249,8 +251,9 @@ class GraphBuilder:
         return changed
 
 
-def _data_type(name: str) -> str:
-    return enum_value("DataType", name)
+def _data_type(dtype: DType) -> str:
+    array_name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    return GRAPH_DTYPES.get(array_name) or enum_value("DataType", dtype)
 
 
 def _dims_of(*tensors: Tensor) -> str:

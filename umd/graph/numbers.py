@@ -26,6 +26,25 @@ DTYPE_BITS = {
 }
 DTYPE_BYTES = {dtype: bits // 8 for dtype, bits in DTYPE_BITS.items() if bits >= 8}
 
+# NumPy, ml_dtypes and PyTorch agree on these names. Types of under a byte are packed, which no array type is.
+ARRAY_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BFLOAT16": "bfloat16",
+    "DOUBLE": "float64",
+    "UINT8": "uint8",
+    "INT8": "int8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOLEAN": "bool",
+    "FP8_E4M3": "float8_e4m3fn",
+    "FP8_E5M2": "float8_e5m2",
+    "FP8_E8M0": "float8_e8m0fnu",
+    "FP8_E4M3_FNUZ": "float8_e4m3fnuz",
+    "FP8_E5M2_FNUZ": "float8_e5m2fnuz",
+}
+GRAPH_DTYPES = {array_name: name for name, array_name in ARRAY_DTYPES.items()}
+
 _FLOAT32 = struct.Struct("<f")
 
 

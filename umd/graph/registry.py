@@ -48,7 +48,7 @@ def find_op(name: str) -> Op | None:
 def require_op(name: str) -> Op:
     if op := find_op(name):
         return op
-    raise GraphError(f'"{name}" is not an op{did_you_mean(name, OPS_BY_SPELLING)}')
+    raise GraphError(f'"{name}" is not an op{did_you_mean(name, OPS_BY_SPELLING) or "; `ukd ops` lists them"}')
 
 
 def suggest_enum_value(enum: str, word: str) -> str:
