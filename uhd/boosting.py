@@ -1,12 +1,12 @@
 """Growing trees with LightGBM."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from uhd.errors import TrainingError
-from uhd.forest import Floats, Indices, Tree
+from uhd.forest import Floats, Tree
+from uhd.objective import Gradient
 from uhd.tree_model import from_splits
 
 _SETTINGS: dict[str, Any] = {
@@ -25,7 +25,6 @@ _SETTINGS: dict[str, Any] = {
     "verbose": -1,
 }
 _TRIES_PER_TREE = 10
-_NOISE = 1e-4
 
 
 class Grown(NamedTuple):
@@ -33,8 +32,8 @@ class Grown(NamedTuple):
     gains: Floats
 
 
-def grow(rows: Floats, target: Floats, problem: Indices | None, count: int, leaves: int, seed: int) -> Grown:
-    """With `problem`, only differences between the rows of one problem are learnt, since no more decides a ranking."""
+def grow(rows: Floats, target: Floats, gradient: Gradient | None, count: int, leaves: int, seed: int) -> Grown:
+    """Without a gradient, the trees fit `target` by least squares."""
     try:
         import lightgbm
     except ImportError:
@@ -42,7 +41,7 @@ def grow(rows: Floats, target: Floats, problem: Indices | None, count: int, leav
     if not np.ptp(rows, axis=0).any():
         return Grown([], np.zeros(rows.shape[1]))
     settings = _SETTINGS | {"num_leaves": leaves, "seed": seed, "min_data_in_leaf": int(np.clip(len(rows) // 50, 1, 5))}
-    settings["objective"] = "l2" if problem is None else "none"
+    settings["objective"] = "l2" if gradient is None else "none"
     # Random thresholds never fall below a feature's top bin, so a tile of 64 could not be told from one of 128.
     # Negative ranks stand in for the values, which leaves the empty bin for zero at the top.
     values = [np.unique(column) for column in rows.T]
@@ -50,7 +49,6 @@ def grow(rows: Floats, target: Floats, problem: Indices | None, count: int, leav
         [own.searchsorted(column) - len(own) for own, column in zip(values, rows.T, strict=True)], np.float32
     )
     booster = lightgbm.Booster(settings, lightgbm.Dataset(ranks.T, target, params=settings))
-    gradient = None if problem is None else _within_problems(target, problem, np.random.default_rng(seed))
     # A round whose random features and thresholds offer no split adds no tree.
     for _ in range(_TRIES_PER_TREE * count):
         if booster.num_trees() == count:
@@ -83,18 +81,3 @@ def _on_values(trees: list[Tree], values: list[Floats]) -> list[Tree]:
         )
         for tree in trees
     ]
-
-
-def _within_problems(
-    target: Floats, problem: Indices, random: np.random.Generator
-) -> Callable[[Floats, object], tuple[Floats, Floats]]:
-    sizes, curvature = np.bincount(problem).clip(1), np.ones(len(target))
-
-    def gradient(scores: Floats, _: object) -> tuple[Floats, Floats]:
-        error = scores - target
-        # A feature of the problem gains exactly nothing at the root, and LightGBM would then drop it for the whole
-        # tree. Two kernels that win equally often offer no first split either. A trace of noise cures both.
-        noise = random.normal(0, _NOISE, len(error))
-        return error - (np.bincount(problem, error) / sizes)[problem] + noise, curvature
-
-    return gradient

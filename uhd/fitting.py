@@ -10,6 +10,7 @@ import numpy as np
 
 from uhd.boosting import grow
 from uhd.forest import Floats, Forest, Indices, Mask, Tree
+from uhd.objective import merit, ranking_gradient
 from uhd.staircase import staircase
 
 FOLDS = 5
@@ -42,6 +43,7 @@ class Model(NamedTuple):
 class Task:
     """`cost` is each feature's share of the time that a ranking may spend on features.
 
+    With `problem`, the target is each row's efficiency, and the model ranks the rows of a problem.
     `formula` is the column, if any, that holds a formula's scores. Boosting starts from those.
     """
 
@@ -91,13 +93,15 @@ class Task:
         return sizes[chosen], scores[chosen]
 
     def _grow(self, rows: Mask, features: Indices, trees: int) -> Model:
-        problem = None if self.problem is None else self.problem[rows]
-        matrix, target, given = self.rows[np.ix_(rows, features)], self.target[rows], []
-        if self.formula is not None and problem is not None:
-            position = int(features.searchsorted(self.formula))
-            given = staircase(position, matrix[:, position], target, problem)
-            target = target - Forest(given, len(features)).predict(matrix)
-        grown = grow(matrix, target, problem, trees, self.leaves, self.seed)
+        matrix, target, given, gradient = self.rows[np.ix_(rows, features)], self.target[rows], [], None
+        if self.problem is not None:
+            problem, start = self.problem[rows], np.zeros(len(target))
+            if self.formula is not None:
+                position = int(features.searchsorted(self.formula))
+                given = staircase(position, matrix[:, position], merit(target), problem)
+                start = Forest(given, len(features)).predict(matrix)
+            gradient = ranking_gradient(target, problem, start, self.seed)
+        grown = grow(matrix, target, gradient, trees, self.leaves, self.seed)
         return Model(features, given + grown.trees, grown.gains, len(given))
 
 

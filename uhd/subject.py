@@ -66,7 +66,9 @@ class Subject:
         return -np.array(self._positions(timings), np.float64)
 
     def unknown_columns(self, timings: Timings) -> list[str]:
-        return [name for name in timings.columns if not self.can_compute({"present": f"${name}"}, {})]
+        # A table of several engines leaves the others' columns empty.
+        filled = [name for name, cells in timings.columns.items() if cells.count(None) < len(cells)]
+        return [name for name in filled if not self.can_compute({"present": f"${name}"}, {})]
 
     def can_compute(self, written: Expression, encoding: Encoding) -> bool:
         return next(self._checked(written, encoding), None) is not None

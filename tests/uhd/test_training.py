@@ -11,6 +11,7 @@ from ingestor.checking import check
 from ingestor.training import describe, subject_of
 from tests.ingestor.authoring import Authored, negation
 from uhd.columns import feature_matrix
+from uhd.objective import merit, ranking_gradient
 from uhd.quality import Quality, best_static_order, picks
 from uhd.sheets import write_sheet
 from uhd.timings import read_timings
@@ -204,7 +205,8 @@ def test_another_heuristic_is_judged_on_the_same_problems(engine, rows, ukd, tmp
     score = {"*": [score, {"if": [{"==": ["$kernel.block", 8]}, 3, 1]}]}
     oracle = engine.descriptor("uhd", "oracle", adapter="formula", formula={"score": score}, objective="min")
     (tmp_path / "oracle.uhd.json").write_text(json.dumps(oracle))
-    write_sheet(tmp_path / "timings.csv", [*rows, rows[0] | {"kernel": "gone", "kernel.block": 7, "q.size": 1}])
+    gone = rows[0] | {"kernel": "gone", "kernel.block": 7, "q.only_here": 1}
+    write_sheet(tmp_path / "timings.csv", [rows[0] | {"q.size": 1}, *rows[1:], gone])
     options = ["-d", engine.folder, "--no-builtin", "--max-trees", 5, "--compare", tmp_path / "oracle.uhd.json"]
     status, printed = ukd("train", tmp_path / "timings.csv", "-o", tmp_path / "out", *options)
     assert status == 0
@@ -240,3 +242,12 @@ def test_the_static_order_is_searched_for(tmp_path):
     timings = read_timings([tmp_path / "table.csv"])
     chosen = picks(timings.problem, best_static_order(timings, np.arange(len(timings))))
     assert [timings.kernel[row] for row in chosen] == list("bcaa")
+
+
+def test_contenders_and_disasters_weigh_more_than_the_merely_slow():
+    efficiency, problem = np.array([1, 0.95, 0.2, 0.001, 0.2, 1]), np.array([3, 3, 3, 3, 7, 7])
+    gradient = ranking_gradient(efficiency, problem, np.zeros(6), seed=0)
+    slope, (best, contender, slow, disaster, *_) = gradient(merit(efficiency) + problem, None)
+    assert slope == pytest.approx(0, abs=0.01)
+    assert disaster > best > contender > 5 * slow
+    assert gradient(merit(efficiency) + 2 * (efficiency == 0.2), None)[1][2] > 5 * slow
