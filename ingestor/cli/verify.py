@@ -87,15 +87,16 @@ def _progress() -> Iterator[Callable[[list["PackReport"]], None]]:
     """On stderr: a spinner on a terminal, and a line now and then in a log."""
     from rich.console import Console
 
-    console, logged = Console(stderr=True, highlight=False), time.monotonic()
+    console = Console(stderr=True, highlight=False)
+    started = logged = time.monotonic()
 
     def show(packs: list["PackReport"]) -> None:
         nonlocal logged
         line = f"{sum(pack.accepted for pack in packs):,} graphs accepted, {_runs(packs):,} runs"
-        line += f", {sum(len(pack.failures) for pack in packs)} failures"
+        line += f", {sum(len(pack.failures) for pack in packs)} failed"
         status.update(line)
         if not console.is_interactive and time.monotonic() > logged + _LOG_SECONDS:
-            console.out(line)
+            console.out(f"{time.monotonic() - started:.0f} s: {line}")
             logged = time.monotonic()
 
     with console.status("starting") as status:
@@ -151,13 +152,13 @@ def _render(report: "Report", failures: list[dict[str, Any]], warnings: list[dic
     packs = report.packs
     say_table(("pack", "generated", "accepted", "runs", "kernels", "result"), map(_row, packs))
     _say_list("Kernels never reached:", [f"{pack.name}: {kernel}" for pack in packs for kernel in pack.unreached])
-    _say_list("Clauses that never decided:", report.undecided)
+    _say_list("Clauses that never alone declined a graph, so may be redundant:", report.undecided)
     reasons = [(pack, *reason) for pack in packs for reason in pack.unchecked.most_common(2)]
     _say_list("Not compared with the reference:", [f"{pack.name}: {why} ({count:,})" for pack, why, count in reasons])
     for heading, findings in (("warning", warnings), ("FAILED", failures)):
         for each in findings:
             say(f"\n{heading} ({each['status'].replace('_', ' ')}): {each['engine']} / {each['kernel']}")
-            also = [f"so do {', '.join(each['also'])}"] * bool(each["also"])
+            also = [f"other kernels of the pack that fail on it: {len(each['also'])}"] * bool(each["also"])
             for line in (*each["problem"].splitlines(), *also, *each["summary"], each["command"]):
                 say(f"  {line}")
     for pack in packs:

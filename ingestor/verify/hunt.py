@@ -30,7 +30,6 @@ from umd.testing.space import Case
 _ROUNDS, _AIMS_IN_A_ROUND = 60, 20
 _KERNELS_AT_FULL_EFFORT = 200
 _KERNELS_FOR_A_GRAPH = 8
-_MOST_FAILURES = 3
 _TOO_SLOW = "a large graph took too long on this device"
 
 Found = TypeVar("Found")
@@ -39,7 +38,7 @@ Found = TypeVar("Found")
 class Hunt:
     def __init__(self, rule: PackRule, lab: Lab, options: Options, report: PackReport, deadline: float) -> None:
         self._rule, self._lab, self._options, self._report, self._deadline = rule, lab, options, report, deadline
-        self._aimer = Aimer(rule, *rooms(lab.device.target, options.far), options.seed)
+        self._aimer = Aimer(rule, *rooms(lab.device.target, options.far, lab.workers), options.seed)
         self._shortlist = Shortlist()
         self._accepted: set[bytes] = set()
         self._started = dict.fromkeys(rule.kernels, 0)
@@ -64,9 +63,12 @@ class Hunt:
         self._collect(0)
 
     @property
+    def _has_failed(self) -> bool:
+        return len(self._report.failures) >= self._options.most_failures or len(self._failed) == len(self._started)
+
+    @property
     def _is_over(self) -> bool:
-        has_failed = len(self._report.failures) >= _MOST_FAILURES or len(self._failed) == len(self._started)
-        return has_failed or time.monotonic() > self._deadline
+        return self._has_failed or time.monotonic() > self._deadline
 
     def _reach_each_kernel(self, effort: float) -> None:
         kernels, aimer = self._rule.kernels, self._aimer
@@ -116,7 +118,7 @@ class Hunt:
             try:
                 self._options.problem(case.graph)
             except UkdError:
-                return [Trial(case, self._rule.kernel_of(case), frozenset())]
+                return [Trial(case, self._rule.kernel_of(case))]
             if case.is_empty:
                 return []
         own, rule = self._rule.kernel_of(case), self._rule
@@ -134,7 +136,7 @@ class Hunt:
 
     def _start(self, trial: Trial) -> bool:
         """False if there turns out to be nothing to run."""
-        case, kernel, _ = trial
+        case, kernel = trial.case, trial.kernel
         if self._is_over or kernel in self._failed:
             return False
         try:
@@ -159,7 +161,7 @@ class Hunt:
     def _collect(self, leaving: int) -> None:
         report = self._report
         while len(self._pending) > leaving:
-            (case, kernel, _), is_optional, future = self._pending.popleft()
+            (case, kernel, *_), is_optional, future = self._pending.popleft()
             if future.cancelled() or ((self._is_over or kernel in self._failed) and future.cancel()):
                 continue
             try:
@@ -173,7 +175,7 @@ class Hunt:
                 report.unchecked[outcome.message] += 1
             elif outcome.status == "hang" and is_optional:
                 report.unchecked[_TOO_SLOW] += 1
-            elif not outcome and kernel not in self._failed and len(report.failures) < _MOST_FAILURES:
+            elif not outcome and kernel not in self._failed and not self._has_failed:
                 self._found_failure(case, kernel, outcome)
 
     def _found_malformed(self, case: Case, kernel: Kernel, cause: str) -> None:

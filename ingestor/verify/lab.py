@@ -29,7 +29,7 @@ class Lab:
 
     def __init__(self, device: Device, jobs: int, timeout: float | None = None, workers: int | None = None) -> None:
         self.device, self.jobs = device, jobs
-        workers = workers or (jobs if device.name == "cpu" else min(jobs, _GPU_WORKERS))
+        self.workers = workers = workers or (jobs if device.name == "cpu" else min(jobs, _GPU_WORKERS))
         self._compiles_ahead = workers < jobs
         self._pool = ThreadPoolExecutor(jobs + self._compiles_ahead * workers)
         self._searcher = ThreadPoolExecutor(1)

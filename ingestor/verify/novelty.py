@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import combinations, count
+from math import gcd
 from typing import Any, NamedTuple
 
 from ingestor.loading.kernel import Kernel
@@ -15,19 +16,23 @@ from umd.testing.space import Case
 _MOST_WAITING = 2000
 # What a trait is worth, when it is new to the kernel but not to its pack.
 _KERNEL_WEIGHT = 0.05
+_KIND_WEIGHT = 8
 
 
 class Trial(NamedTuple):
     case: Case
     kernel: Kernel
-    traits: frozenset[Hashable]
+    traits: frozenset[Hashable] = frozenset()
+    # The traits that count most: the types in memory, and the operations.
+    kinds: frozenset[Hashable] = frozenset()
 
     @classmethod
     def of(cls, rule: PackRule, case: Case, kernel: Kernel) -> "Trial":
         binding = rule.binding(case.graph)
         graph = binding[GRAPH_SLOT]
         bound = binding[FIRST_PATTERN_SLOT:] or [*graph.nodes, *graph.tensors.values()]
-        return cls(case, kernel, frozenset([*rule.conditions_met(binding, kernel.metadata), *_traits(bound)]))
+        kinds = frozenset(_kinds(bound))
+        return cls(case, kernel, kinds.union(rule.conditions_met(binding, kernel.metadata), _traits(bound)), kinds)
 
 
 class Shortlist:
@@ -57,12 +62,21 @@ class Shortlist:
         self._seen_by[trial.kernel].update(trial.traits)
 
     def _novelty(self, trial: Trial) -> float:
-        return _rarity(trial, self._seen) + _KERNEL_WEIGHT * _rarity(trial, self._seen_by[trial.kernel])
+        to_pack = _rarity(trial.traits, self._seen) + _KIND_WEIGHT * _rarity(trial.kinds, self._seen)
+        return to_pack + _KERNEL_WEIGHT * _rarity(trial.traits, self._seen_by[trial.kernel])
 
 
-def _rarity(trial: Trial, seen: Counter[Hashable]) -> int:
+def _rarity(traits: frozenset[Hashable], seen: Counter[Hashable]) -> int:
     """One trial of a trait may be too small to show its fault, so the next few still count for something."""
-    return sum(256 >> 2 * seen[trait] for trait in trial.traits)
+    return sum(256 >> 2 * seen[trait] for trait in traits)
+
+
+def _kinds(bound: list[Any]) -> Iterator[Hashable]:
+    for slot, item in enumerate(bound):
+        if isinstance(item, Node):
+            yield slot, item.op, item.attributes.get("operation")
+        elif item and not item.virtual:
+            yield slot, item.dtype, "in memory"
 
 
 def _traits(bound: list[Any]) -> Iterator[Hashable]:
@@ -87,7 +101,7 @@ def _of_tensor(tensor: Tensor) -> Iterator[Hashable]:
         order = _order(tensor)
         yield "layout", tensor.packed, order == sorted(order), tensor.strides[order[-1]] == 1
         yield "innermost", order[-1]
-        yield "aligned", tensor.alignment % 16 == 0, tensor.numel > 16
+        yield "aligned", gcd(tensor.alignment, 16), tensor.numel > 16
         yield "overlaps", tensor.span < tensor.numel
     for axis, size in enumerate(tensor.dims):
         yield "axis", axis, size if size < 2 else "odd" if size % 2 else "even"
@@ -98,7 +112,6 @@ def _order(tensor: Tensor) -> list[int]:
 
 
 def _of_node(node: Node) -> Iterator[Hashable]:
-    yield node.op
     yield node.compute_data_type
     for name, value in node.attributes.items():
         for index, item in enumerate(value if isinstance(value, tuple) else [value]):

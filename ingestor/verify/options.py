@@ -16,6 +16,8 @@ class Options(NamedTuple):
     special_values: bool = False
     far: bool | None = None
     shrink: bool = True
+    # A pack is left alone after this many.
+    most_failures: int = 3
 
     def problem(self, graph: Graph) -> Problem:
         return Problem.prepare(graph, seed=self.seed, special_values=self.special_values)

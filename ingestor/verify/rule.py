@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from ingestor.backends import Target
-from ingestor.declines import explain_declines
+from ingestor.declines import pack_declines
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.recipe import Recipe
 from ingestor.recipes import make_recipe
-from ingestor.selection import Sieves
-from ingestor.sieve import Query
+from ingestor.sieve import Query, Sieve
 from umd.expr import Binding, Expr
 from umd.graph import Graph
 from umd.testing.choices import Constants
@@ -24,8 +23,7 @@ class PackRule(Rule):
 
     def __init__(self, pack: Pack, target: Target) -> None:
         self.pack, self._target = pack, target
-        self._sieves = Sieves([pack.engine], target.arch)
-        self._sieve = sieve = self._sieves[pack]
+        self._sieve = sieve = Sieve(pack, target.arch)
         self.kernels = sieve.kernels(sieve.for_arch & sieve.with_code)
         self._apply = lru_cache(16)(lambda graph: sieve.apply(self._query(graph)))
 
@@ -67,10 +65,8 @@ class PackRule(Rule):
         return self.refusal_of(case.graph, self.kernel_of(case))
 
     def refusal_of(self, graph: Graph, kernel: Kernel | None = None) -> str:
-        declines = (
-            each for each in explain_declines(self._query(graph), self._sieves, ()) if each.pack == self.pack.name
-        )
-        return next((str(each.decline) for each in declines if kernel in each.kernels or not each.kernels), "")
+        declines = pack_declines(self._sieve, self._query(graph))
+        return next((str(decline) for decline, kernels in declines if kernel in kernels or not kernels), "")
 
     def _refusal(self, case: Case, ruler: Ruler) -> Gap:
         misses = all_of(ruler.to(limit.test) for limit in self.pack.dispatch.limits).misses

@@ -24,7 +24,7 @@ from ingestor.verify.options import Options
 from ingestor.verify.report import PackReport, Report
 from ingestor.verify.rule import PackRule
 from umd.errors import UkdError
-from umd.expr import Expr, infix
+from umd.expr import Expr, infix, references
 from umd.graph import Graph
 from umd.testing.explorer import Explorer
 
@@ -80,7 +80,9 @@ def _undecided(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -
     def examine(rule: PackRule) -> None:
         nonlocal seconds
         explorer, deadline = Explorer(rule, rule.space, Random(seed)), time.monotonic() + seconds
-        pending = {label: clause for clause in rule.clauses if not decided.get(label := _label(clause))}
+        pending = {
+            label: clause for clause in filter(_may_decide, rule.clauses) if not decided.get(label := _label(clause))
+        }
         if not pending or not explorer.accepted(3):
             return
         deque(islice(explorer.afresh(), 8), 0)
@@ -93,6 +95,11 @@ def _undecided(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -
         if rule.kernels and seconds > 0:
             lab.in_turn(partial(examine, rule))
     return [label for label, has_decided in decided.items() if not has_decided]
+
+
+def _may_decide(clause: Expr) -> bool:
+    """A pack covers the whole graph whatever it says of the node count, and other clauses fail along with a shape."""
+    return "$graph.node_count" not in references([clause]) and not infix(clause).startswith("shape(")
 
 
 def _label(clause: Expr) -> str:

@@ -26,10 +26,10 @@ class Room(NamedTuple):
         )
 
 
-def rooms(target: Target, far: bool | None) -> tuple[Room, Room]:
+def rooms(target: Target, far: bool | None, workers: int) -> tuple[Room, Room]:
     """For most trials, and for the few large ones. With `far`, those may have offsets past 32 bits."""
     is_cpu = target.backend == "cpu"
     usual = Room(1 << 17, 1 << 23, 1 << 22) if is_cpu else Room(1 << 20, 1 << 28, 1 << 25)
     reaches_far = not is_cpu if far is None else far
-    span_bytes = min((target.total_global_mem or 0) // 5, 9 << 30) if reaches_far else 0
+    span_bytes = min((target.total_global_mem or 0) // (2 * workers), 9 << 30) if reaches_far else 0
     return usual, Room(1 << 23, 1 << 28 if is_cpu else 1 << 31, max(span_bytes, 1 << 27))

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from umd.expr import Expr
 from umd.expr.tree import walk
@@ -20,7 +22,7 @@ _ROUND = (1, 2, 4, 4, 8, 8, 16, 24, 32)
 _COMMON_TYPES = ("FLOAT", "HALF", "BFLOAT16")
 
 
-class Choice(NamedTuple):
+class Choice(Struct, gc=False):
     """`name` starts with the tensor or node that it belongs to, and `topic` says which of its fields it moves.
 
     `options` are its edge cases. It also takes any other value of the type `free`, from `least` up. The values in
@@ -125,11 +127,11 @@ class Chooser:
         if name in self._values:
             # Another choice may have changed what this one can be.
             if choice.admits(self._values[name]):
-                choice = choice._replace(value=self._values[name])
+                choice.value = self._values[name]
         elif self._random and not defect and name not in self._settled:
             odds = odds if odds == ALWAYS else odds * self._wildness
             if odds == ALWAYS or (odds and self._random.randrange(200) >= 200 * (1 - odds)):
-                choice = choice._replace(value=self._constants.draw(choice, self._random, self._is_round))
+                choice.value = self._constants.draw(choice, self._random, self._is_round)
         self.made[name] = choice
         return choice.value
 

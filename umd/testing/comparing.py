@@ -27,6 +27,8 @@ class Comparison(NamedTuple):
     both_accepted: int
     # Clauses that only one of them has, each of which was attacked while the other rule was held to accept.
     clauses_aimed_at: int
+    # Why each declines the case, or None for the one that accepts it.
+    reasons: Sequence[str | None] = ()
 
 
 def compare(
@@ -51,7 +53,8 @@ def compare(
         return first.accepts(case) != second.accepts(case)
 
     def result(case: Case | None) -> Comparison:
-        return Comparison(case, sum(explorer.tried for explorer, _ in sides), len(agreed), aimed)
+        reasons = [None if rule.accepts(case) else rule.why_declined(case) for rule in (first, second)] if case else []
+        return Comparison(case, sum(explorer.tried for explorer, _ in sides), len(agreed), aimed, reasons)
 
     def to_split(rule: Rule, other: Rule, clause: Expr, case: Case) -> Gap:
         return all_of([rule.to_accept(case), other.to_decline(case, [clause])])

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from umd.expr import Expr
+from umd.testing.choices import SIZES
 from umd.testing.climbing import Climber, Goal
 from umd.testing.distance import Gap, all_of
 from umd.testing.rule import Rule
@@ -16,6 +17,7 @@ from umd.testing.space import Case, Space
 PERSISTENT, PATIENT, HASTY = 150, 30, 8
 
 _POOL = 48
+_DECLINED_IN_AN_AIM = 12
 _WILDNESS = (0.0, 0.5, 1.0, 1.0, 2.0)
 
 
@@ -59,7 +61,7 @@ class Explorer(Climber):
 
     def edges(self) -> Iterator[Case | None]:
         """None for each aim that was missed. Call `accepted` first."""
-        aims = [self._on_conditions(), self.afresh(), *[self._on_choices()] * 4]
+        aims = [self._on_conditions(), self.afresh(), *[self._on_choices(), self._sweep()] * 3]
         return map(next, cycle(aims))
 
     def neighbours(self) -> Iterator[Case | None]:
@@ -116,13 +118,34 @@ class Explorer(Climber):
         for like, pin in self._changes():
             yield self.keep(self.mend(like, pin, self._to_accept, HASTY))
 
+    def _sweep(self) -> Iterator[Case | None]:
+        """Every edge of every choice but the sizes. Little is mended, so the many that are declined cost little."""
+        while True:
+            choices = [home.choices[name] for name, home in self._homes.items()]
+            edges = self.space.constants.edges
+            pins = [(each.name, edge) for each in choices if each.options is not SIZES for edge in edges(each)[1:]]
+            self.random.shuffle(pins)
+            # Types and modes first: there are few, and a matcher that overlooks one is wrong on every such graph.
+            pins.sort(key=lambda pin: not isinstance(pin[1], str) or "compute" in pin[0])
+            for index, (name, edge) in enumerate(pins, 1):
+                like = self._host(name)
+                patience = HASTY * (name == "graph.dtype")
+                if case := self.mend(like, {name: edge}, self._to_accept, patience):
+                    yield case
+                elif index % _DECLINED_IN_AN_AIM == 0:
+                    yield None
+
+    def _host(self, name: str) -> Case:
+        """An accepted case that has the choice. Axes of size 1 hide most faults, so it likely has few."""
+        hosts = [case for case in self.random.choices(self.pool, k=3) if name in case.choices]
+        return max(hosts, key=lambda case: case.long_axes, default=self._homes[name])
+
     def _changes(self) -> Iterator[tuple[Case, dict[str, Any]]]:
         """Each choice in turn, at the next of its edges each time round."""
         turns: dict[str, int] = {}
         while self._homes:
             for name in self.random.sample(list(self._homes), len(self._homes)):
-                like = self.random.choice(self.pool)
-                like = like if name in like.choices else self._homes[name]
+                like = self._host(name)
                 choice = like.choices[name]
                 if edges := [edge for edge in self.space.constants.edges(choice) if edge != choice.value]:
                     turn = turns[name] = turns.get(name, self.random.randrange(len(edges))) + 1

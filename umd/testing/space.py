@@ -47,6 +47,10 @@ class Case:
         return self._scratch + sum(tensor.numel for tensor in self.graph.tensors.values())
 
     @cached_property
+    def long_axes(self) -> int:
+        return sum(size > 1 for tensor in self.graph.tensors.values() for size in tensor.dims[-4:])
+
+    @cached_property
     def is_empty(self) -> bool:
         return not any(tensor.numel for tensor in self.graph.outputs)
 
