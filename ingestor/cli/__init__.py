@@ -4,14 +4,13 @@ import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
 
-import typer
+import click
 
 from ingestor.cli.common import UNUSABLE_INPUT, say
-from umd.errors import UkdError
+from umd.errors import UkdError, did_you_mean
 
-# Each is the module of that name, whose typer function is `command`.
+# Each is the module of that name, whose click command is `command`.
 COMMANDS = (
     "new",
     "check",
@@ -42,41 +41,32 @@ UKD_CACHE    Where compiled kernels are kept.
 """
 
 
+class _Commands(click.Group):
+    """Importing only the command that runs keeps start-up short."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            ctx.fail(f"there is no command {cmd_name!r}{did_you_mean(cmd_name, COMMANDS)}")
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, epilog=_EPILOG)
+@click.version_option(package_name="ukd", message="ukd %(version)s")
+def _ukd() -> None:
+    """Check, explain, run, test and tune GPU kernels that are described in JSON."""
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    app = typer.Typer(
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 120},
-    )
-    app.callback(epilog=_EPILOG)(_overview)
-    # Importing only the command that runs keeps start-up short.
-    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
-        app.command(name)(import_module(f"{__name__}.{name}").command)
     logging.basicConfig(format="%(message)s")
     try:
-        app(arguments, prog_name="ukd")
+        _ukd(arguments, "ukd", help_option_names=["-h", "--help"], terminal_width=120, show_default=True)
     except (UkdError, OSError, MemoryError) as error:
         say(_message(error), to_stderr=True)
         sys.exit(UNUSABLE_INPUT)
-
-
-def _say_version(is_asked: bool) -> None:
-    if is_asked:
-        from importlib.metadata import version
-
-        say(f"ukd {version('ukd')}")
-        raise typer.Exit
-
-
-def _overview(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_say_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Check, explain, run, test and tune GPU kernels that are described in JSON."""
 
 
 def _message(error: Exception) -> str:

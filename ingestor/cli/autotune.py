@@ -1,13 +1,23 @@
 """`ukd autotune`"""
 
 import math
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from ingestor.cli.common import NO, Json, NoBuiltin, Roots, open_library, say, say_json
+from ingestor.cli.common import (
+    NO,
+    PATH,
+    json_option,
+    library_options,
+    open_library,
+    say,
+    say_json,
+)
 from ingestor.cli.train import say_report
 from umd.diagnostics import quoted
 from umd.errors import UkdError
@@ -20,47 +30,61 @@ INTERRUPTED = 130
 _MOST_SHOWN = 10
 
 
+@click.command()
+@click.argument(
+    "problems",
+    nargs=-1,
+    required=True,
+    metavar="PROBLEMS...",
+    help="Graphs, folders of them, shape tables, or MIOpenDriver commands.",
+)
+@click.option("--output", "-o", required=True, type=PATH, metavar="DIR", help="For the table, models and reports.")
+@click.option("--engine", multiple=True, metavar="NAME", help="Tune only this engine. Default: all that apply.")
+@click.option("--budget", type=float, metavar="SECONDS", help="Stop measuring by then, and train on what there is.")
+@click.option("--no-train", is_flag=True, help="Only measure.")
+@click.option("--retry-failed", is_flag=True, help="Try the kernels that failed again.")
+@click.option("--dtype", multiple=True, metavar="TYPE", help="For table rows that name none. Default: float.")
+@click.option("--layout", multiple=True, metavar="NAME", help="For table rows that name none. Default: nchw.")
+@click.option(
+    "--hold-out",
+    multiple=True,
+    metavar="PATTERN",
+    help="Never train on benchmarks that match, and report on them alone.",
+)
+@click.option("--seed", default=0, type=click.IntRange(0, 2**31 - 1), metavar="N", help="Of the training.")
+@click.option(
+    "--device", multiple=True, metavar="NAME", help="cpu, hip:N or cuda:N; may be repeated. Default: every GPU, or cpu."
+)
+@click.option(
+    "--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="Processes that compile. Default: every core."
+)
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="When a kernel counts as hung. Default: 10, more for a large graph.",
+)
+@click.option("--ray", metavar="ADDRESS", help="Measure on this Ray cluster.")
+@library_options
+@json_option
 def command(
-    problems: Annotated[
-        list[str],
-        typer.Argument(metavar="PROBLEMS", help="Graphs, folders of them, shape tables, or MIOpenDriver commands."),
-    ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="For the table, models and reports.")],
-    engine: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Tune only this engine. Default: all that apply.")
-    ] = None,
-    budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Stop measuring by then, and train on what there is.")
-    ] = None,
-    no_train: Annotated[bool, typer.Option("--no-train", help="Only measure.")] = False,
-    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try the kernels that failed again.")] = False,
-    dtype: Annotated[
-        list[str] | None, typer.Option(metavar="TYPE", help="For table rows that name none. Default: float.")
-    ] = None,
-    layout: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="For table rows that name none. Default: nchw.")
-    ] = None,
-    hold_out: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="Never train on benchmarks that match, and report on them alone."),
-    ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="Of the training.")] = 0,
-    device: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="cpu, hip:N or cuda:N; may be repeated. Default: every GPU, or cpu."),
-    ] = None,
-    jobs: Annotated[
-        int | None,
-        typer.Option("--jobs", "-j", metavar="N", min=1, max=1024, help="Processes that compile. Default: every core."),
-    ] = None,
-    timeout: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="When a kernel counts as hung. Default: 10, more for a large graph."),
-    ] = None,
-    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster.")] = None,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    as_json: Json = False,
+    problems: Sequence[str],
+    output: Path,
+    engine: Sequence[str],
+    budget: float | None,
+    no_train: bool,
+    retry_failed: bool,
+    dtype: Sequence[str],
+    layout: Sequence[str],
+    hold_out: Sequence[str],
+    seed: int,
+    device: Sequence[str],
+    jobs: int | None,
+    timeout: float | None,
+    ray: str | None,
+    roots: Sequence[Path],
+    no_builtin: bool,
+    as_json: bool,
 ) -> None:
     """Time every kernel on some problems, and train a drop-in heuristic. Run it again to resume."""
     deadline = time.monotonic() + (math.inf if budget is None else budget)
@@ -78,29 +102,29 @@ def command(
     found = Problems(problems, dtype or ["float"], layout or ["nchw"], avoid=output)
     for reason, count in found.skipped.items():
         say(f"Passed over {_many(count, 'command')}: {reason}.", to_stderr=True)
-    for pattern in hold_out or ():
+    for pattern in hold_out:
         if not matching([benchmark.name for benchmark in found.benchmarks.values()], pattern):
             raise UkdError(f"no benchmark matches {quoted(pattern)}")
     library = open_library(roots, no_builtin)
-    engines = list(dict.fromkeys(map(library.engine, engine or ()))) or library.engines
+    engines = list(dict.fromkeys(map(library.engine, engine))) or library.engines
 
     with Folder(output) as folder:
         table = Table(folder)
-        with open_stations(device or [], ray, jobs, timeout, folder.scratch) as stations, Display(deadline) as display:
+        with open_stations(device, ray, jobs, timeout, folder.scratch) as stations, Display(deadline) as display:
             benchmarks = list(found.benchmarks.values())
             summary = measure(stations, engines, benchmarks, table, deadline, retry_failed, display)
         table.save()
         if not (no_train or summary.interrupted):
-            train_engines(engines, table, folder, summary, seed, hold_out or ())
+            train_engines(engines, table, folder, summary, seed, hold_out)
         summary.backups = list(map(str, folder.backups))
     if as_json:
         say_json(summary)
     else:
         _render(summary, bool(table.rows))
     if summary.interrupted:
-        raise typer.Exit(INTERRUPTED)
+        sys.exit(INTERRUPTED)
     if not (summary.reports or (no_train and summary.measured + summary.reused)):
-        raise typer.Exit(NO)
+        sys.exit(NO)
 
 
 def _render(summary: "Summary", has_table: bool) -> None:

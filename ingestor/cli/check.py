@@ -1,28 +1,35 @@
+import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from ingestor.checking import check
-from ingestor.cli.common import NO, Json, NoBuiltin, Roots, say, say_json
+from ingestor.cli.common import (
+    NO,
+    PATH,
+    json_option,
+    library_options,
+    say,
+    say_json,
+)
 from umd.diagnostics import has_errors
 
 _MOST_SHOWN = 200
 _JSON_KEYS = ("severity", "file", "line", "path", "message")
 
 
-def command(
-    paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="PATH", help="Files or folders. Default: all that would be loaded.")
-    ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Count warnings and notes as errors.")] = False,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.argument(
+    "paths", nargs=-1, type=PATH, metavar="[PATH...]", help="Files or folders. Default: all that would be loaded."
+)
+@click.option("--strict", is_flag=True, help="Count warnings and notes as errors.")
+@library_options
+@json_option
+def command(paths: Sequence[Path], strict: bool, roots: Sequence[Path], no_builtin: bool, as_json: bool) -> None:
     """Find every fault in descriptor files."""
-    faults, file_count = check(paths or (), roots or (), not no_builtin, strict)
+    faults, file_count = check(paths, roots or (), not no_builtin, strict)
     if as_json:
         listed = [{key: getattr(fault, key) for key in _JSON_KEYS} for fault in faults]
         say_json({"ok": not has_errors(faults), "diagnostics": listed})
@@ -33,4 +40,4 @@ def command(
         found = ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
         say(f"{file_count} file{'s' * (file_count != 1)} checked: {found or 'no faults'}")
     if has_errors(faults):
-        raise typer.Exit(NO)
+        sys.exit(NO)

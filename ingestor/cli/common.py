@@ -3,12 +3,12 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import click
 import msgspec
-import typer
 
 from umd.errors import UkdError
 
@@ -18,40 +18,68 @@ if TYPE_CHECKING:
 NO = 1
 UNUSABLE_INPUT = 2
 
-GraphFile = Annotated[Path, typer.Argument(metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Roots = Annotated[
+Command = TypeVar("Command", bound=Callable[..., None])
+
+PATH = click.Path(path_type=Path, readable=False)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+device_option = click.option(
+    "--device", metavar="NAME", help="One that `ukd devices` lists. Default: the best one present."
+)
+engine_option = click.option("--engine", metavar="NAME", help="Prefer this engine.")
+knobs_option = click.option("--knob", "knobs", multiple=True, metavar="NAME=VALUE", help="Set a knob; may be repeated.")
+Imports = Annotated[
     list[Path] | None,
-    typer.Option("--descriptors", "-d", metavar="DIR", help="Add a folder of descriptors; may be repeated."),
+    typer.Option("--import", metavar="FILE.py", help="Run this first, to register references or native symbols."),
 ]
-NoBuiltin = Annotated[bool, typer.Option("--no-builtin", help="Leave out the built-in engines.")]
-DeviceName = Annotated[
-    str | None,
-    typer.Option("--device", metavar="NAME", help="One that `ukd devices` lists. Default: the best one present."),
-]
-EngineName = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="Prefer this engine.")]
-Knobs = Annotated[list[str] | None, typer.Option("--knob", metavar="NAME=VALUE", help="Set a knob; may be repeated.")]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+def graph_argument(name: str) -> Callable[[Command], Command]:
+    return click.argument(name, type=PATH, metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer.")
+
+
+def library_options(command: Command) -> Command:
+    roots = click.option(
+        "--descriptors",
+        "-d",
+        "roots",
+        multiple=True,
+        type=PATH,
+        metavar="DIR",
+        help="Add a folder of descriptors; may be repeated.",
+    )
+    return roots(click.option("--no-builtin", is_flag=True, help="Leave out the built-in engines.")(command))
+
+
 def open_library(
-    roots: list[Path] | None, no_builtin: bool, device: str | None = None, trusted: bool = False
+    roots: Sequence[Path], no_builtin: bool, device: str | None = None, trusted: bool = False
 ) -> "Library":
     """Says on stderr what was quarantined, so that a missing engine is never a mystery."""
     from ingestor.library import Library
 
-    library = Library(*roots or (), builtin=not no_builtin, device=device, trusted=trusted)
+    library = Library(*roots, builtin=not no_builtin, device=device, trusted=trusted)
     if errors := [fault for fault in library.diagnostics if fault.severity == "error"]:
         rest = f"\nand {len(errors) - 1} more; run `ukd check` for all" if len(errors) > 1 else ""
         say(f"{errors[0]}{rest}", to_stderr=True)
     return library
 
 
-def parse_settings(settings: list[str] | None) -> dict[str, Any]:
+def run_imports(files: list[Path] | None) -> None:
+    from runpy import run_path
+
+    for file in files or ():
+        try:
+            run_path(str(file))
+        except Exception as error:
+            raise UkdError(f"{file}: cannot be imported: {type(error).__name__}: {error}") from error
+
+
+def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
     """Reads `name=value` pairs. A value is JSON where it can be, and text otherwise."""
     parsed = {}
-    for setting in settings or ():
+    for setting in settings:
         name, equals, text = setting.partition("=")
         if not equals:
             raise UkdError(f"expected NAME=VALUE, found {setting!r}")

@@ -1,20 +1,22 @@
 """`ukd compile`"""
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from ingestor.backends import Binary
 from ingestor.cli.common import (
     NO,
-    DeviceName,
-    EngineName,
-    GraphFile,
-    Json,
-    Knobs,
-    NoBuiltin,
-    Roots,
+    PATH,
+    device_option,
+    engine_option,
+    graph_argument,
+    json_option,
+    knobs_option,
+    library_options,
     open_library,
     parse_settings,
     say,
@@ -27,21 +29,26 @@ from ingestor.selection import NoKernelError
 from umd.files import write_atomically
 from umd.graph import Graph
 
-Output = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", metavar="FILE", help="Write the binary here; a second launch's goes to FILE.2."),
-]
 
-
+@click.command()
+@graph_argument("graph")
+@click.option(
+    "--output", "-o", type=PATH, metavar="FILE", help="Write the binary here; a second launch's goes to FILE.2."
+)
+@knobs_option
+@engine_option
+@library_options
+@device_option
+@json_option
 def command(
-    graph: GraphFile,
-    output: Output = None,
-    knobs: Knobs = None,
-    engine: EngineName = None,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    device: DeviceName = None,
-    as_json: Json = False,
+    graph: Path,
+    output: Path | None,
+    knobs: Sequence[str],
+    engine: str | None,
+    roots: Sequence[Path],
+    no_builtin: bool,
+    device: str | None,
+    as_json: bool,
 ) -> None:
     """Compile the best kernel for a graph, and show its registers and shared memory. Needs no GPU."""
     library = open_library(roots, no_builtin, device)
@@ -53,7 +60,7 @@ def command(
         say(declined, to_stderr=True)
         if as_json:
             say_json({"kernel": None, "arch": arch, "file": None})
-        raise typer.Exit(NO) from None
+        sys.exit(NO)
     binaries = [compile_launch(launch, selection.target) for launch in recipe.launches]
     launches = []
     for number, (launch, binary) in enumerate(zip(recipe.launches, binaries, strict=True), 1):

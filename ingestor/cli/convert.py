@@ -1,22 +1,21 @@
 """`ukd convert`: a graph between its two forms."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from ingestor.cli.common import GraphFile, Json, say, say_json
+from ingestor.cli.common import PATH, graph_argument, json_option, say, say_json
 from umd.errors import GraphError
 from umd.graph import Graph
 
 FORMS = {".json": "json", ".fb": "flatbuffer", ".bin": "flatbuffer"}
 
 
-def command(
-    source: GraphFile,
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="Ends in .json, or in .fb for a FlatBuffer.")],
-    as_json: Json = False,
-) -> None:
+@click.command()
+@graph_argument("source")
+@click.argument("target", type=PATH, metavar="OUT", help="Ends in .json, or in .fb for a FlatBuffer.")
+@json_option
+def command(source: Path, target: Path, as_json: bool) -> None:
     """Convert a graph between JSON and the FlatBuffer form."""
     form = FORMS.get(target.suffix.lower())
     if form is None:

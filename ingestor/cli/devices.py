@@ -1,15 +1,18 @@
 """`ukd devices`"""
 
+import click
 from msgspec.structs import asdict
 
 from ingestor.backends import GPU_DRIVER_FILES, DeviceError, default_device_name, find_device, find_target, list_gpus
 from ingestor.backends.targets import GIB, KIB, PUBLISHED, Target
-from ingestor.cli.common import Json, say, say_json, say_table
+from ingestor.cli.common import json_option, say, say_json, say_table
 
 _COLUMNS = ("product", "arch", "compute units", "shared memory", "memory")
 
 
-def command(as_json: Json = False) -> None:
+@click.command()
+@json_option
+def command(as_json: bool) -> None:
     """List the devices that can run kernels, and the targets that need no hardware."""
     devices, unavailable = [], {}
     for backend in GPU_DRIVER_FILES:

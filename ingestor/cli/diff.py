@@ -1,28 +1,46 @@
 """`ukd diff`"""
 
 import json
+import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from ingestor.cli.common import NO, Json, NoBuiltin, Roots, open_library, parse_settings, say, say_json
+from ingestor.cli.common import (
+    NO,
+    PATH,
+    json_option,
+    library_options,
+    open_library,
+    parse_settings,
+    say,
+    say_json,
+)
 
 
+@click.command()
+@click.argument("first", type=PATH, metavar="A", help="A matcher.")
+@click.argument("second", type=PATH, metavar="B", help="Another matcher.")
+@click.option("--output", "-o", type=PATH, metavar="FILE", help="Write the graph here.")
+@click.option("--kernel", multiple=True, metavar="F=V", help="Fix a $kernel field. Default: any value.")
+@click.option("--device", help="Fix $device, as cpu or gfx942. Default: any.")
+@click.option("--seed", default=0, type=click.IntRange(0), metavar="N", help="Of the search.")
+@click.option("--effort", default=1, type=click.IntRange(1), metavar="N", help="Scales the number of graphs.")
+@library_options
+@json_option
 def command(
-    first: Annotated[Path, typer.Argument(metavar="A", help="A matcher.")],
-    second: Annotated[Path, typer.Argument(metavar="B", help="Another matcher.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the graph here.")] = None,
-    kernel: Annotated[
-        list[str] | None, typer.Option(metavar="F=V", help="Fix a $kernel field. Default: any value.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="Fix $device, as cpu or gfx942. Default: any.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Of the search.")] = 0,
-    effort: Annotated[int, typer.Option(min=1, help="Scales the number of graphs.")] = 1,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    as_json: Json = False,
+    first: Path,
+    second: Path,
+    output: Path | None,
+    kernel: Sequence[str],
+    device: str | None,
+    seed: int,
+    effort: int,
+    roots: Sequence[Path],
+    no_builtin: bool,
+    as_json: bool,
 ) -> None:
     """Hunt for a graph on which two matchers disagree."""
     from ingestor.verify.diff import diff
@@ -63,4 +81,4 @@ def command(
         lines = [f"{symbol} = {show(value)}" for symbol, value in settings.items()]
         say("\n".join(f"  {line}" for line in [*summary(case.graph), *lines]))
         say(f"Wrote the graph to {output}" if output else "Write the graph to a file with -o FILE")
-    raise typer.Exit(NO)
+    sys.exit(NO)

@@ -1,18 +1,19 @@
-from typing import Annotated, Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 
-from ingestor.cli.common import Json, NoBuiltin, Roots, say, say_json
+from ingestor.cli.common import json_option, library_options, say, say_json
 from ingestor.library import Library
 from ingestor.loading.engine import Engine
 
 
-def command(
-    kernels: Annotated[bool, typer.Option("--kernels", help="Name every kernel.")] = False,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.option("--kernels", is_flag=True, help="Name every kernel.")
+@library_options
+@json_option
+def command(kernels: bool, roots: Sequence[Path], no_builtin: bool, as_json: bool) -> None:
     """Show the engines, packs, kernels and knobs that are loaded, and what was quarantined."""
     library = Library(*roots or (), builtin=not no_builtin)
     errors = [fault for fault in library.diagnostics if fault.severity == "error"]

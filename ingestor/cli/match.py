@@ -1,25 +1,33 @@
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from ingestor.backends import find_target
-from ingestor.cli.common import NO, DeviceName, GraphFile, Json, parse_settings, say, say_json
+from ingestor.cli.common import (
+    NO,
+    PATH,
+    device_option,
+    graph_argument,
+    json_option,
+    parse_settings,
+    say,
+    say_json,
+)
 from umd import Graph, Match, Matcher
 from umd.expr import show
 
 _ALWAYS_SHOWN = ("dtype", "dims", "strides")
 
 
-def command(
-    umd: Annotated[Path, typer.Argument(metavar="MATCHER", help="A *.umd.json file.")],
-    graph: GraphFile,
-    kernel: Annotated[
-        list[str] | None, typer.Option("--kernel", metavar="NAME=VALUE", help="Set $kernel.NAME; may be repeated.")
-    ] = None,
-    device: DeviceName = None,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.argument("umd", type=PATH, metavar="MATCHER", help="A *.umd.json file.")
+@graph_argument("graph")
+@click.option("--kernel", multiple=True, metavar="NAME=VALUE", help="Set $kernel.NAME; may be repeated.")
+@device_option
+@json_option
+def command(umd: Path, graph: Path, kernel: Sequence[str], device: str | None, as_json: bool) -> None:
     """Run one matcher on one graph: show the bindings, or the clause that declined."""
     matcher = Matcher.load(umd)
     for warning in matcher.diagnostics:
@@ -41,7 +49,7 @@ def command(
         say(f"{matcher.name}   matched")
         _say_bindings(matcher, match)
     if not match:
-        raise typer.Exit(NO)
+        sys.exit(NO)
 
 
 def _say_bindings(matcher: Matcher, match: Match) -> None:

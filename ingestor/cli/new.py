@@ -3,24 +3,21 @@ import shlex
 from collections import defaultdict
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
 from uuid import uuid4
 
-import typer
+import click
 
-from ingestor.cli.common import Json, say, say_json
+from ingestor.cli.common import PATH, json_option, say, say_json
 from umd import GraphBuilder, UkdError
 
 _PLACEHOLDER_ID = re.compile(r"00000000-0000-4000-8000-[0-9]{12}")
 
 
-def command(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="NAME, NAMESPACE:NAME or a path that ends in one.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The folder to write. Default: NAME.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.argument("name", metavar="NAME", help="NAME, NAMESPACE:NAME or a path that ends in one.")
+@click.option("--output", "-o", type=PATH, metavar="DIR", help="The folder to write. Default: NAME.")
+@json_option
+def command(name: str, output: Path | None, as_json: bool) -> None:
     """Write a small working engine to start from."""
     namespace, _, stem = Path(name).name.rpartition(":")
     if not re.fullmatch(r"([\w.-]+:)?\w[\w.-]*", Path(name).name):

@@ -3,19 +3,18 @@
 import json
 import textwrap
 from collections.abc import Iterable
-from typing import Annotated
 
-import typer
+import click
 
-from ingestor.cli.common import Json, say, say_json, say_table
+from ingestor.cli.common import json_option, say, say_json, say_table
 from umd.graph import ENUMS, OPS, Attribute, Edge, Op
 from umd.graph.registry import require_op
 
 
-def command(
-    opcode: Annotated[str | None, typer.Argument(metavar="[OP]", help="Such as matmul.")] = None,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.argument("opcode", required=False, metavar="[OP]", help="Such as matmul.")
+@json_option
+def command(opcode: str | None, as_json: bool) -> None:
     """List the ops, or show the edges and attributes of one."""
     if opcode is None and as_json:
         say_json({"ops": [_describe(op) for op in OPS.values()]})

@@ -1,19 +1,21 @@
 """`ukd run`"""
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from ingestor.cli.common import (
     NO,
-    DeviceName,
-    EngineName,
-    GraphFile,
-    Json,
-    Knobs,
-    NoBuiltin,
-    Roots,
+    PATH,
+    device_option,
+    engine_option,
+    graph_argument,
+    json_option,
+    knobs_option,
+    library_options,
     open_library,
     parse_settings,
     say,
@@ -27,27 +29,38 @@ if TYPE_CHECKING:
     from ingestor.trial import Outcome
 
 
+@click.command()
+@graph_argument("graph_file")
+@click.option("--inputs", type=PATH, metavar="F.npz", help="Arrays by uid or name. Missing ones are random.")
+@click.option("--outputs", type=PATH, metavar="F.npz", help="Write the outputs here, by uid.")
+@knobs_option
+@engine_option
+@click.option("--kernel", metavar="NAME", help="Run this kernel, by name or id.")
+@click.option("--seed", default=0, type=int, metavar="N", help="Of the random inputs.")
+@click.option("--special-values", is_flag=True, help="Put NaN and infinities among random pointwise operands.")
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="When a kernel counts as hung. Default: 10, more for a large graph.",
+)
+@library_options
+@device_option
+@json_option
 def command(
-    graph_file: GraphFile,
-    inputs: Annotated[
-        Path | None, typer.Option(metavar="F.npz", help="Arrays by uid or name. Missing ones are random.")
-    ] = None,
-    outputs: Annotated[Path | None, typer.Option(metavar="F.npz", help="Write the outputs here, by uid.")] = None,
-    knobs: Knobs = None,
-    engine: EngineName = None,
-    kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Run this kernel, by name or id.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Of the random inputs.")] = 0,
-    special_values: Annotated[
-        bool, typer.Option("--special-values", help="Put NaN and infinities among random pointwise operands.")
-    ] = False,
-    timeout: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="When a kernel counts as hung. Default: 10, more for a large graph."),
-    ] = None,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    device: DeviceName = None,
-    as_json: Json = False,
+    graph_file: Path,
+    inputs: Path | None,
+    outputs: Path | None,
+    knobs: Sequence[str],
+    engine: str | None,
+    kernel: str | None,
+    seed: int,
+    special_values: bool,
+    timeout: float | None,
+    roots: Sequence[Path],
+    no_builtin: bool,
+    device: str | None,
+    as_json: bool,
 ) -> None:
     """Select a kernel, compile and launch it, check it against the reference, and time it."""
     from ingestor.backends import find_device
@@ -91,7 +104,7 @@ def command(
     else:
         _render(report)
     if report["status"] not in ("verified", "unverified"):
-        raise typer.Exit(NO)
+        sys.exit(NO)
 
 
 def _named(name: str, selection: "Selection", library: "Library") -> "Candidate":

@@ -1,15 +1,14 @@
-from typing import Annotated
+import click
 
-import typer
-
-from ingestor.cli.common import Json, say_json
+from ingestor.cli.common import json_option, say_json
 from ingestor.loading.formats import KINDS
 from umd.errors import UkdError
 
 
-def command(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help=f"One of {', '.join(KINDS)}.")], as_json: Json = False
-) -> None:
+@click.command()
+@click.argument("kind", metavar="KIND", help=f"One of {', '.join(KINDS)}.")
+@json_option
+def command(kind: str, as_json: bool) -> None:
     """Print a descriptor's JSON Schema, for an editor."""
     from umd.schema import json_schema
 

@@ -1,17 +1,19 @@
+import sys
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 
 from ingestor.cli.common import (
     NO,
-    DeviceName,
-    EngineName,
-    GraphFile,
-    Json,
-    Knobs,
-    NoBuiltin,
-    Roots,
+    device_option,
+    engine_option,
+    graph_argument,
+    json_option,
+    knobs_option,
+    library_options,
     open_library,
     parse_settings,
     say,
@@ -25,18 +27,29 @@ from umd.expr import show
 _MOST_SHOWN = 10
 
 
+@click.command()
+@graph_argument("graph")
+@knobs_option
+@engine_option
+@click.option("--explain", is_flag=True, help="Show every score, and why the rest declined.")
+@click.option("--max-workspace", type=click.IntRange(0), metavar="BYTES", help="Cap the workspace.")
+@click.option("--by-score", is_flag=True, help="Order engines by their top kernel's score.")
+@click.option("--trust", "trusted", is_flag=True, help="Let heuristics run their own machine code.")
+@library_options
+@device_option
+@json_option
 def command(
-    graph: GraphFile,
-    knobs: Knobs = None,
-    engine: EngineName = None,
-    explain: Annotated[bool, typer.Option("--explain", help="Show every score, and why the rest declined.")] = False,
-    max_workspace: Annotated[int | None, typer.Option(min=0, metavar="BYTES", help="Cap the workspace.")] = None,
-    by_score: Annotated[bool, typer.Option("--by-score", help="Order engines by their top kernel's score.")] = False,
-    trusted: Annotated[bool, typer.Option("--trust", help="Let heuristics run their own machine code.")] = False,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    device: DeviceName = None,
-    as_json: Json = False,
+    graph: Path,
+    knobs: Sequence[str],
+    engine: str | None,
+    explain: bool,
+    max_workspace: int | None,
+    by_score: bool,
+    trusted: bool,
+    roots: Sequence[Path],
+    no_builtin: bool,
+    device: str | None,
+    as_json: bool,
 ) -> None:
     """Rank the kernels that apply to a graph. Compiles nothing."""
     library = open_library(roots, no_builtin, device, trusted)
@@ -52,7 +65,7 @@ def command(
         if explain or not selection:
             _say_declines(selection, explain)
     if not selection:
-        raise typer.Exit(NO)
+        sys.exit(NO)
 
 
 def _as_json(selection: Selection) -> dict[str, Any]:

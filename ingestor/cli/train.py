@@ -1,11 +1,12 @@
 """`ukd train`"""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from ingestor.cli.common import Json, NoBuiltin, Roots, open_library, say, say_json, say_table
+from ingestor.cli.common import PATH, json_option, library_options, open_library, say, say_json, say_table
 from umd.errors import UkdError
 
 if TYPE_CHECKING:
@@ -16,29 +17,40 @@ if TYPE_CHECKING:
     from umd.diagnostics import Place
 
 
+@click.command()
+@click.argument(
+    "tables", nargs=-1, required=True, type=PATH, metavar="TABLE...", help="Timing tables: CSV, plain or gzipped."
+)
+@click.option("--output", "-o", required=True, type=PATH, metavar="DIR", help="Where the model and its report go.")
+@click.option("--engine", metavar="NAME", help="The engine to attach the model to. Default: the only one in -d.")
+@click.option("--arch", metavar="ARCH", help="The arch to attach it for. Default: the table's.")
+@click.option(
+    "--hold-out",
+    multiple=True,
+    metavar="PATTERN",
+    help="Never train on benchmarks that match, and report on them alone.",
+)
+@click.option("--compare", multiple=True, type=PATH, metavar="UHD", help="Report on this heuristic too.")
+@click.option(
+    "--max-trees", default=500, type=click.IntRange(1, 5000), metavar="N", help="The model has at most this many trees."
+)
+@click.option(
+    "--seed", default=0, type=click.IntRange(0, 2**31 - 1), metavar="N", help="Equal tables and seeds give equal files."
+)
+@library_options
+@json_option
 def command(
-    tables: Annotated[list[Path], typer.Argument(metavar="TABLE", help="Timing tables: CSV, plain or gzipped.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the model and its report go.")],
-    engine: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The engine to attach the model to. Default: the only one in -d.")
-    ] = None,
-    arch: Annotated[
-        str | None, typer.Option("--arch", metavar="ARCH", help="The arch to attach it for. Default: the table's.")
-    ] = None,
-    hold_out: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="Never train on benchmarks that match, and report on them alone."),
-    ] = None,
-    compare: Annotated[list[Path] | None, typer.Option(metavar="UHD", help="Report on this heuristic too.")] = None,
-    max_trees: Annotated[
-        int, typer.Option(metavar="N", min=1, max=5000, help="The model has at most this many trees.")
-    ] = 500,
-    seed: Annotated[
-        int, typer.Option(metavar="N", min=0, max=2**31 - 1, help="Equal tables and seeds give equal files.")
-    ] = 0,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    as_json: Json = False,
+    tables: Sequence[Path],
+    output: Path,
+    engine: str | None,
+    arch: str | None,
+    hold_out: Sequence[str],
+    compare: Sequence[Path],
+    max_trees: int,
+    seed: int,
+    roots: Sequence[Path],
+    no_builtin: bool,
+    as_json: bool,
 ) -> None:
     """Train a model that ranks kernels, from timing tables."""
     from ingestor.training import subject_of
@@ -54,8 +66,8 @@ def command(
         arch=arch,
         seed=seed,
         most_trees=max_trees,
-        hold_out=hold_out or (),
-        compare=[_read_uhd(path) for path in compare or ()],
+        hold_out=hold_out,
+        compare=[_read_uhd(path) for path in compare],
     )
     if as_json:
         say_json(report)

@@ -2,15 +2,26 @@
 
 import re
 import shlex
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from ingestor.cli.common import NO, DeviceName, Json, NoBuiltin, Roots, open_library, say, say_json, say_table
+from ingestor.cli.common import (
+    NO,
+    PATH,
+    device_option,
+    json_option,
+    library_options,
+    open_library,
+    say,
+    say_json,
+    say_table,
+)
 from umd.errors import UkdError
 from umd.testing.summary import summary
 
@@ -21,37 +32,50 @@ _LOG_SECONDS = 10
 _MOST_LISTED = 8
 
 
+@click.command()
+@click.argument(
+    "folder", required=False, type=PATH, metavar="[DIR]", help="Verify the packs here. Default: all that are loaded."
+)
+@click.option(
+    "--output", "-o", default="ukd-failures", type=PATH, metavar="DIR", help="For the graphs that show failures."
+)
+@click.option("--pack", multiple=True, metavar="PATTERN", help="Only this engine, pack or engine/pack; * is wild.")
+@click.option("--seed", default=0, type=click.IntRange(0), metavar="N", help="Of the graphs and their inputs.")
+@click.option("--effort", type=float, metavar="X", help="Scales the number of graphs and compiles. Default: 1.")
+@click.option("--budget", type=float, metavar="SECONDS", help="Search until then.")
+@click.option("--strict", is_flag=True, help="Fail a pack that accepts a malformed graph.")
+@click.option("--special-values", is_flag=True, help="Put NaN and infinities among pointwise operands.")
+@click.option(
+    "--far/--no-far", default=None, help="Try offsets past 32 bits, which takes up to 9 GiB. Default: on a GPU."
+)
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="When a kernel counts as hung. Default: 10, more for a large graph.",
+)
+@click.option(
+    "--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="Processes that compile. Default: every core."
+)
+@library_options
+@device_option
+@json_option
 def command(
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="Verify the packs here. Default: all that are loaded.")
-    ] = None,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="For the graphs that show failures.")
-    ] = Path("ukd-failures"),
-    pack: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Only this engine, pack or engine/pack; * is wild.")
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Of the graphs and their inputs.")] = 0,
-    effort: Annotated[float | None, typer.Option(help="Scales the number of graphs and compiles. Default: 1.")] = None,
-    budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Search until then.")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail a pack that accepts a malformed graph.")] = False,
-    special_values: Annotated[
-        bool, typer.Option("--special-values", help="Put NaN and infinities among pointwise operands.")
-    ] = False,
-    far: Annotated[
-        bool | None, typer.Option(help="Try offsets past 32 bits, which takes up to 9 GiB. Default: on a GPU.")
-    ] = None,
-    timeout: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="When a kernel counts as hung. Default: 10, more for a large graph."),
-    ] = None,
-    jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Processes that compile. Default: every core.")
-    ] = None,
-    roots: Roots = None,
-    no_builtin: NoBuiltin = False,
-    device: DeviceName = None,
-    as_json: Json = False,
+    folder: Path | None,
+    output: Path,
+    pack: Sequence[str],
+    seed: int,
+    effort: float | None,
+    budget: float | None,
+    strict: bool,
+    special_values: bool,
+    far: bool | None,
+    timeout: float | None,
+    jobs: int | None,
+    roots: Sequence[Path],
+    no_builtin: bool,
+    device: str | None,
+    as_json: bool,
 ) -> None:
     """Hunt for a graph that a pack accepts and its kernel gets wrong."""
     from ingestor.backends import find_device
@@ -67,7 +91,7 @@ def command(
     library = open_library(roots, no_builtin, device)
     options = Options(seed, effort, budget, strict, special_values, far)
     with _progress() as show:
-        report = verify(library, options, folder=folder, packs=pack or (), jobs=jobs, timeout=timeout, progress=show)
+        report = verify(library, options, folder=folder, packs=pack, jobs=jobs, timeout=timeout, progress=show)
 
     flags = ["--device", device, *(word for root in roots for word in ("-d", str(root)))]
     flags += ["--no-builtin"] * no_builtin + ["--special-values"] * special_values
@@ -79,7 +103,7 @@ def command(
     else:
         _render(report, failures, warnings)
     if not report.ok:
-        raise typer.Exit(NO)
+        sys.exit(NO)
 
 
 @contextmanager

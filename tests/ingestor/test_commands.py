@@ -31,7 +31,7 @@ def test_version_is_the_package_s(ukd):
 def test_help_shows_no_python_type_for_an_option(ukd, name):
     status, printed = ukd(name, "-h")
     assert status == 0
-    assert not re.findall(r"<.*?>", printed.partition("Options:")[2])
+    assert not re.findall(r"INTEGER|FLOAT|TEXT|PATH", printed.partition("Options:")[2])
 
 
 @pytest.mark.parametrize("name", ["mine", "acme:starter", "my dir/naïve"])
