@@ -28,10 +28,14 @@ device_option = click.option(
 )
 engine_option = click.option("--engine", metavar="NAME", help="Prefer this engine.")
 knobs_option = click.option("--knob", "knobs", multiple=True, metavar="NAME=VALUE", help="Set a knob; may be repeated.")
-Imports = Annotated[
-    list[Path] | None,
-    typer.Option("--import", metavar="FILE.py", help="Run this first, to register references or native symbols."),
-]
+import_option = click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    type=PATH,
+    metavar="FILE.py",
+    help="Run this first, to register references or native symbols.",
+)
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -66,10 +70,10 @@ def open_library(
     return library
 
 
-def run_imports(files: list[Path] | None) -> None:
+def run_imports(files: Sequence[Path]) -> None:
     from runpy import run_path
 
-    for file in files or ():
+    for file in files:
         try:
             run_path(str(file))
         except Exception as error:

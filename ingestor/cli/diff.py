@@ -24,8 +24,8 @@ from ingestor.cli.common import (
 @click.argument("first", type=PATH, metavar="A", help="A matcher.")
 @click.argument("second", type=PATH, metavar="B", help="Another matcher.")
 @click.option("--output", "-o", type=PATH, metavar="FILE", help="Write the graph here.")
-@click.option("--kernel", multiple=True, metavar="F=V", help="Fix a $kernel field. Default: any value.")
-@click.option("--device", help="Fix $device, as cpu or gfx942. Default: any.")
+@click.option("--kernel", multiple=True, metavar="NAME=VALUE", help="Fix a $kernel field. Default: any value.")
+@click.option("--device", metavar="NAME", help="Fix $device, as cpu or gfx942. Default: any.")
 @click.option("--seed", default=0, type=click.IntRange(0), metavar="N", help="Of the search.")
 @click.option("--effort", default=1, type=click.IntRange(1), metavar="N", help="Scales the number of graphs.")
 @library_options
