@@ -126,7 +126,8 @@ def shortened(text: str, longest: int = 60) -> str:
 
 
 def _excerpt(text: str, line: int, start: int, end: int) -> str:
-    before = text[max(0, start - _EXCERPT_WIDTH * 2 // 3) : start].rpartition("\n")[2]
+    room = _EXCERPT_WIDTH - min(end - start, _EXCERPT_WIDTH // 3)
+    before = text[max(0, start - room) : start].rpartition("\n")[2]
     shown = (before + text[start : start + _EXCERPT_WIDTH].partition("\n")[0])[:_EXCERPT_WIDTH]
     shown = "".join(character if character.isprintable() else " " for character in shown).rstrip()
     marker = " " * len(before) + "^" * min(end - start, len(shown) - len(before))

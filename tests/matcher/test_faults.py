@@ -209,6 +209,13 @@ FAULTY = """{
 }"""
 
 
+def test_a_line_that_fits_is_shown_from_its_start():
+    (*_, fault) = faults(FAULTY.replace('"$x.rnak"', " " * 75 + '"$x.rnak"'))
+    line, marker = fault.excerpt.splitlines()
+    assert line.startswith('   7 |  {"<": [')
+    assert line.index('"$x.rnak"') == marker.index("^")
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_every_fault_is_reported_at_once_with_its_place(newline):
     found = faults(FAULTY.replace("\n", newline))
