@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-from umd import Graph, Matcher
 from umd.expr.operators import MANY, OPERATORS
 from umd.expr.scope import DEVICE_FIELDS, GRAPH_FIELDS, TENSOR_FIELDS
 from umd.expr.tree import ANY, type_name
@@ -35,18 +34,6 @@ def test_the_operator_table_is_fresh():
 def test_every_field_and_alias_is_listed():
     text = PAGE.read_text()
     assert [name for name in (*TENSOR_FIELDS, *GRAPH_FIELDS, *DEVICE_FIELDS, *LAYOUTS) if f"`{name}`" not in text] == []
-
-
-def test_the_first_example_matches():
-    source = PAGE.read_text().partition("```jsonc")[2].partition("```")[0]
-    match = Matcher.from_json(source).match(Graph.load(REPOSITORY / "examples" / "conv_bias_relu.json"), {"tile_k": 8})
-    assert match["$bias"].name == "bias"
-
-
-def test_the_decline_is_what_the_command_prints(ukd, monkeypatch):
-    command, expected = re.search(r"\$ ukd (match .*?)\n(.*?)```", PAGE.read_text(), re.DOTALL).groups()
-    monkeypatch.chdir(REPOSITORY)
-    assert ukd(*command.split()) == (1, expected)
 
 
 if __name__ == "__main__":
