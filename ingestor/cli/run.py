@@ -13,11 +13,13 @@ from ingestor.cli.common import (
     device_option,
     engine_option,
     graph_argument,
+    import_option,
     json_option,
     knobs_option,
     library_options,
     open_library,
     parse_settings,
+    run_imports,
     say,
     say_json,
 )
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     metavar="SECONDS",
     help="When a kernel counts as hung. Default: 10, more for a large graph.",
 )
+@import_option
 @library_options
 @device_option
 @json_option
@@ -57,6 +60,7 @@ def command(
     seed: int,
     special_values: bool,
     timeout: float | None,
+    imports: Sequence[Path],
     roots: Sequence[Path],
     no_builtin: bool,
     device: str | None,
@@ -73,6 +77,7 @@ def command(
 
     if timeout is not None and not timeout > 0:
         raise UkdError(f"--timeout must be above 0, not {timeout:g}")
+    run_imports(imports)
     graph = Graph.load(graph_file)
     given = read_inputs(inputs, graph) if inputs else None
     device = find_device(device).name

@@ -15,15 +15,16 @@ from ingestor.cli.common import (
     NO,
     PATH,
     device_option,
+    import_option,
     json_option,
     library_options,
     open_library,
+    run_imports,
     say,
     say_json,
     say_table,
 )
 from umd.errors import UkdError
-from umd.testing.summary import summary
 
 if TYPE_CHECKING:
     from ingestor.verify import Failure, PackReport, Report
@@ -57,6 +58,7 @@ _MOST_LISTED = 8
 @click.option(
     "--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="Processes that compile. Default: every core."
 )
+@import_option
 @library_options
 @device_option
 @json_option
@@ -72,6 +74,7 @@ def command(
     far: bool | None,
     timeout: float | None,
     jobs: int | None,
+    imports: Sequence[Path],
     roots: Sequence[Path],
     no_builtin: bool,
     device: str | None,
@@ -86,7 +89,8 @@ def command(
             raise UkdError(f"--{name} must be above 0, not {value:g}")
     if output.exists() and not output.is_dir():
         raise UkdError(f"{output} is not a folder")
-    roots = [*filter(None, [folder]), *(roots or ())]
+    run_imports(imports)
+    roots = [*filter(None, [folder]), *roots]
     device = find_device(device).name
     library = open_library(roots, no_builtin, device)
     options = Options(seed, effort, budget, strict, special_values, far)
@@ -94,6 +98,7 @@ def command(
         report = verify(library, options, folder=folder, packs=pack, jobs=jobs, timeout=timeout, progress=show)
 
     flags = ["--device", device, *(word for root in roots for word in ("-d", str(root)))]
+    flags += [word for file in imports for word in ("--import", str(file))]
     flags += ["--no-builtin"] * no_builtin + ["--special-values"] * special_values
     flags += ["--seed", str(seed)] * bool(seed) + (["--timeout", f"{timeout:g}"] if timeout else [])
     failures = [_saved(pack, failure, output, flags) for pack in report.packs for failure in pack.failures]
@@ -129,6 +134,8 @@ def _progress() -> Iterator[Callable[[list["PackReport"]], None]]:
 
 def _saved(pack: "PackReport", failure: "Failure", folder: Path, flags: list[str]) -> dict[str, Any]:
     from hashlib import sha256
+
+    from umd.testing.summary import summary
 
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", f"{pack.engine}-{pack.pack}").strip("-")[:80]
     path = folder / f"{stem}-{sha256(failure.graph.key).hexdigest()[:8]}.json"

@@ -75,7 +75,12 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimat
                 edge: known[uid] if uid in known else _given(graph.tensors[uid], inputs)
                 for edge, uid in node.inputs.items()
             }
-            results = compute(node, **operands)
+            try:
+                results = compute(node, **operands)
+            except (UkdError, MemoryError):
+                raise
+            except Exception as error:  # it may be an author's
+                raise UkdError(f"the reference for {node.op} failed: {type(error).__name__}: {error}") from error
             for edge, uid in node.outputs.items():
                 if edge not in results:
                     raise Uncovered(f'the reference for {node.op} does not give "{edge}"')

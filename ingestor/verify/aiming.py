@@ -17,6 +17,7 @@ from umd.testing.tensors import FAR
 
 _LONG_AXES = (2049, 4099, 65537, 65537, 2**20 + 1)
 _AIMS_FOR_EACH_LARGE = 20
+_BLIND_SAMPLES = 20_000
 
 
 class Aimer:
@@ -31,6 +32,8 @@ class Aimer:
         explorer, kernel = self.explorer, self._rule.kernels[index]
         # The first graph is the hardest to find, and shows the way to the rest.
         attempts = 12 if not explorer.tried else 6 if explorer.pool else 2
+        if self._rule.pack.symbols and not explorer.tried:
+            explorer.sampled(self._to_work, _BLIND_SAMPLES)
         for _ in range(2):
             if case := explorer.keep(explorer.reach(self._to_work, attempts, {"kernel": index}, 60)):
                 return case

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
+from ingestor import natives
 from ingestor.backends import Target
 from ingestor.declines import pack_declines
 from ingestor.loading.kernel import Kernel
@@ -25,6 +26,7 @@ class PackRule(Rule):
         self.pack, self._target = pack, target
         self._sieve = sieve = Sieve(pack, target.arch)
         self.kernels = sieve.kernels(sieve.for_arch & sieve.with_code)
+        self.is_usable = bool(self.kernels) and all(map(natives.is_registered, pack.symbols))
         self._apply = lru_cache(16)(lambda graph: sieve.apply(self._query(graph)))
 
         codes = {id(code): code for kernel in self.kernels for code in kernel.code.values()}.values()

@@ -56,7 +56,7 @@ def verify(
 
     def hunt(index: int) -> None:
         rule, report = rules[index], reports[index]
-        if rule.kernels:
+        if rule.is_usable:
             Hunt(rule, lab, options, report, started + budget * (index // _PACKS_AT_ONCE + 1) / waves).run()
         else:
             report.why_idle = rule.refusal_of(Graph("", {}, ()))
@@ -92,7 +92,7 @@ def _undecided(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -
         seconds = deadline - time.monotonic()
 
     for rule in rules:
-        if rule.kernels and seconds > 0:
+        if rule.is_usable and seconds > 0:
             lab.in_turn(partial(examine, rule))
     return [label for label, has_decided in decided.items() if not has_decided]
 

@@ -12,8 +12,8 @@ from umd.expr import Expr, Kernel
 from umd.matcher import Matcher
 from umd.testing.choices import Constants
 from umd.testing.distance import Gap, all_of
-from umd.testing.explorer import Explorer
-from umd.testing.rule import Rule, open_setting
+from umd.testing.explorer import HASTY, Explorer
+from umd.testing.rule import Rule, conditions_in, open_setting
 from umd.testing.shrinking import shrink
 from umd.testing.space import Case, Space
 
@@ -119,15 +119,19 @@ def assert_agrees(
 
 def _around(explorer: Explorer) -> Iterator[Case | None]:
     rule, edges, neighbours = explorer.rule, explorer.edges(), explorer.neighbours()
+    kernels = range(len(explorer.space.setting.kernels))
     elusive: set[Expr] = set()
     while True:
         for clause in rule.clauses:
             miss = explorer.near_miss(clause, 1 if clause in elusive else 6)
             elusive |= set() if miss else {clause}
             yield miss
-        # The declining side of each limit, where a predicate that is off by one accepts.
-        for condition in explorer.random.sample(rule.conditions, min(len(rule.conditions), 100)):
-            yield explorer.reach(partial(rule.to_hold, condition=condition), 1)
+        # Both sides of each limit, on one of which a predicate that is off by one parts from the matcher.
+        for clause in rule.clauses:
+            for condition in conditions_in([clause]):
+                for kernel in explorer.random.sample(kernels, min(len(kernels), 3 if condition.kernel_fields else 1)):
+                    goal = partial(rule.to_hold, clause=clause, condition=condition)
+                    yield explorer.reach(goal, 1, {"kernel": kernel}, 2 * HASTY)
         yield from islice(edges, 200)
         yield from islice(neighbours, 700)
 

@@ -50,6 +50,14 @@ class Explorer(Climber):
     def accepted(self, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PERSISTENT) -> Case | None:
         return self.keep(self.reach(self._to_accept, attempts, pinned, patience))
 
+    def sampled(self, goal: Goal, count: int) -> Case | None:
+        """For where nothing shows the way, as behind native code: plain graphs at random."""
+        for _ in range(count):
+            self.tried += 1
+            if (case := self.space.make({}, self.random, wildness=self.random.choice((0, 0.3)))) and not goal(case):
+                return self.keep(case)
+        return None
+
     def near_miss(self, clause: Expr, attempts: int) -> Case | None:
         """A graph that this clause alone declines."""
         return self.reach(partial(self.rule.to_miss_only, clause=clause), attempts)
@@ -66,7 +74,9 @@ class Explorer(Climber):
 
     def neighbours(self) -> Iterator[Case | None]:
         """Accepted graphs with one choice at an edge, whether or not they are still accepted."""
-        return (self.space.make({**like.values, **pin}, self.random, like, 0) for like, pin in self._changes())
+        swept = ((self._host(name), {name: edge}) for name, edge in self._pins())
+        for like, pin in map(next, cycle([swept, self._changes()])):
+            yield self.space.make({**like.values, **pin}, self.random, like, 0)
 
     def _to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
         return all_of([self.rule.to_accept(case, condition), self.demand(case)])
@@ -119,21 +129,24 @@ class Explorer(Climber):
             yield self.keep(self.mend(like, pin, self._to_accept, HASTY))
 
     def _sweep(self) -> Iterator[Case | None]:
-        """Every edge of every choice but the sizes. Little is mended, so the many that are declined cost little."""
+        """Little is mended, so the many graphs that are declined cost little."""
+        for index, (name, edge) in enumerate(self._pins(), 1):
+            patience = HASTY * (name == "graph.dtype")
+            hosts = dict.fromkeys(self._host(name) for _ in range(4 if _is_kind(name, edge) else 1))
+            tries = (self.mend(host, {name: edge}, self._to_accept, patience) for host in hosts)
+            case = next(filter(None, tries), None)
+            if case or index % _DECLINED_IN_AN_AIM == 0:
+                yield case
+
+    def _pins(self) -> Iterator[tuple[str, Any]]:
+        """Every edge of every choice but the sizes, over and over."""
         while True:
             choices = [home.choices[name] for name, home in self._homes.items()]
             edges = self.space.constants.edges
             pins = [(each.name, edge) for each in choices if each.options is not SIZES for edge in edges(each)[1:]]
             self.random.shuffle(pins)
             # Types and modes first: there are few, and a matcher that overlooks one is wrong on every such graph.
-            pins.sort(key=lambda pin: not isinstance(pin[1], str) or "compute" in pin[0])
-            for index, (name, edge) in enumerate(pins, 1):
-                like = self._host(name)
-                patience = HASTY * (name == "graph.dtype")
-                if case := self.mend(like, {name: edge}, self._to_accept, patience):
-                    yield case
-                elif index % _DECLINED_IN_AN_AIM == 0:
-                    yield None
+            yield from sorted(pins, key=lambda pin: not _is_kind(*pin))
 
     def _host(self, name: str) -> Case:
         """An accepted case that has the choice. Axes of size 1 hide most faults, so it likely has few."""
@@ -150,3 +163,7 @@ class Explorer(Climber):
                 if edges := [edge for edge in self.space.constants.edges(choice) if edge != choice.value]:
                     turn = turns[name] = turns.get(name, self.random.randrange(len(edges))) + 1
                     yield like, {name: edges[turn % len(edges)]}
+
+
+def _is_kind(name: str, value: Any) -> bool:
+    return isinstance(value, str) and "compute" not in name

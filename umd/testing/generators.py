@@ -111,7 +111,7 @@ def attention(node: Sketch) -> Shapes:
         node.size("queries"),
         node.size("depth"),
     )
-    kv_heads = math.gcd(kv_heads, heads)
+    kv_heads = 0 if node.defect("no_kv_heads", [1]) else math.gcd(kv_heads, heads)
     keys = given_k[2] if given_k else node.size("keys") if node.pick("cross", (False, True)) else queries
     value_depth = node.size("value_depth") if node.pick("own_depth", (False, True), odds=SOMETIMES) else depth
     shapes: dict[str, Dims] = {

@@ -75,10 +75,13 @@ class Rule:
             gaps.append(all_of([self._to_satisfy(binding, case, ruler, clause), ruler.to_fail(clause)]))
         return self._nearest(gaps) or (_REFUSED if self._gate.refusal(case.graph) or self.accepts(case) else Gap())
 
-    def to_hold(self, case: Case, condition: Expr) -> Gap:
-        """Whatever the clauses say."""
-        bindings = islice(self.bindings(case), _MOST_BINDINGS)
-        return self._nearest([Ruler(binding, case.kernel).to(condition) for binding in bindings])
+    def to_hold(self, case: Case, clause: Expr, condition: Expr) -> Gap:
+        """To have a condition hold, and every clause but this one, which may go either way."""
+        gaps = []
+        for binding in islice(self.bindings(case), _MOST_BINDINGS):
+            ruler = Ruler(binding, case.kernel)
+            gaps.append(all_of([self._to_satisfy(binding, case, ruler, clause), ruler.to(condition)]))
+        return self._nearest(gaps)
 
     def to_decline(self, case: Case, clauses: Sequence[Expr]) -> Gap:
         """For any reason, though these clauses show the way."""
@@ -94,9 +97,7 @@ class Rule:
 
     @cached_property
     def conditions(self) -> list[Expr]:
-        """Each way of each branch, each side of each limit, and a tile with one element more or less."""
-        found = (condition for expr in walk(self.exprs) if not expr.reads_item for condition in _edges_of(expr))
-        return list({condition.key: condition for condition in found if condition.reads_problem}.values())
+        return conditions_in(self.exprs)
 
     def conditions_met(self, binding: Binding, kernel: Kernel) -> list[int]:
         return [index for index, holds in enumerate(self._condition_values(binding, kernel)) if holds]
@@ -136,6 +137,12 @@ def open_setting(rules: Iterable[Rule], kernels: Sequence[Kernel], device: Devic
 _DEVICE = ("slot", DEVICE_SLOT)
 
 
+def conditions_in(exprs: Sequence[Expr]) -> list[Expr]:
+    """Each way of each branch, each side of each limit, and a tile with one element more or less."""
+    found = (condition for expr in walk(exprs) if not expr.reads_item for condition in _edges_of(expr))
+    return list({condition.key: condition for condition in found if condition.reads_problem}.values())
+
+
 def _edges_of(expr: Expr) -> Iterator[Expr]:
     args = expr.args
     if expr.type == BOOL and expr.op not in ("let", "!", "!!", "and", "or"):
@@ -147,7 +154,9 @@ def _edges_of(expr: Expr) -> Iterator[Expr]:
         yield from (make("==", BOOL, args[0], constant(item)) for item in args[1].value[:64])
     elif expr.op in _DIVISIONS:
         number, tile = args
-        yield from (_equals(number, tile, step) for step in ((0,) if expr.op == "divisible" else (-1, 0, 1)))
+        yield from (_equals(number, tile, step) for step in (-1, 0, 1))
+        yield _equals(make("*", INT, number, constant(2)), tile, 0)
+        yield _equals(tile, constant(0), 0)
         several = make(">", BOOL, number, make("*", INT, tile, constant(2)))
         is_whole = make("divisible", BOOL, number, tile)
         yield from (make("and", BOOL, several, tail) for tail in (is_whole, make("!", BOOL, is_whole)))
