@@ -44,7 +44,7 @@ class Aimer:
     def edges(self) -> Iterator[Case | None]:
         """None for each aim that was missed."""
         edges = self.explorer.edges()
-        for aim in cycle([self._long_axis, self._unmet_condition, self._long_axis, self._far]):
+        for aim in cycle([self._long_axis, self._unmet_condition, self._long_axis, self.far]):
             yield from islice(edges, _AIMS_FOR_EACH_LARGE - 1)
             yield aim()
 
@@ -69,7 +69,7 @@ class Aimer:
     def _long_axis(self) -> Case | None:
         return self._pinned(lambda choice: choice.options is SIZES, _LONG_AXES)
 
-    def _far(self) -> Case | None:
+    def far(self) -> Case | None:
         return (
             self._pinned(lambda choice: choice.name.endswith(".far"), FAR)
             if self._large.span_bytes > min(FAR)

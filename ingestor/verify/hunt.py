@@ -148,6 +148,9 @@ class Hunt:
         except UkdError as error:
             self._report.unchecked[str(error)] += 1
             return False
+        if problem.uncovered and case.defects and not self._options.strict:
+            # It may well be malformed, and no reference can say.
+            return False
         # On cpu, a tile that is nearly all padding can make a large graph take minutes.
         is_optional = self._lab.device.name == "cpu" and not self._options.far and self._aimer.is_outsize(case)
         future = self._lab.submit(problem, recipe, HASTY_SECONDS if is_optional else None)

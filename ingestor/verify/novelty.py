@@ -104,7 +104,7 @@ def _of_tensor(tensor: Tensor) -> Iterator[Hashable]:
         yield "aligned", gcd(tensor.alignment, 16), tensor.numel > 16
         yield "overlaps", tensor.span < tensor.numel
     for axis, size in enumerate(tensor.dims):
-        yield "axis", axis, size if size < 2 else "odd" if size % 2 else "even"
+        yield "axis", axis, size < 2, gcd(size, 32)
 
 
 def _order(tensor: Tensor) -> list[int]:

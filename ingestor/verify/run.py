@@ -41,9 +41,13 @@ def verify(
     packs: Sequence[str] = (),
     jobs: int | None = None,
     timeout: float | None = None,
+    clauses: bool = True,
     progress: Callable[[list[PackReport]], None] = lambda reports: None,
 ) -> Report:
-    """Covers the packs that have a descriptor under `folder`, and whose "engine/pack" fits a pattern in `packs`."""
+    """Covers the packs that have a descriptor under `folder`, and whose "engine/pack" fits a pattern in `packs`.
+
+    `clauses` says whether to look for those that never decide.
+    """
     started, device = time.monotonic(), find_device(library.device)
     errors = [fault for fault in library.diagnostics if fault.severity == "error" and _is_under(fault.file, folder)]
     chosen = [pack for engine in library.engines for pack in engine.packs if _is_chosen(pack, folder, packs)]
@@ -63,7 +67,7 @@ def verify(
 
     lab = Lab(device, jobs or usable_cores(), timeout)
     with _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
-        undecided = threads.submit(_undecided, rules, lab, options.seed, budget * _CLAUSE_SHARE)
+        undecided = threads.submit(_undecided, rules * clauses, lab, options.seed, budget * _CLAUSE_SHARE)
         running: set[Future[Any]] = {undecided, *(threads.submit(hunt, index) for index in range(len(rules)))}
         while running:
             done, running = wait(running, 0.2, FIRST_EXCEPTION)

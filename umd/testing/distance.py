@@ -152,6 +152,8 @@ class Ruler:
         are_numbers = {type(a), type(b)} <= {int, float}
         if (are_numbers or relation in ("==", "!=")) and OPERATORS[relation].meaning(a, b):  # type: ignore[misc]
             return Gap()
+        if relation == "==" and left.op == "%" and type(b) is int and 0 <= b < self._value(left.args[1]):
+            return self._to_remainder(left.args[0], self._value(left.args[1]), b)
         if are_numbers:
             step = {"<": -1, ">": 1, "!=": 1}.get(relation, 0)
             for_a, for_b = (neighbour(b, step), neighbour(a, -step)) if step else (b, a)
@@ -192,6 +194,13 @@ class Ruler:
                 other = self._miss(args[1], divisor, max(self._value(args[0]) // max(limit, 1), 1))
                 return Gap(gap.distance, (*gap.misses, other) if args[1].reads_problem else gap.misses)
         return Gap(apart(value - limit), (self._miss(expr, value, limit),))
+
+    def _to_remainder(self, dividend: Expr, modulus: int, remainder: int) -> Gap:
+        number = self._value(dividend)
+        above = number + (remainder - number) % modulus
+        wants = (want for want in (above, above - modulus, remainder or modulus) if want > 0)
+        distance = apart(modulus // math.gcd(number - remainder, modulus))
+        return Gap(distance, tuple(self._miss(dividend, number, want) for want in wants))
 
     def _divisible(self, args: tuple[Expr, ...], number: int, divisor: int, wanted: bool) -> Gap:
         if not wanted or not divisor:

@@ -160,6 +160,9 @@ def _edges_of(expr: Expr) -> Iterator[Expr]:
         several = make(">", BOOL, number, make("*", INT, tile, constant(2)))
         is_whole = make("divisible", BOOL, number, tile)
         yield from (make("and", BOOL, several, tail) for tail in (is_whole, make("!", BOOL, is_whole)))
+        # An odd multiple finds a matcher that asks for half of what its kernel needs.
+        twice = make("*", INT, tile, constant(2))
+        yield make("==", BOOL, make("%", INT, number, twice), tile)
 
 
 def _equals(left: Expr, right: Expr, step: int) -> Expr:

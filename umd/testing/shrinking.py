@@ -1,9 +1,10 @@
 """Making a case small and plain while something stays true of it, with few tests, since one may cost a compile."""
 
 from collections.abc import Callable, Iterator
+from itertools import combinations
 from typing import Any
 
-from umd.testing.choices import Choice
+from umd.testing.choices import SIZES, Choice
 from umd.testing.space import Case, Space
 
 _MOST_ROUNDS = 6
@@ -19,7 +20,7 @@ def shrink(space: Space, case: Case, holds: Callable[[Case], bool]) -> Case:
         shrinker.reset([name for name in before.values if name not in sizes])
         for name in sorted(shrinker.best.values, key=lambda name: -_magnitude(shrinker.best.choices[name])):
             shrinker.lower(name)
-        shrinker.merge(sizes)
+        shrinker.merge()
         if shrinker.best is before:
             break
     return shrinker.best
@@ -55,13 +56,14 @@ class _Shrinker:
             else:
                 failing = middle
 
-    def merge(self, names: list[str]) -> None:
+    def merge(self) -> None:
         """Where only a product matters, one long axis is plainer than several, and can then be lowered further."""
-        sizes = [name for name in names if name in self.best.values and self.best.choices[name].least == 0]
-        for name in sizes[1:]:
+        sizes = [name for name, choice in self.best.choices.items() if choice.options is SIZES]
+        for first, second in combinations(sizes, 2):
             values = dict(self.best.values)
-            if type(values.get(name)) is type(values.get(sizes[0])) is int:
-                values[sizes[0]] *= values.pop(name)
+            # With the first axis the only long one, the rank can fall too.
+            if second in values and (first in values or first == sizes[0]):
+                values[first] = values.get(first, 1) * values.pop(second)
                 self._attempt(values)
 
     def _attempt(self, values: dict[str, Any]) -> bool:

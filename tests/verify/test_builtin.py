@@ -1,0 +1,73 @@
+"""The built-in engines verify clean, and what verify once found in them stays mended."""
+
+from msgspec.structs import replace
+
+from benchmarks import mutants
+from ingestor import Library
+from ingestor.backends import find_device, find_target
+from ingestor.verify import Options, verify
+from ingestor.verify.aiming import Aimer
+from ingestor.verify.lab import Lab
+from ingestor.verify.rule import PackRule
+from ingestor.verify.sizes import rooms
+from umd import Graph, GraphBuilder
+
+LIBRARY = Library(device="cpu")
+PACKS = [pack for engine in LIBRARY.engines for pack in engine.packs]
+
+
+def test_every_pack_passes():
+    report = verify(LIBRARY, Options(effort=0.01, strict=True, special_values=True), clauses=False)
+    assert report.failures == []
+    assert [pack.ok for pack in report.packs] == [True] * len(PACKS)
+
+
+def test_every_kernel_is_reached_on_a_large_gpu_and_so_are_far_offsets():
+    target = find_target("sm_90")
+    for pack in PACKS:
+        rule = PackRule(pack, target)
+        aimer = Aimer(rule, *rooms(target, None, 2), seed=0)
+        cases = [aimer.for_kernel(index) for index in range(len(rule.kernels))]
+        assert [case and rule.kernel_of(case) for case in cases] == list(pack.kernels)
+        if pack.name in ("strided", "direct"):
+            far = filter(None, (aimer.far() for _ in range(20)))
+            assert any(tensor.span > 2**31 for case in far for tensor in case.graph.inputs)
+
+
+def test_kernels_are_compiled_ahead_when_there_are_fewer_workers_than_jobs():
+    builder = GraphBuilder()
+    builder.output(builder.relu(builder.tensor("x", (5, 7))))
+    graph = builder.build()
+    problem = Options().problem(graph)
+    with Lab(find_device("cpu"), jobs=2, workers=1) as lab:
+        outcomes = [lab.submit(problem, each.recipe()) for each in LIBRARY.select(graph).candidates[:2]]
+        assert [outcome.result().status for outcome in outcomes] == ["verified"] * 2
+
+
+def test_a_mutant_is_caught():
+    _, (file, *_), matcher = next(each for each in mutants.mutants() if "relu/dense.umd.json [0]: drop" in each[0])
+    with mutants.SparingLab() as lab:
+        assert mutants.verdict(lab, file, matcher, far=False)[0] == "caught"
+
+
+def changed(graph, name, **changes):
+    tensors = {uid: replace(each, **changes) if each.name == name else each for uid, each in graph.tensors.items()}
+    return Graph("", tensors, graph.nodes)
+
+
+def test_a_convolution_is_not_its_own_bias():
+    builder = GraphBuilder()
+    total = builder.conv(builder.tensor("x", (1, 1, 1)), builder.tensor("w", (1, 1, 1)))
+    builder.output(total, "sum")
+    builder.output(builder.add(total, total), "y")
+    selection = LIBRARY.select(builder.build())
+    assert not selection
+    assert any("$bias.uid != $sum.uid" in each.reason for each in selection.declined)
+
+
+def test_a_virtual_number_that_nobody_gives_is_declined():
+    builder = GraphBuilder()
+    builder.output(builder.add(builder.tensor("a", (3,)), builder.tensor("b", (1,))))
+    by_value = changed(builder.build(), "b", is_runtime_pass_by_value=True)
+    assert LIBRARY.select(by_value)
+    assert not LIBRARY.select(changed(by_value, "b", virtual=True))
