@@ -56,7 +56,7 @@ def write_engine(folder: Path, name: str, count: int, op: str = "convolution_fwd
     (folder / "conv.hip").touch()
     fields = [{"name": field, "type": "string" if field == "dtype" else "int"} for field in metadata(2)[0]]
     kmd = save(descriptor("kmd", fields=fields))
-    ued = save(descriptor("ued", metadata=kmd, knobs=list(TILES), graph_match={"nodes": _pattern(op)}))
+    ued = save(descriptor("ued", metadata=kmd, knobs=list(TILES), graph_match={"nodes": pattern(op)}))
     umd = save(descriptor("umd", criteria={"and": GRAPH_CLAUSES + KERNEL_CLAUSES}))
     pointers = [
         {"name": tensor, "kind": "pointer", "source": {"from": "tensor", "ref": f"${tensor}"}}
@@ -78,7 +78,7 @@ def _source(row: dict[str, Any]) -> dict[str, Any]:
     return {"kind": "hip", "source": "conv.hip", "entry": "conv", "build": {"defines": defines}}
 
 
-def _pattern(op: str) -> list[dict[str, Any]]:
+def pattern(op: str) -> list[dict[str, Any]]:
     edges = ("x", "w", "y") if op == "convolution_fwd" else ("a", "b", "c")
     nodes = [
         ("first", op, {edges[0]: "$x", edges[1]: "$w"}, {edges[2]: "$acc"}),

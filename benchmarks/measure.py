@@ -11,9 +11,7 @@ def side_by_side(contenders: Mapping[str, Callable[[], object]], rounds: int = 7
     """The best microseconds per call of each. They take turns, so that a busy spell slows all alike."""
     timers = {name: timeit.Timer(call) for name, call in contenders.items()}
     calls = {name: _calls_for_a_round(timer) for name, timer in timers.items()}
-    seconds = [
-        {name: timers[name].timeit(calls[name]) / calls[name] for name in timers} for _ in range(rounds)
-    ]
+    seconds = [{name: timers[name].timeit(calls[name]) / calls[name] for name in timers} for _ in range(rounds)]
     return {name: min(each[name] for each in seconds) * 1e6 for name in timers}
 
 
