@@ -8,28 +8,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from umd.errors import UkdError
+from umd.graph.numbers import ARRAY_DTYPES, GRAPH_DTYPES
 
 if TYPE_CHECKING:
     import numpy as np
 
-# NumPy, ml_dtypes and PyTorch agree on these names. Types of under a byte are packed, which no array type is.
-_ARRAY_DTYPES = {
-    "FLOAT": "float32",
-    "HALF": "float16",
-    "BFLOAT16": "bfloat16",
-    "DOUBLE": "float64",
-    "UINT8": "uint8",
-    "INT8": "int8",
-    "INT32": "int32",
-    "INT64": "int64",
-    "BOOLEAN": "bool",
-    "FP8_E4M3": "float8_e4m3fn",
-    "FP8_E5M2": "float8_e5m2",
-    "FP8_E8M0": "float8_e8m0fnu",
-    "FP8_E4M3_FNUZ": "float8_e4m3fnuz",
-    "FP8_E5M2_FNUZ": "float8_e5m2fnuz",
-}
-_GRAPH_DTYPES = {array_name: name for name, array_name in _ARRAY_DTYPES.items()}
 # NumPy's stubs admit only 0 and -1.
 _MAX_OVERLAP_WORK: Any = 10_000
 
@@ -69,7 +52,8 @@ class ArrayView(Struct, frozen=True):
         interface = {
             "version": 3,
             "data": (self.address or 1, True),
-            "typestr": f"|V{self.element_bytes}",
+            # Not V, on which NumPy 2.1.0 crashes.
+            "typestr": f"|S{self.element_bytes}",
             "shape": self.dims,
             "strides": tuple(stride * self.element_bytes for stride in self.strides),
         }
@@ -79,17 +63,17 @@ class ArrayView(Struct, frozen=True):
 def numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
-    if name not in _ARRAY_DTYPES:
+    if name not in ARRAY_DTYPES:
         raise ArrayError(f"NumPy has no type that is laid out as {name} is")
     if "FP8" in name or name == "BFLOAT16":
         # Teaches NumPy the names.
         import ml_dtypes  # noqa: F401
-    return np.dtype(_ARRAY_DTYPES[name])
+    return np.dtype(ARRAY_DTYPES[name])
 
 
 def graph_dtype(array_dtype: str) -> str:
     """A graph's name for a type such as float32, or the same name if graphs have none."""
-    return _GRAPH_DTYPES.get(array_dtype, array_dtype)
+    return GRAPH_DTYPES.get(array_dtype, array_dtype)
 
 
 def is_torch_tensor(array: object) -> bool:

@@ -46,7 +46,7 @@ class Problems:
         self.benchmarks: dict[str, Benchmark] = {}
         self.skipped = Counter[str]()
         self._dtypes, self._layouts = list(map(shape_table.data_type, dtypes)), layouts
-        self._avoid = avoid and avoid.resolve()
+        self._avoid = avoid and Path(os.path.realpath(avoid))
         self._faults: list[str] = []
         for argument in arguments:
             self._read(argument)

@@ -8,6 +8,8 @@ from pathlib import Path
 _DIGEST_BYTES = 32
 # Each shard is trimmed on its own, so that a write lists few files.
 _SHARDS = 64
+# The second is for a user with no home folder, as in many containers.
+_NO_FOLDER = (OSError, RuntimeError)
 
 
 def cache_folder() -> Path:
@@ -24,10 +26,10 @@ class DiskCache:
         self._max_bytes = max_bytes
 
     def get(self, key: str) -> bytes | None:
-        path = self._path(key)
         try:
+            path = self._path(key)
             entry = path.read_bytes()
-        except OSError:
+        except _NO_FOLDER:
             return None
         value = entry[_DIGEST_BYTES:]
         if entry[:_DIGEST_BYTES] != _digest(key, value):
@@ -37,9 +39,9 @@ class DiskCache:
         return value
 
     def put(self, key: str, value: bytes) -> None:
-        path = self._path(key)
-        partial = path.with_suffix(f".{os.urandom(8).hex()}")
-        with suppress(OSError):
+        with suppress(*_NO_FOLDER):
+            path = self._path(key)
+            partial = path.with_suffix(f".{os.urandom(8).hex()}")
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 partial.write_bytes(_digest(key, value) + value)

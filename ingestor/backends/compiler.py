@@ -82,4 +82,6 @@ def _explain(log: str, program: Program) -> str:
         return f' it defines no `extern "C" __global__ void {program.entry}(...)`'
     if len(lines) > MAX_LOG_LINES:
         lines[MAX_LOG_LINES:] = [f"... and {len(lines) - MAX_LOG_LINES} more lines"]
-    return "\n" + program.with_real_paths("\n".join(lines))
+    defines = [f"{name}={value}" for name, value in re.findall(r"(?m)^#define (\w+) (.*)", program.main)]
+    shown = program.with_real_paths("\n".join(lines))
+    return f"\n{shown}\nIts defines: {'; '.join(defines) or 'none'}"

@@ -72,7 +72,10 @@ def build(program: Program, target: Target) -> Binary:
 
 
 def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise CompileError(f"CXX is not a command: {error}") from None
     # It runs in another folder.
     return [str(Path(command[0]).absolute()) if "/" in command[0] else command[0], *command[1:]]
 
@@ -91,7 +94,9 @@ def _run(*command: str, cwd: Path | None = None) -> subprocess.CompletedProcess[
     try:
         # The log is searched for English words.
         environment = {**os.environ, "LC_ALL": "C"}
-        return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, errors="replace")
+        return subprocess.run(
+            command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8", errors="replace"
+        )
     except OSError as error:
         raise CompileError(
             f"the cpu back end needs a C++ compiler ({command[0]}: {error.strerror}); "

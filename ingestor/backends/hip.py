@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -67,18 +68,24 @@ def _ask_hiprtc(**request: object) -> bytes:
     # -P keeps this folder, which has a module named hip, off the child's path.
     command = [sys.executable, "-P", hiprtc_child.__file__]
     child = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
-    log = child.stderr.decode(errors="replace")
+    # The log names HIPRTC's temporary copies, and where a path starts is plain only if it has no spaces.
+    log = child.stderr.replace(tempfile.gettempdirb() + b"/", b"/").decode(errors="replace")
     match child.returncode:
         case 0:
             return child.stdout
         case hiprtc_child.MISSING_BINDINGS:
             raise CompileError(f"compiling for AMD GPUs {_NEEDS_BINDINGS}")
         case hiprtc_child.MISSING_ROCM:
-            raise CompileError(f"compiling for AMD GPUs {_NEEDS_ROCM} ({log.strip()})")
+            raise CompileError(f"compiling for AMD GPUs {_NEEDS_ROCM} ({_cause(log)})")
         case hiprtc_child.REJECTED:
             raise Rejected(log)
         case status:
             raise Rejected(f"HIPRTC crashed with status {status}\n{log}")
+
+
+def _cause(failure: str) -> str:
+    """hip-python quotes the dynamic loader's words as bytes."""
+    return re.sub(r"failed to dlopen .*: b'(.*)'", r"\1", failure.strip())
 
 
 @cache
@@ -89,7 +96,7 @@ def _runtime() -> Any:
     except ImportError:
         raise DeviceError(f"the hip back end {_NEEDS_BINDINGS}") from None
     except RuntimeError as error:
-        raise DeviceError(f"the hip back end {_NEEDS_ROCM} and LD_LIBRARY_PATH ({error})") from None
+        raise DeviceError(f"the hip back end {_NEEDS_ROCM} and LD_LIBRARY_PATH ({_cause(str(error))})") from None
     if status:
         raise DeviceError(f"the hip back end found no GPU that it can use ({status.name})")
     return hip

@@ -21,6 +21,8 @@ MAX_FILE_BYTES = 16 << 20
 MAX_FILES = 256
 
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
+# Every back end has what these declare, and not every one has the files.
+_HIP_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]hip/hip_(runtime|fp16|bfloat16)\.h[>"]', re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _ALIAS = re.compile(r"(?:[^\s\"'(]*/)?(ukd[0-9]+_[A-Za-z0-9_.]*[A-Za-z0-9_])")
 
@@ -85,7 +87,7 @@ class _Files:
             # It may be switched off; if not, the compiler reports it at the right line.
             return include[0]
 
-        self.texts[alias] = _INCLUDE.sub(redirect, _read_text(path))
+        self.texts[alias] = _INCLUDE.sub(redirect, _HIP_INCLUDE.sub("", _read_text(path)))
         return alias
 
 

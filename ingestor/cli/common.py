@@ -80,6 +80,11 @@ def run_imports(files: Sequence[Path]) -> None:
             raise UkdError(f"{file}: cannot be imported: {type(error).__name__}: {error}") from error
 
 
+def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
+    if output and output.is_file() and any(map(output.samefile, filter(None, inputs))):
+        raise UkdError(f"{output} is also an input, and would be lost; choose another name for the output")
+
+
 def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
     """Reads `name=value` pairs. A value is JSON where it can be, and text otherwise."""
     parsed = {}
@@ -99,12 +104,15 @@ def say(text: object = "", *, to_stderr: bool = False) -> None:
     """Prints text from any file safely: it can neither drive the terminal nor be read as markup."""
     stream = sys.stderr if to_stderr else sys.stdout
     shown = _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], str(text))
-    print(shown.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+    if stream:
+        print(shown.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
 
 
 def say_json(document: object) -> None:
     """Takes structs and UUIDs too. Infinities and NaN become null, as JSON has none."""
-    print(json.dumps(json.loads(msgspec.json.encode(document, enc_hook=str)), indent=2))
+    # msgspec's own encoder refuses a path that is not UTF-8.
+    text = json.dumps(msgspec.to_builtins(document, enc_hook=str))
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

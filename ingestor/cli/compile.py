@@ -19,6 +19,7 @@ from ingestor.cli.common import (
     library_options,
     open_library,
     parse_settings,
+    refuse_overwriting,
     say,
     say_json,
     say_table,
@@ -61,6 +62,7 @@ def command(
         if as_json:
             say_json({"kernel": None, "arch": arch, "file": None})
         sys.exit(NO)
+    refuse_overwriting(output, graph, *(launch.code.path for launch in recipe.launches))
     binaries = [compile_launch(launch, selection.target) for launch in recipe.launches]
     launches = []
     for number, (launch, binary) in enumerate(zip(recipe.launches, binaries, strict=True), 1):

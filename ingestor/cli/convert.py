@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ingestor.cli.common import PATH, graph_argument, json_option, say, say_json
+from ingestor.cli.common import PATH, graph_argument, json_option, refuse_overwriting, say, say_json
 from umd.errors import GraphError
 from umd.graph import Graph
 
@@ -21,6 +21,7 @@ def command(source: Path, target: Path, as_json: bool) -> None:
     if form is None:
         raise GraphError(f"{target}: the name must end in .json, or in .fb or .bin for a FlatBuffer")
     graph = Graph.load(source)
+    refuse_overwriting(target, source)
     graph.save(target)
     if as_json:
         say_json({"file": str(target), "format": form, "nodes": len(graph.nodes), "tensors": len(graph.tensors)})

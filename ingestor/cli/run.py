@@ -19,6 +19,7 @@ from ingestor.cli.common import (
     library_options,
     open_library,
     parse_settings,
+    refuse_overwriting,
     run_imports,
     say,
     say_json,
@@ -80,6 +81,7 @@ def command(
     run_imports(imports)
     graph = Graph.load(graph_file)
     given = read_inputs(inputs, graph) if inputs else None
+    refuse_overwriting(outputs, graph_file, inputs)
     device = find_device(device).name
     library = open_library(roots, no_builtin, device)
     selection = library.select(graph, knobs=parse_settings(knobs), engine=engine)

@@ -51,15 +51,24 @@ def test_the_dialect_compiles_for_gpus(request, arch):
     assert arch.partition(":")[0].encode() in binary.code
 
 
-def test_an_error_shows_the_user_s_own_file_and_line(target, tmp_path):
+def test_an_error_shows_the_user_s_own_file_line_and_defines(target, tmp_path, monkeypatch):
     folder = tmp_path / 'mes "noyaux" à moi'
     folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr("tempfile.tempdir", None)
     (folder / "en-tête 1.h").write_text("// one\n// two\n__device__ int f() { return undeclared; }\n")
     source = write_source(folder, f'#include "en-tête 1.h"\n{STORE}', VALUE=1, N=2, C=3)
     with pytest.raises(CompileError) as raised:
         compile_source(source, target)
-    assert re.search(re.escape(str(folder / "en-tête 1.h")) + r"[:(]3\b.*undeclared", str(raised.value))
+    assert re.search("\n" + re.escape(str(folder / "en-tête 1.h")) + r"[:(]3\b.*undeclared", str(raised.value))
     assert not re.search(r"ukd_main|ukd\d_", str(raised.value))
+    assert str(raised.value).endswith("\nIts defines: C=3; N=2; VALUE=1")
+
+
+def test_hip_s_usual_includes_are_passed_over(target, tmp_path):
+    includes = '#include <hip/hip_runtime.h>\n#include "hip/hip_fp16.h"\n# include<hip/hip_bfloat16.h> // 16\n'
+    source = write_source(tmp_path, includes + STORE, VALUE="sizeof(__half) + sizeof(hip_bfloat16)")
+    assert len(compile_source(source, target).parameters) == 1
 
 
 @pytest.mark.parametrize("text", ['extern "C" __global__ void other() {}', "__global__ void kernel() {}"])
