@@ -1,6 +1,7 @@
 import re
 import shlex
 from collections import defaultdict
+from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 from uuid import uuid4
@@ -8,7 +9,8 @@ from uuid import uuid4
 import click
 
 from ingestor.cli.common import PATH, json_option, say, say_json
-from umd import GraphBuilder, UkdError
+from umd import Graph, GraphBuilder, UkdError
+from umd.files import write_atomically
 
 _PLACEHOLDER_ID = re.compile(r"00000000-0000-4000-8000-[0-9]{12}")
 
@@ -26,8 +28,15 @@ def command(name: str, output: Path | None, as_json: bool) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UkdError(f"{folder} already exists; choose another name, or another folder with -o")
     folder.mkdir(parents=True, exist_ok=True)
-    _copy_starter(folder, engine, stem)
-    _save_example(folder / "graph.json")
+    texts = {**dict(_starter_files(engine, stem)), "graph.json": _example().to_json()}
+    try:
+        for file, text in texts.items():
+            write_atomically(folder / file, text.encode())
+    except OSError:
+        for file in folder.iterdir():  # half an engine would be in the way of the next try
+            if file.name in texts:
+                file.unlink()
+        raise
     if as_json:
         say_json({"engine": engine, "files": sorted(folder.iterdir())})
     else:
@@ -36,16 +45,16 @@ def command(name: str, output: Path | None, as_json: bool) -> None:
         say(f"  ukd check {where}\n  ukd run {where}/graph.json -d {where}\n  ukd verify {where}")
 
 
-def _copy_starter(folder: Path, engine: str, stem: str) -> None:
+def _starter_files(engine: str, stem: str) -> Iterator[tuple[str, str]]:
     fresh_ids = defaultdict[str, str](lambda: str(uuid4()))
     for template in files("ingestor").joinpath("starter").iterdir():
         text = _PLACEHOLDER_ID.sub(lambda found: fresh_ids[found[0]], template.read_text("utf-8"))
         text = re.sub("(local:)?starter", lambda found: engine if found[1] else stem, text)
-        (folder / template.name.replace("starter", stem)).write_text(text, "utf-8")
+        yield template.name.replace("starter", stem), text
 
 
-def _save_example(path: Path) -> None:
+def _example() -> Graph:
     builder = GraphBuilder("product")
     a, b = (builder.tensor(name, (2, 3, 100)) for name in "ab")
     builder.output(builder.pointwise("MUL", a, b), "y")
-    builder.build().save(path)
+    return builder.build()

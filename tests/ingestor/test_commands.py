@@ -1,5 +1,6 @@
 import json
 import re
+import resource
 import subprocess
 import sys
 from importlib.metadata import version
@@ -53,6 +54,17 @@ def test_new_gives_fresh_ids_and_overwrites_nothing(ukd, tmp_path):
         f"error: {tmp_path / 'a'} already exists; choose another name, or another folder with -o\n",
     )
     assert ukd("new", 'a"b')[0] == 2
+
+
+def test_new_can_be_tried_again_after_a_write_fails(ukd, tmp_path):
+    def allow_only_small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (800, 800))
+
+    command = [sys.executable, "-B", "-m", "ingestor.cli", "new", tmp_path / "mine"]
+    failed = subprocess.run(command, capture_output=True, text=True, preexec_fn=allow_only_small_files)
+    assert failed.returncode == 2
+    assert re.fullmatch(r"error: .*\.json: File too large\n", failed.stderr)
+    assert ukd("new", tmp_path / "mine")[0] == 0
 
 
 def test_check_gives_each_fault_as_json(ukd, engine):
