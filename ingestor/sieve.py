@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property, lru_cache
-from itertools import tee
+from itertools import compress, tee
 from typing import Any
 
 from ingestor import natives
@@ -47,7 +47,9 @@ class Sieve:
         return int("0" + "".join(["01"[holds(kernel)] for kernel in reversed(self.pack.kernels)]), 2)
 
     def _kernels(self, alive: int) -> tuple[Kernel, ...]:
-        return tuple(kernel for kernel, bit in zip(self.pack.kernels, reversed(bin(alive)), strict=False) if bit == "1")
+        first = max((alive & -alive).bit_length() - 1, 0)
+        chosen = map("1".__eq__, reversed(bin(alive >> first)))
+        return tuple(compress(self.pack.kernels[first : alive.bit_length()], chosen))
 
     def apply(self, query: Query) -> tuple[Binding, int] | None:
         """The binding, and the kernels that can be launched on it, if there are any."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ingestor.recipe import Source
 
 MAX_LOG_LINES = 40
+MAX_LOG_COLUMNS = 1000
 
 _BINARIES = DiskCache("binaries", max_bytes=2 << 30)
 
@@ -71,7 +72,7 @@ def _prepare(source: Source, target: Target) -> tuple[Compiler, Program, str]:
 
 def _explain(log: str, program: Program) -> str:
     lines = [
-        line
+        line[:MAX_LOG_COLUMNS]
         for line in log.splitlines()
         if line.strip()
         and not re.match(rf"(In file included| +) from \S*{MAIN}|[0-9]+ .*errors? (detected|generated)", line)

@@ -109,8 +109,7 @@ class KernelReader:
         return values
 
     def _variants(self, ukd: Ukd, place: Place, faults: list[Diagnostic]) -> Iterator[dict[str, Any]]:
-        written = ukd.variants or []
-        count = len(written) if isinstance(written, list) else math.prod(map(len, written.values()))
+        written, count = ukd.variants or [], variant_count(ukd)
         if not 0 < count <= MAX_VARIANTS:
             faults.append((place / "variants").error(f"expected 1 to {MAX_VARIANTS:,} variants, found {count:,}"))
         elif isinstance(written, list):
@@ -136,6 +135,11 @@ class KernelReader:
         if kernels and not kept:
             faults.append(place.report("warning", '"where" is true for no variant'))
         return kept
+
+
+def variant_count(ukd: Ukd) -> int:
+    written = ukd.variants or []
+    return len(written) if isinstance(written, list) else math.prod(map(len, written.values()))
 
 
 def _derived(ukd: Ukd, variant: Mapping[str, Any], fields: Iterable[str]) -> tuple[UUID, str]:

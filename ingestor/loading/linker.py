@@ -10,7 +10,7 @@ from ingestor.loading import archs
 from ingestor.loading.engine import Engine, engine_id
 from ingestor.loading.files import Descriptor, Entry, Root, Table
 from ingestor.loading.formats import Kdp, Kmd, Udd, Ued, Ukd
-from ingestor.loading.kernel import Kernel
+from ingestor.loading.kernel import MAX_VARIANTS, Kernel, variant_count
 from ingestor.loading.pack import Pack
 from uhd.format import Uhd
 from umd import Matcher
@@ -18,6 +18,8 @@ from umd.diagnostics import Diagnostic, Place, Severity, has_errors, in_order, q
 from umd.errors import did_you_mean
 from umd.format import Umd
 from umd.pattern import PatternBuilder
+
+MAX_VARIANTS_IN_ALL = 1_000_000
 
 _ROLES = ("sort_kernel_catalog", "predict_engine", "predict_applicable_kernels")
 
@@ -30,6 +32,7 @@ class Linked:
         self._faults = table.faults
         self._disabled = {*disabled, *(word.lower() for word in disabled)}
         self._used: set[int] = set()
+        self._variants = 0
         linked = {ued.descriptor.id: self._engine(ued, trusted) for ued in table.of_kind(Ued)}
         for kdp in table.of_kind(Kdp):
             self._pack(kdp, linked)
@@ -108,6 +111,15 @@ class Linked:
         if not ued or not (engine := engines[written.engine]) or not udd or len(matchers) < len(found):
             return
         self._used.update(id.int for id in written.matchers)
+        # A few lines of variants can stand for more kernels than there is memory for.
+        counts = (variant_count(ukd.descriptor) for ukd in ukds if ukd.descriptor.variants)
+        variants = self._variants + sum(count for count in counts if count <= MAX_VARIANTS)
+        if variants > MAX_VARIANTS_IN_ALL:
+            cause = f"with this pack there are {variants:,} variants in all, and the limit is {MAX_VARIANTS_IN_ALL:,}"
+            self._faults.append((place / "kernelDescriptors").error(cause))
+            kdp.sound = False
+            return
+        self._variants = variants
         faults: list[Diagnostic] = []
         pack = Pack(engine, kdp, matchers, udd, ukds, faults, self._faults)
         self._faults += faults

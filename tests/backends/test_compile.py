@@ -77,6 +77,12 @@ def test_a_missing_entry_point_is_named(target, tmp_path, text):
         compile_source(write_source(tmp_path, text), target)
 
 
+def test_a_very_long_line_of_the_log_is_cut_short(tmp_path):
+    with pytest.raises(CompileError, match="#error aaa") as raised:
+        compile_source(write_source(tmp_path, f"#error {'a' * 20_000}\n{STORE}", VALUE=1), CPU)
+    assert len(str(raised.value)) < 5000
+
+
 def test_a_function_with_no_body_is_a_compile_error(tmp_path):
     with pytest.raises(CompileError, match="absent"):
         compile_source(write_source(tmp_path, f"int absent();\n{STORE}", VALUE="absent()"), CPU)

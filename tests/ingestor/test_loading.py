@@ -27,6 +27,12 @@ def define(value):
     return lambda engine: engine.kernels[0]["kernel_source"].update(build={"defines": {"A": value}})
 
 
+def families(count, variants):
+    return lambda engine: engine.kernels.extend(
+        [engine.kernels[0] | {"id": uid(f"family {number}"), "variants": variants} for number in range(count)]
+    )
+
+
 def argument(written):
     return lambda engine: engine.udd["args_signature"].append(written)
 
@@ -54,6 +60,7 @@ def knob(sets, range=(0, 1)):
         (change_kernel(kernel_source=None), 'exactly one of "kernel_source" and "sources"', ["b256"]),
         (change_kernel(variants={"block": []}), "expected 1 to 100,000 variants, found 0", ["b256"]),
         (change_kernel(variants={"block": [1] * 400, "dtype": ["a"] * 400}), "found 160,000", ["b256"]),
+        (families(11, {"block": [1] * 100, "dtype": ["a"] * 1000}), "1,100,000 variants in all", NONE),
         (change_kernel(variants={"block": [1, "2"]}), '"block" is of type int, but "2" is not', ["b256"]),
         (change_kernel(where="$x.packed"), '"where" may read only $kernel', ["b256"]),
         (define("$z.rank"), "$z is not bound by the pattern", ["b256"]),
