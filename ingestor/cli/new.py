@@ -33,9 +33,9 @@ def command(name: str, output: Path | None, as_json: bool) -> None:
         for file, text in texts.items():
             write_atomically(folder / file, text.encode())
     except OSError:
-        for file in folder.iterdir():  # half an engine would be in the way of the next try
-            if file.name in texts:
-                file.unlink()
+        for written in folder.iterdir():  # half an engine would be in the way of the next try
+            if written.name in texts:
+                written.unlink()
         raise
     if as_json:
         say_json({"engine": engine, "files": sorted(folder.iterdir())})
