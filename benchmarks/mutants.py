@@ -115,7 +115,7 @@ def verdict(lab, file, matcher, far):
             return "not loaded", library.diagnostics[0].message[:60]
         (engine,) = library.engines
         packs = [pack for pack in engine.packs if any(str(umd.descriptor.id) == matcher["id"] for umd in pack.matchers)]
-        lab.new_runs = 0
+        lab.new_runs, unchecked = 0, Counter()
         # The pack that accepts the most goes first, at the default effort.
         for index, pack in enumerate(sorted(packs, key=lambda pack: len(pack.clauses))):
             effort = 0.2 if index else 1
@@ -124,7 +124,10 @@ def verdict(lab, file, matcher, far):
             Hunt(PackRule(pack, lab.device.target), lab, options, report, math.inf).run()
             if report.failures:
                 return "caught", f"{report.failures[0].status} in {pack.name}, after {report.generated} graphs"
-    return "SURVIVED", f"{lab.new_runs} new runs"
+            unchecked += report.unchecked
+    return "SURVIVED", "; ".join(
+        [f"{lab.new_runs} new runs", *(f"{n} unchecked: {why}" for why, n in unchecked.items())]
+    )
 
 
 def main(patterns):

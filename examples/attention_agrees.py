@@ -15,8 +15,6 @@ BHSD, BSHD = (0, 1, 2, 3), (0, 2, 1, 3)
 
 def is_applicable(graph, kernel):
     """What the kernel's author would write without descriptors."""
-    if graph.version_floor > (1, 0) or graph.is_override_shape_enabled:
-        return False
     if len(graph.nodes) != 1 or graph.nodes[0].op != "sdpa_fwd":
         return False
     (node,) = graph.nodes

@@ -7,7 +7,7 @@ from random import Random
 
 from ingestor.loading.kernel import Kernel
 from ingestor.verify.rule import PackRule
-from ingestor.verify.sizes import Room
+from ingestor.verify.sizes import BULK, Room, output_elements
 from umd.expr import Expr
 from umd.testing.choices import SIZES, Choice
 from umd.testing.distance import Gap, Miss, all_of
@@ -45,7 +45,10 @@ class Aimer:
         """None for each aim that was missed."""
         edges = self.explorer.edges()
         for aim in cycle([self._long_axis, self._unmet_condition, self._long_axis, self.far]):
-            yield from islice(edges, _AIMS_FOR_EACH_LARGE - 1)
+            for case in islice(edges, _AIMS_FOR_EACH_LARGE - 1):
+                yield case
+                if case and self.explorer.random.randrange(3) == 0 and (grown := self._grown(case)):
+                    yield grown
             yield aim()
 
     def is_large(self, case: Case) -> bool:
@@ -65,6 +68,15 @@ class Aimer:
 
     def _to_accept_large(self, case: Case, condition: Expr | None = None) -> Gap:
         return all_of([self._rule.to_accept(case, condition), self._large.to_fit(case)])
+
+    def _grown(self, case: Case) -> Case | None:
+        """The same edge, in a graph that fills several blocks: a fast path may serve only whole ones."""
+        sizes = [choice for choice in case.choices.values() if choice.options is SIZES]
+        if case.defects or not sizes or not 0 < (count := output_elements(case.graph)) < BULK:
+            return None
+        choice = self.explorer.random.choice(sizes)
+        pin = {choice.name: choice.value * (2 * BULK // count | 1)}
+        return self.explorer.mend(case, pin, self._to_work, 0)
 
     def _long_axis(self) -> Case | None:
         return self._pinned(lambda choice: choice.options is SIZES, _LONG_AXES)

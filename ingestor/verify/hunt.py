@@ -27,7 +27,7 @@ from umd.graph import Graph
 from umd.testing.space import Case
 
 # At an effort of 1. A round aims at some graphs, runs those that need no compiling, and compiles for the best other.
-_ROUNDS, _AIMS_IN_A_ROUND = 60, 20
+_ROUNDS, _AIMS_IN_A_ROUND = 60, 24
 _KERNELS_AT_FULL_EFFORT = 200
 _KERNELS_FOR_A_GRAPH = 8
 _TOO_SLOW = "a large graph took too long on this device"

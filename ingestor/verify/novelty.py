@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ingestor.loading.kernel import Kernel
 from ingestor.verify.rule import PackRule
+from ingestor.verify.sizes import BULK, output_elements
 from umd.expr.tree import FIRST_PATTERN_SLOT, GRAPH_SLOT
 from umd.graph import Node, Tensor
 from umd.testing.space import Case
@@ -32,7 +33,10 @@ class Trial(NamedTuple):
         graph = binding[GRAPH_SLOT]
         bound = binding[FIRST_PATTERN_SLOT:] or [*graph.nodes, *graph.tensors.values()]
         kinds = frozenset(_kinds(bound))
-        return cls(case, kernel, kinds.union(rule.conditions_met(binding, kernel.metadata), _traits(bound)), kinds)
+        traits = kinds.union(rule.conditions_met(binding, kernel.metadata), _traits(bound))
+        if output_elements(graph) >= BULK:
+            traits |= {("in bulk", trait) for trait in traits}
+        return cls(case, kernel, traits, kinds)
 
 
 class Shortlist:
@@ -101,7 +105,7 @@ def _of_tensor(tensor: Tensor) -> Iterator[Hashable]:
         order = _order(tensor)
         yield "layout", tensor.packed, order == sorted(order), tensor.strides[order[-1]] == 1
         yield "innermost", order[-1]
-        yield "aligned", gcd(tensor.alignment, 16), tensor.numel > 16
+        yield "aligned", gcd(tensor.alignment, 16)
         yield "overlaps", tensor.span < tensor.numel
     for axis, size in enumerate(tensor.dims):
         yield "axis", axis, size < 2, gcd(size, 32)

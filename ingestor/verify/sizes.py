@@ -3,8 +3,16 @@
 from typing import NamedTuple
 
 from ingestor.backends import Target
+from umd.graph import Graph
 from umd.testing.distance import Gap, all_of, to_at_most
 from umd.testing.space import Case
+
+# This many outputs fill a block of most kernels.
+BULK = 2048
+
+
+def output_elements(graph: Graph) -> int:
+    return sum(tensor.numel for tensor in graph.outputs)
 
 
 class Room(NamedTuple):

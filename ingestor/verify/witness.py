@@ -48,7 +48,10 @@ class Witness:
         outcomes, is_hung = {case.graph: outcome}, outcome.status == "hang"
 
         def fails(smaller: Case) -> bool:
-            found = outcomes[smaller.graph] = _result(self._submit(smaller.graph, kernel, is_hung))
+            # Other choices may give the same graph, and a failure that was seen once stands.
+            if smaller.graph not in outcomes:
+                outcomes[smaller.graph] = _result(self._submit(smaller.graph, kernel, is_hung))
+            found = outcomes[smaller.graph]
             return not found and _kind(found) == _kind(outcome)
 
         graph = shrink(self._rule.space, case, fails).graph

@@ -1,15 +1,19 @@
 """The built-in engines verify clean, and what verify once found in them stays mended."""
 
+import math
+
 from msgspec.structs import replace
 
 from benchmarks import mutants
 from ingestor import Library
 from ingestor.backends import find_device, find_target
+from ingestor.trial import Outcome
 from ingestor.verify import Options, verify
 from ingestor.verify.aiming import Aimer
 from ingestor.verify.lab import Lab
 from ingestor.verify.rule import PackRule
 from ingestor.verify.sizes import rooms
+from ingestor.verify.witness import Witness
 from umd import Graph, GraphBuilder
 
 LIBRARY = Library(device="cpu")
@@ -45,9 +49,18 @@ def test_kernels_are_compiled_ahead_when_there_are_fewer_workers_than_jobs():
 
 
 def test_a_mutant_is_caught():
-    _, (file, *_), matcher = next(each for each in mutants.mutants() if "relu/dense.umd.json [0]: drop" in each[0])
+    _, (file, *_), matcher = next(each for each in mutants.mutants() if "relu/dense.umd.json [1]: drop" in each[0])
     with mutants.SparingLab() as lab:
         assert mutants.verdict(lab, file, matcher, far=False)[0] == "caught"
+
+
+def test_a_failure_stands_though_it_does_not_recur():
+    rule = PackRule(LIBRARY.engine("ukd:relu").packs[0], find_target("cpu"))
+    case = rule.space.make({"kernel": 1, "relu.operation": "RELU_FWD", "relu.dim0": 9})
+    with Lab(find_device("cpu"), jobs=1) as lab:
+        witness = Witness(rule, lab, Options(), math.inf)
+        failure = witness.of_failure(case, rule.kernel_of(case), Outcome("wrong", "a race"))
+    assert (failure.graph, failure.problem) == (case.graph, "a race")
 
 
 def changed(graph, name, **changes):

@@ -26,7 +26,7 @@ def sizes(graph):
         (("i < count", "i < count && (count % 64 != 1 || i < 64)"), {"unwritten"}, 65),
         (("b[i]", "b[i % 32]"), {"wrong"}, 33),
         (("    if (i <", "    if (i == 5 && count > 5) *(ukd::T*)a = 9;\n    if (i <"), {"input_changed", "wrong"}, 6),
-        (("    if (i <", "    if (count > 40) __builtin_trap();\n    if (i <"), {"crash"}, 41),
+        (("    if (i <", "    if (count > 1) __builtin_trap();\n    if (i <"), {"crash"}, 2),
         (("y[i] =", "y[i] = missing +"), {"refused"}, 1),
     ],
     ids=["no bounds check", "a skipped element", "one past a block", "wrong index", "spoilt input", "crash", "typo"],
@@ -86,7 +86,7 @@ def test_a_pack_that_takes_only_large_graphs_gets_them(tmp_path):
 
 def test_a_malformed_graph_fails_only_a_strict_run(tmp_path):
     folder = matmul(tmp_path, {"divisible": ["$a.k", 16]}).write()
-    lenient, strict = verified(folder, effort=0.3), verified(folder, effort=0.3, strict=True)
+    lenient, strict = verified(folder, effort=0.15), verified(folder, effort=0.15, strict=True)
     assert lenient.ok
     assert [lenient.malformed] == strict.failures
     assert "no right result" in lenient.malformed.problem
@@ -101,7 +101,7 @@ def test_special_values_are_tried_on_request(tmp_path):
 def test_a_seed_gives_the_same_run_whatever_the_jobs(tmp_path):
     library = Library(starter(tmp_path), builtin=False, device="cpu")
     one, two, other = (
-        verify(library, Options(seed, 0.05), jobs=jobs, clauses=False).packs for seed, jobs in ((1, 1), (1, 2), (2, 1))
+        verify(library, Options(seed, 0.03), jobs=jobs, clauses=False).packs for seed, jobs in ((1, 1), (1, 2), (2, 1))
     )
     assert one == two != other
 

@@ -86,7 +86,8 @@ def assert_agrees(
     """Raises AssertionError, with a small graph, unless the predicate is true of just what the matcher accepts.
 
     It is called as `predicate(graph)`, or as `predicate(graph, kernel)` if there are `kernels` or the matcher reads
-    `$kernel`. The graphs are accepted ones at every edge, a near miss for each clause, and the neighbours of both.
+    `$kernel`. The graphs are accepted ones at every edge, a near miss for each clause, and their neighbours.
+    It is not asked about a graph that `sdk_version` or `allow_override_shape` turns away.
     """
     rule = Rule.of(matcher)
     takes_kernel = kernels is not None or bool(matcher.kernel_fields)
@@ -102,7 +103,7 @@ def assert_agrees(
             return error
 
     def differ(case: Case) -> bool:
-        return verdict(case) != rule.accepts(case)
+        return not rule.gate.refusal(case.graph) and verdict(case) != rule.accepts(case)
 
     if not explorer.accepted(30):
         reason = f"; the nearest was declined at {rule.why_declined(explorer.nearest[0])}" if explorer.nearest else ""

@@ -9,7 +9,7 @@ from umd.device import DeviceFacts
 from umd.errors import UkdError
 from umd.expr import BOOL, INT, NUMBER, Binding, Expr, Kernel, lower_values
 from umd.expr.lowering import Values
-from umd.expr.tree import DEVICE_SLOT, constant, make, walk
+from umd.expr.tree import DEVICE_SLOT, conjuncts, constant, make, walk
 from umd.matcher import Matcher
 from umd.pattern import Pattern
 from umd.search import Search
@@ -27,7 +27,7 @@ class Rule:
 
     def __init__(self, pattern: Pattern, clauses: Sequence[Expr], gate: Gate, formulas: Sequence[Expr] = ()) -> None:
         self.pattern, self.clauses, self.exprs = pattern, clauses, [*clauses, *formulas]
-        self._gate = gate
+        self.gate = gate
         self._verdicts = lower_values(clauses)
 
     @classmethod
@@ -43,7 +43,7 @@ class Rule:
         return iter(Search(self.pattern, case.graph, case.device))
 
     def accepted_binding(self, case: Case) -> Binding | None:
-        if self._gate.refusal(case.graph):
+        if self.gate.refusal(case.graph):
             return None
         return next((binding for binding in self.bindings(case) if all(self._verdicts(binding, case.kernel))), None)
 
@@ -51,7 +51,7 @@ class Rule:
         return self.accepted_binding(case) is not None
 
     def why_declined(self, case: Case) -> str:
-        decline = self._gate.refusal(case.graph) or nearest_miss(self.clauses, self.bindings(case), case.kernel)
+        decline = self.gate.refusal(case.graph) or nearest_miss(self.clauses, self.bindings(case), case.kernel)
         return str(decline or "the pattern does not fit the graph")
 
     def to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
@@ -73,7 +73,7 @@ class Rule:
         for binding in islice(self.bindings(case), _MOST_BINDINGS):
             ruler = Ruler(binding, case.kernel)
             gaps.append(all_of([self._to_satisfy(binding, case, ruler, clause), ruler.to_fail(clause)]))
-        return self._nearest(gaps) or (_REFUSED if self._gate.refusal(case.graph) or self.accepts(case) else Gap())
+        return self._nearest(gaps) or (_REFUSED if self.gate.refusal(case.graph) or self.accepts(case) else Gap())
 
     def to_hold(self, case: Case, clause: Expr, condition: Expr) -> Gap:
         """To have a condition hold, and every clause but this one, which may go either way."""
@@ -150,6 +150,14 @@ def _edges_of(expr: Expr) -> Iterator[Expr]:
     if expr.op in ("<", "<=", ">", ">=", "!=") and all(arg.type <= NUMBER for arg in args):
         for left, right in pairwise(args):
             yield from (_equals(left, right, step) for step in ((-1, 0, 1) if left.type == INT else (0,)))
+    elif expr.op == "or":
+        # An edge in one arm tests nothing while another arm holds.
+        for arm in (arm for arm in args if arm.op != "not_present"):
+            others = [make("!", BOOL, other) for other in args if other is not arm]
+            parts = conjuncts(arm)
+            yield from (
+                make("and", BOOL, edge, *others) for part in parts if part.op != "or" for edge in _edges_of(part)
+            )
     elif expr.op == "in" and args[1].op == "constant":
         yield from (make("==", BOOL, args[0], constant(item)) for item in args[1].value[:64])
     elif expr.op in _DIVISIONS:

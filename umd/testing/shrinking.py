@@ -1,6 +1,6 @@
 """Making a case small and plain while something stays true of it, with few tests, since one may cost a compile."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import combinations
 from typing import Any
 
@@ -44,7 +44,7 @@ class _Shrinker:
         if name not in self.best.values or not _magnitude(choice := self.best.choices[name]):
             return
         failing, holding = max(choice.least, 0), choice.value
-        for value in _round_numbers(holding):
+        for value in _stepping_stones(holding):
             if value != choice.default and self._attempt({**self.best.values, name: value}):
                 holding = value
                 break
@@ -89,6 +89,9 @@ def _magnitude(choice: Choice) -> int:
     return max(choice.value, 0) if choice.free is int and choice.value is not None else 0
 
 
-def _round_numbers(limit: int) -> Iterator[int]:
-    """Powers of two pass the criteria that ask for multiples, which bisection would stumble on."""
-    return (value for value in (1, 2, 3, *(2**power for power in range(2, 41))) if value < limit)
+def _stepping_stones(number: int) -> list[int]:
+    """Bisection would stumble on criteria that ask for multiples, and on faults that need a certain remainder."""
+    powers = [2**power for power in range(number.bit_length())]
+    stones = {3, *powers, *(power + number % power for power in powers)}
+    stones.update(number // factor for factor in (2, 3, 5, 7) if number % factor == 0)
+    return sorted(stone for stone in stones if stone < number)
