@@ -108,10 +108,12 @@ class Catalog:
         of_problem: Sequence[int] = (),
         of_both: Sequence[int] = (),
     ) -> None:
-        self._forest, self._of_both = forest, of_both
+        self._forest = forest
+        self._mixed_bounds = [forest.bounds[feature] for feature in of_both]
+        self._mixed_tables = [forest.tables[feature] for feature in of_both]
         self._starts = [forest.starts[feature] for feature in of_problem]
         self._ends = [forest.starts[feature + 1] for feature in of_problem]
-        width = max(64, _BLOCK_WORDS // forest.words)
+        width = max(120, _BLOCK_WORDS // forest.words)
         spans = [slice(start, start + width) for start in range(0, len(kernels), width)]
         blocks = [(forest.possible_leaves(of_kernel, kernels[span]) & forest.all_leaves).T.copy() for span in spans]
         # Written out in full, since NumPy adds arrays of one shape twice as fast as it broadcasts.
@@ -124,14 +126,19 @@ class Catalog:
         forest = self._forest
         rows = [*map(bisect_left, repeat(forest.all_bounds), problem, self._starts, self._ends)]
         possible = np.bitwise_and.reduce(forest.table.take(rows, 0))
-        sums = []
+        tables, sums = self._mixed_tables, []
+        if mixed is not None:
+            bins = [*map(np.ndarray.searchsorted, self._mixed_bounds, mixed.T)]
+            # The problem's leaves go into whichever is smaller: one feature's table, or the candidates' masks.
+            if is_folded := len(tables[0]) < len(mixed):
+                tables = [tables[0] & possible, *tables[1:]]
         for span, block, offsets in self._blocks:
             if mixed is None:
                 masks = possible.repeat(block.shape[1]).reshape(block.shape)
             else:
-                masks = forest.possible_leaves(self._of_both, mixed[span])
-                masks &= possible
-                masks = masks.T.copy()
+                own_bins = bins if len(self._blocks) == 1 else [each[span] for each in bins]
+                masks = reduce(iand, map(np.ndarray.take, tables, own_bins, repeat(0)))
+                masks = (masks if is_folded else iand(masks, possible)).T.copy()
             masks &= block
             slots = _slots(masks)
             slots += offsets
