@@ -13,7 +13,7 @@ from pathlib import Path
 
 from uhd.errors import TrainingError
 from umd.diagnostics import quoted
-from umd.files import write_atomically
+from umd.files import read_past, write_atomically
 from umd.jsonc import as_text
 
 MOST_BYTES = 256 << 20
@@ -146,7 +146,7 @@ def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            data = stream.read(MOST_BYTES + 1)
+            data = read_past(stream, MOST_BYTES)
         if len(data) > MOST_BYTES:
             raise TrainingError(f"{path}: the table is larger than the limit of {MOST_BYTES >> 20} MiB")
         return as_text(data)

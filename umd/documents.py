@@ -1,8 +1,6 @@
 """What every descriptor file has in common, and reading one into its typed struct."""
 
 import re
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 from uuid import UUID
@@ -12,6 +10,7 @@ from msgspec import Meta, Struct
 
 from umd import jsonc
 from umd.diagnostics import DescriptorError, Diagnostic, Document, Place, quoted
+from umd.files import read_past
 
 Expression = Any
 Version = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$(?!\n)", description='a string "major.minor"')]
@@ -20,7 +19,6 @@ Identifier = Annotated[
     Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$(?!\n)", description="a name of letters, digits and underscores"),
 ]
 
-_PIECE = 1 << 16
 _EXTENSION_KEY = re.compile(r"x-|_|\$schema$|provenance$")
 _MAY_HAVE_EXTENSIONS = re.compile(rb'"(?:x-|_|\$schema"|provenance"|\x00)')
 # Maps whose keys are the user's own text: a macro may well start with an underscore.
@@ -70,9 +68,7 @@ def is_extension(key: str) -> bool:
 def read(file: str | Path) -> Document:
     try:
         with open(file, "rb") as stream:  # noqa: PTH123 - a Path costs as much as the read, for a small file
-            # In pieces, since read(n) allocates n bytes first. One past the limit lets `parse` refuse the file.
-            pieces = islice(iter(partial(stream.read, _PIECE), b""), jsonc.MAX_BYTES // _PIECE + 1)
-            return Document(str(file), b"".join(pieces))
+            return Document(str(file), read_past(stream, jsonc.MAX_BYTES))
     except OSError as error:
         raise DescriptorError([Diagnostic("error", str(file), 1, "", f"cannot be read: {error.strerror}")]) from None
 

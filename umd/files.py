@@ -1,7 +1,17 @@
-"""Writing a file so that readers see all of it or none."""
+"""Reading a file of unknown size, and writing one so that readers see all of it or none."""
 
 import os
+from functools import partial
+from io import BufferedIOBase
+from itertools import islice
 from pathlib import Path
+
+_PIECE = 1 << 16
+
+
+def read_past(stream: BufferedIOBase, limit: int) -> bytes:
+    """All of it, or else a little more than `limit` bytes. In pieces, since `read(n)` allocates n bytes first."""
+    return b"".join(islice(iter(partial(stream.read, _PIECE), b""), limit // _PIECE + 1))
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:

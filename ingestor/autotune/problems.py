@@ -13,6 +13,7 @@ from ingestor.loading.formats import KINDS
 from umd import jsonc
 from umd.diagnostics import shortened
 from umd.errors import UkdError
+from umd.files import read_past
 from umd.graph import Graph
 
 MOST_PROBLEMS = 100_000
@@ -127,7 +128,7 @@ class Problems:
 
 def _text(path: Path) -> str:
     with path.open("rb") as file:
-        data = file.read(jsonc.MAX_BYTES + 1)
+        data = read_past(file, jsonc.MAX_BYTES)
     if len(data) > jsonc.MAX_BYTES:
         raise UkdError(f"{path}: larger than the limit of {jsonc.MAX_BYTES >> 20} MiB; pass it through sort -u")
     return jsonc.as_text(data, "replace")

@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack, structs
 
 from umd import jsonc
 from umd.errors import GraphError
-from umd.files import write_atomically
+from umd.files import read_past, write_atomically
 from umd.graph.lazy import lazy
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import OPS, checked_attributes
@@ -82,7 +82,7 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
         """Reads a file in either form, whatever its name."""
         try:
             with Path(path).open("rb") as file:
-                return cls.from_bytes(file.read(MAX_BYTES + 1))
+                return cls.from_bytes(read_past(file, MAX_BYTES))
         except OSError as error:
             raise GraphError(f"{path}: cannot be read: {error.strerror}") from None
         except GraphError as error:
