@@ -140,7 +140,7 @@ def main(patterns):
             if any(place[:length] in harmless for length in range(len(place) + 1)):
                 result, detail = "SURVIVED", "not run: it accepts less than a drop that survived"
             else:
-                result, detail = verdict(lab, place[0], matcher, far=str(2**31) in name)
+                result, detail = verdict(lab, place[0], matcher, far="span" in name or "index_bits" in name)
             if result == "SURVIVED" and ": drop " in name:
                 harmless.add(place)
             counts[result] += 1

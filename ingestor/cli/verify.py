@@ -171,6 +171,7 @@ def _document(report: "Report", failures: list[dict[str, Any]], warnings: list[d
     return {
         "ok": report.ok,
         "device": report.device,
+        "interrupted": report.is_interrupted,
         "failures": failures,
         "warnings": warnings,
         "packs": [{key: getattr(pack, key) for key in keys} for pack in report.packs],
@@ -198,7 +199,8 @@ def _render(report: "Report", failures: list[dict[str, Any]], warnings: list[dic
     verdict = (
         f"{sum(pack.ok for pack in packs)} of {len(packs)} packs passed, in {_runs(packs):,} runs on {report.device}"
     )
-    say(f"\n{verdict}" + "; some descriptors did not load" * bool(report.errors))
+    verdict += "; some descriptors did not load" * bool(report.errors) + "; interrupted" * report.is_interrupted
+    say(f"\n{verdict}")
 
 
 def _row(pack: "PackReport") -> tuple[str, ...]:

@@ -51,6 +51,12 @@ class Aimer:
                     yield grown
             yield aim()
 
+    def far(self) -> Case | None:
+        """A small view whose offsets pass 32 bits."""
+        if self._large.span_bytes <= min(FAR):
+            return None
+        return self._pinned(lambda choice: choice.name.endswith(".far"), FAR)
+
     def is_large(self, case: Case) -> bool:
         return bool(self._usual.to_fit(case))
 
@@ -81,13 +87,6 @@ class Aimer:
     def _long_axis(self) -> Case | None:
         return self._pinned(lambda choice: choice.options is SIZES, _LONG_AXES)
 
-    def far(self) -> Case | None:
-        return (
-            self._pinned(lambda choice: choice.name.endswith(".far"), FAR)
-            if self._large.span_bytes > min(FAR)
-            else None
-        )
-
     def _pinned(self, is_wanted: Callable[[Choice], bool], values: Sequence[int]) -> Case | None:
         random = self.explorer.random
         like = random.choice(self.explorer.pool)
@@ -97,9 +96,8 @@ class Aimer:
 
     def _unmet_condition(self) -> Case | None:
         explorer = self.explorer
-        unmet = [each for index, each in enumerate(self._rule.conditions) if index not in explorer.met]
-        return (
-            explorer.reach(partial(self._to_accept_large, condition=explorer.random.choice(unmet)), 1)
-            if unmet
-            else None
-        )
+        unmet: list[Expr | None] = [
+            each for index, each in enumerate(self._rule.conditions) if index not in explorer.met
+        ]
+        goal = partial(self._to_accept_large, condition=explorer.random.choice(unmet or [None]))
+        return explorer.reach(goal, 1)

@@ -33,7 +33,7 @@ class PackReport(Struct):
     malformed: Failure | None = None
     # How many graphs or runs went unchecked, for each reason.
     unchecked: Counter[str] = field(default_factory=Counter)
-    why_idle: str = "the time ran out"
+    why_idle: str = "the run ended first"
 
     @property
     def name(self) -> str:
@@ -63,6 +63,7 @@ class Report(Struct):
     undecided: list[str]
     # What was quarantined while loading, and so could not be verified.
     errors: list[Diagnostic]
+    is_interrupted: bool = False
 
     @property
     def failures(self) -> list[Failure]:
@@ -70,4 +71,4 @@ class Report(Struct):
 
     @property
     def ok(self) -> bool:
-        return not self.errors and all(pack.ok for pack in self.packs)
+        return not (self.errors or self.is_interrupted) and all(pack.ok for pack in self.packs)

@@ -3,30 +3,25 @@
 import math
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from random import Random
 from typing import Any
 
 from ingestor.backends import find_device
 from ingestor.child import usable_cores
 from ingestor.library import Library
 from ingestor.loading.pack import Pack
+from ingestor.verify.clauses import undecided_clauses
 from ingestor.verify.hunt import Hunt
 from ingestor.verify.lab import Lab
 from ingestor.verify.options import Options
 from ingestor.verify.report import PackReport, Report
 from ingestor.verify.rule import PackRule
 from umd.errors import UkdError
-from umd.expr import Expr, infix, references
 from umd.graph import Graph
-from umd.testing.explorer import Explorer
 
 _PACKS_AT_ONCE = 16
 # The part of a time budget that may go on finding out which clauses decide.
@@ -46,7 +41,7 @@ def verify(
 ) -> Report:
     """Covers the packs that have a descriptor under `folder`, and whose "engine/pack" fits a pattern in `packs`.
 
-    `clauses` says whether to look for those that never decide.
+    `clauses` says whether to look for those that never decide. Ctrl-C ends the run with what it has found.
     """
     started, device = time.monotonic(), find_device(library.device)
     errors = [fault for fault in library.diagnostics if fault.severity == "error" and _is_under(fault.file, folder)]
@@ -66,48 +61,16 @@ def verify(
             report.why_idle = rule.refusal_of(Graph("", {}, ()))
 
     lab = Lab(device, jobs or usable_cores(), timeout)
-    with _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
-        undecided = threads.submit(_undecided, rules * clauses, lab, options.seed, budget * _CLAUSE_SHARE)
+    with suppress(KeyboardInterrupt), _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
+        undecided = threads.submit(undecided_clauses, rules * clauses, lab, options.seed, budget * _CLAUSE_SHARE)
         running: set[Future[Any]] = {undecided, *(threads.submit(hunt, index) for index in range(len(rules)))}
         while running:
             done, running = wait(running, 0.2, FIRST_EXCEPTION)
             for future in done:
                 future.result()
             progress(reports)
-    return Report(device.name, reports, undecided.result(), errors)
-
-
-def _undecided(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -> list[str]:
-    """A matcher that packs share need only decide in one of them."""
-    decided: dict[str, bool] = {}
-
-    def examine(rule: PackRule) -> None:
-        nonlocal seconds
-        explorer, deadline = Explorer(rule, rule.space, Random(seed)), time.monotonic() + seconds
-        pending = {
-            label: clause for clause in filter(_may_decide, rule.clauses) if not decided.get(label := _label(clause))
-        }
-        if not pending or not explorer.accepted(3):
-            return
-        deque(islice(explorer.afresh(), 8), 0)
-        for label, clause in pending.items():
-            if time.monotonic() < deadline:
-                decided[label] = explorer.near_miss(clause, 2 if label in decided else 9) is not None
-        seconds = deadline - time.monotonic()
-
-    for rule in rules:
-        if rule.is_usable and seconds > 0:
-            lab.in_turn(partial(examine, rule))
-    return [label for label, has_decided in decided.items() if not has_decided]
-
-
-def _may_decide(clause: Expr) -> bool:
-    """A pack covers the whole graph whatever it says of the node count, and other clauses fail along with a shape."""
-    return "$graph.node_count" not in references([clause]) and not infix(clause).startswith("shape(")
-
-
-def _label(clause: Expr) -> str:
-    return f"{clause.place}: {infix(clause)}"
+        return Report(device.name, reports, undecided.result(), errors)
+    return Report(device.name, reports, [], errors, is_interrupted=True)
 
 
 def _is_chosen(pack: Pack, folder: Path | None, patterns: Sequence[str]) -> bool:

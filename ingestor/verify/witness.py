@@ -44,7 +44,7 @@ class Witness:
         return Failure(kernel.name, graph, "malformed", f"accepts a graph that has no right result: {causes[graph]}")
 
     def of_failure(self, case: Case, kernel: Kernel, outcome: Outcome) -> Failure | None:
-        """None if what looked like a hang was only slow."""
+        """None if what looked like a hang was only the cpu back end being slow."""
         outcomes, is_hung = {case.graph: outcome}, outcome.status == "hang"
 
         def fails(smaller: Case) -> bool:
@@ -58,6 +58,8 @@ class Witness:
         outcome = outcomes[graph]
         if is_hung and graph != case.graph:
             outcome = _result(self._lab.submit(self._options.problem(graph), self._rule.recipe(graph, kernel)))
+        if outcome and self._lab.device.name != "cpu":
+            graph, outcome = case.graph, outcomes[case.graph]
         return None if outcome else Failure(kernel.name, graph, outcome.status, outcome.message)
 
     def outcomes(self, failure: Failure, kernels: Iterable[Kernel]) -> dict[Kernel, Outcome]:

@@ -106,6 +106,16 @@ def test_a_seed_gives_the_same_run_whatever_the_jobs(tmp_path):
     assert one == two != other
 
 
+def test_an_interrupted_run_keeps_what_it_found_and_does_not_pass(tmp_path):
+    def interrupt(packs):
+        if packs[0].verified:
+            raise KeyboardInterrupt
+
+    library = Library(starter(tmp_path), builtin=False, device="cpu")
+    report = verify(library, Options(budget=600), jobs=1, clauses=False, progress=interrupt)
+    assert (report.ok, report.is_interrupted, report.packs[0].ok) == (False, True, True)
+
+
 def test_an_op_of_ones_own_passes_only_with_a_reference(tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "_references", dict(evaluation._references))
     monkeypatch.setitem(sketch.GENERATORS, "custom_op", None)

@@ -1,0 +1,46 @@
+"""Which clauses never are the only one to decline a graph."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from random import Random
+
+from ingestor.verify.lab import Lab
+from ingestor.verify.rule import PackRule
+from umd.expr import Expr, infix, references
+from umd.testing.explorer import Explorer
+
+
+def undecided_clauses(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -> list[str]:
+    """A matcher that packs share need only decide in one of them."""
+    decided: dict[str, bool] = {}
+
+    def examine(rule: PackRule) -> None:
+        nonlocal seconds
+        explorer, deadline = Explorer(rule, rule.space, Random(seed)), time.monotonic() + seconds
+        pending = {
+            label: clause for clause in filter(_may_decide, rule.clauses) if not decided.get(label := _label(clause))
+        }
+        if not pending or not explorer.accepted(3):
+            return
+        deque(islice(explorer.afresh(), 8), 0)
+        for label, clause in pending.items():
+            if time.monotonic() < deadline:
+                decided[label] = explorer.near_miss(clause, 2 if label in decided else 9) is not None
+        seconds = deadline - time.monotonic()
+
+    for rule in rules:
+        if rule.is_usable and seconds > 0:
+            lab.in_turn(partial(examine, rule))
+    return [label for label, has_decided in decided.items() if not has_decided]
+
+
+def _may_decide(clause: Expr) -> bool:
+    """A pack covers the whole graph whatever it says of the node count, and other clauses fail along with a shape."""
+    return "$graph.node_count" not in references([clause]) and not infix(clause).startswith("shape(")
+
+
+def _label(clause: Expr) -> str:
+    return f"{clause.place}: {infix(clause)}"
