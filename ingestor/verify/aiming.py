@@ -1,13 +1,13 @@
 """The graphs that a pack accepts, in the order in which they are worth finding."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
 from random import Random
 
 from ingestor.loading.kernel import Kernel
 from ingestor.verify.rule import PackRule
-from ingestor.verify.sizes import BULK, Room, output_elements
+from ingestor.verify.sizes import BULK, Room, output_elements, widest_span
 from umd.expr import Expr
 from umd.testing.choices import SIZES, Choice
 from umd.testing.distance import Gap, Miss, all_of
@@ -55,7 +55,12 @@ class Aimer:
         """A small view whose offsets pass 32 bits."""
         if self._large.span_bytes <= min(FAR):
             return None
-        return self._pinned(lambda choice: choice.name.endswith(".far"), FAR)
+        # Wide elements seldom fit.
+        for narrow in ({"graph.dtype": "HALF"}, {}) * 2:
+            case = self._pinned(lambda choice: choice.name.endswith(".far"), FAR, narrow)
+            if case and widest_span(case.graph) > min(FAR):
+                return case
+        return None
 
     def is_large(self, case: Case) -> bool:
         return bool(self._usual.to_fit(case))
@@ -87,12 +92,14 @@ class Aimer:
     def _long_axis(self) -> Case | None:
         return self._pinned(lambda choice: choice.options is SIZES, _LONG_AXES)
 
-    def _pinned(self, is_wanted: Callable[[Choice], bool], values: Sequence[int]) -> Case | None:
+    def _pinned(
+        self, is_wanted: Callable[[Choice], bool], values: Sequence[int], also: Mapping[str, str] = {}
+    ) -> Case | None:
         random = self.explorer.random
         like = random.choice(self.explorer.pool)
         names = [choice.name for choice in like.choices.values() if is_wanted(choice)]
         pin = {random.choice(names): random.choice(values)} if names else {}
-        return self.explorer.mend(like, pin, self._to_accept_large, PATIENT)
+        return self.explorer.mend(like, {**pin, **also}, self._to_accept_large, PATIENT)
 
     def _unmet_condition(self) -> Case | None:
         explorer = self.explorer

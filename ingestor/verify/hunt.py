@@ -123,7 +123,11 @@ class Hunt:
                 return []
         own, rule = self._rule.kernel_of(case), self._rule
         others = sorted(set(rule.applicable(case.graph)) - {own}, key=lambda each: (self._started[each], each.id))
-        is_ready = not self._aimer.is_large(case) and self._is_compiled(case.graph, own)
+        if self._aimer.is_large(case):
+            for kernel in [own, *others][:_KERNELS_FOR_A_GRAPH]:
+                self._shortlist.add(Trial.of(rule, case, kernel))
+            return []
+        is_ready = self._is_compiled(case.graph, own)
         ready, waiting = ([own], []) if is_ready else ([], [own])
         for kernel in others[: _KERNELS_FOR_A_GRAPH - 1 if is_ready else 1]:
             (ready if is_ready and self._is_compiled(case.graph, kernel) else waiting).append(kernel)

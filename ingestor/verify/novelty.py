@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ingestor.loading.kernel import Kernel
 from ingestor.verify.rule import PackRule
-from ingestor.verify.sizes import BULK, output_elements
+from ingestor.verify.sizes import BULK, output_elements, widest_span
 from umd.expr.tree import FIRST_PATTERN_SLOT, GRAPH_SLOT
 from umd.graph import Node, Tensor
 from umd.testing.space import Case
@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     case: Case
     kernel: Kernel
     traits: frozenset[Hashable] = frozenset()
-    # The traits that count most: the types in memory, and the operations.
+    # The traits that count most: the types in memory, the operations, and offsets past 32 bits.
     kinds: frozenset[Hashable] = frozenset()
 
     @classmethod
@@ -32,7 +32,8 @@ class Trial(NamedTuple):
         binding = rule.binding(case.graph)
         graph = binding[GRAPH_SLOT]
         bound = binding[FIRST_PATTERN_SLOT:] or [*graph.nodes, *graph.tensors.values()]
-        kinds = frozenset(_kinds(bound))
+        far_bits = (widest_span(graph) >> 31).bit_length()
+        kinds = frozenset([*_kinds(bound), (kernel, far_bits) if far_bits else None])
         traits = kinds.union(rule.conditions_met(binding, kernel.metadata), _traits(bound))
         if output_elements(graph) >= BULK:
             traits |= {("in bulk", trait) for trait in traits}

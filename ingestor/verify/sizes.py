@@ -11,6 +11,10 @@ from umd.testing.space import Case
 BULK = 2048
 
 
+def widest_span(graph: Graph) -> int:
+    return max((tensor.span for tensor in graph.tensors.values() if not tensor.virtual), default=0)
+
+
 def output_elements(graph: Graph) -> int:
     return sum(tensor.numel for tensor in graph.outputs)
 

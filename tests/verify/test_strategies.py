@@ -66,6 +66,22 @@ def test_a_near_miss_fails_one_clause(graph):
     assert [bool(Interpreter(binding)(clause)) for clause in TILED.clauses].count(False) == 1
 
 
+@settings(max_examples=1)
+@given(data=st.data())
+def test_sizes_that_are_tied_to_each_other_are_solved_for(data):
+    operands = {"operands": {"x": "$x", "w": "$w"}, "results": {"y": "$y"}}
+    stem = matcher_of(
+        {"==": ["$conv.stride", [2, 2]]},
+        {"==": ["$conv.pre_padding", [3, 3]]},
+        {"==": ["$w.dims", [64, 3, 7, 7]]},
+        {"==": ["$y.dims[2]", 112]},
+        {"==": ["$x.dims[2]", "$x.dims[3]"]},
+        {"has_layout": ["$x", "nhwc"]},
+    ) | {"nodes": [{"kind": "op", "id": "conv", "op": "convolution_fwd", **operands}]}
+    matcher = Matcher.from_json(stem)
+    assert matcher.match(data.draw(accepted(matcher)))["$y.dims[2]"] == 112
+
+
 def test_hypothesis_shrinks_an_accepted_graph():
     graph = find(accepted(TILED), lambda graph: graph.outputs[0].numel > 1, settings=settings(max_examples=20))
     assert sum(tensor.numel for tensor in graph.tensors.values()) <= 2 * 64 + 64 + 2

@@ -13,6 +13,7 @@ Goal = Callable[[Case], Gap]
 
 # A slope that goes on and on must not hold the search for ever.
 _MOST_STEPS_PER_PATIENCE = 12
+_LEAP_AFTER, _LEAP_PATIENCE = 30, 8
 
 
 class Climber:
@@ -39,6 +40,9 @@ class Climber:
                 continue
             self.tried += 1
             reached = moved, goal(moved)
+            if stalled > _LEAP_AFTER and reached[1].distance > best[1].distance and stalled % 3 == 0:
+                # Where two quantities are tied, moving either is worse until the other follows.
+                reached = self.climb(moved, goal, _LEAP_PATIENCE, {**pinned, **change})
             gain = best[1].distance - reached[1].distance
             if gain > 0:
                 best, stalled = reached, 0
@@ -75,6 +79,8 @@ class Climber:
                 return self._new_number(value or 0, have, want)
         if luck < 0.8 and want is not None and want != value and choice.admits(want):
             return want
+        if isinstance(value, bool):
+            return not value
         if random.random() < 0.6 and value != choice.default:
             return choice.default
         if random.random() < 0.3:
@@ -114,4 +120,7 @@ def _suspicion(choice: Choice, miss: Miss, may_spoil: bool) -> float:
         weight *= 0.3
     if miss.want is not None and (choice.free in (int, float) or choice.admits(miss.want)):
         weight *= 24 if choice.value == miss.have or type(miss.want) is tuple is choice.free else 3
+    elif miss.want == 1 and choice.value is False and not choice.defect:
+        # It may make an axis broadcast.
+        weight *= 12
     return weight

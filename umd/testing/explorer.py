@@ -34,11 +34,13 @@ class Explorer(Climber):
         self._homes: dict[str, Case] = {}
 
     def reach(self, goal: Goal, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PATIENT) -> Case | None:
-        """Starts from accepted graphs, from random ones, and from the simplest, in turn."""
+        """Starts from an accepted graph or else the nearest miss, from a random one, and from the simplest, in turn."""
         for attempt in range(attempts):
             if attempt % 3 == 0 and self.pool:
                 like = self.random.choice(self.pool)
                 start = self.space.make({**like.values, **pinned}, self.random, like, 0)
+            elif attempt and attempt % 3 == 0 and self.nearest:
+                start = self.space.make({**self.nearest[0].values, **pinned})
             elif attempt % 3 == 2:
                 start = self.space.make(pinned)
             else:
