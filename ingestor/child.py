@@ -21,6 +21,10 @@ Result = TypeVar("Result")
 
 _DYING_SECONDS = 10
 
+# By their parent's pid, since a forked process must not talk to them.
+_spares: dict[int, list["Child"]] = {}
+_is_child = False
+
 
 class Lost(DeviceError):
     """The child is gone."""
@@ -89,6 +93,22 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def call_apart(seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+    """As `Child.call`, for any thread, in a child that is kept for the next call. A child makes the call itself."""
+    if _is_child:
+        return function(*arguments)
+    spares = _spares.setdefault(os.getpid(), [])
+    try:
+        child = spares.pop()
+    except IndexError:
+        child = Child(function.__module__)
+    try:
+        return child.call(seconds, function, *arguments)
+    finally:
+        if not child.is_closed:
+            spares.append(child)
+
+
 def _send(pipe: IO[bytes], message: object) -> None:
     pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
     pipe.flush()
@@ -99,6 +119,8 @@ def _cause_of_death(status: int) -> str:
 
 
 def _serve(parent: str, module: str) -> None:
+    global _is_child
+    _is_child = True
     threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Outside the terminal's foreground group, printing could otherwise stop this process.

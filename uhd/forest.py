@@ -128,7 +128,7 @@ class Catalog:
         possible = np.bitwise_and.reduce(forest.table.take(rows, 0))
         tables, sums = self._mixed_tables, []
         if mixed is not None:
-            bins = [*map(np.ndarray.searchsorted, self._mixed_bounds, mixed.T)]
+            bins: list[Any] = [*map(np.ndarray.searchsorted, self._mixed_bounds, mixed.T)]
             # The problem's leaves go into whichever is smaller: one feature's table, or the candidates' masks.
             if is_folded := len(tables[0]) < len(mixed):
                 tables = [tables[0] & possible, *tables[1:]]
@@ -138,7 +138,9 @@ class Catalog:
             else:
                 own_bins = bins if len(self._blocks) == 1 else [each[span] for each in bins]
                 masks = reduce(iand, map(np.ndarray.take, tables, own_bins, repeat(0)))
-                masks = (masks if is_folded else iand(masks, possible)).T.copy()
+                if not is_folded:
+                    masks &= possible
+                masks = masks.T.copy()
             masks &= block
             slots = _slots(masks)
             slots += offsets

@@ -35,7 +35,7 @@ class Compiler(Protocol):
         """Raises `Rejected` for a fault in the source."""
 
 
-class Rejected(Exception):
+class Rejected(CompileError):
     """Carries a compiler's log."""
 
 

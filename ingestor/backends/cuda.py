@@ -14,7 +14,9 @@ from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
+from ingestor.child import Lost, call_apart
 
+_COMPILE_SECONDS = 600
 _INSTALL = 'install the cuda extra: pip install ".[cuda]" in a checkout of ukd'
 
 
@@ -30,6 +32,14 @@ def options(target: Target) -> list[str]:
 
 
 def build(program: Program, target: Target) -> Binary:
+    """In another process, since NVRTC crashes on some valid programs."""
+    try:
+        return call_apart(_COMPILE_SECONDS, _build, program, target)
+    except Lost as lost:
+        raise Rejected(f"NVRTC {lost.cause}") from None
+
+
+def _build(program: Program, target: Target) -> Binary:
     nvrtc = _nvrtc()
     known = [f"sm_{number}" for number in nvrtc.nvrtcGetSupportedArchs()[1]]
     if target.arch not in known:

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from ingestor.backends import CompileError, compile_source, find_device, find_target, source_key
+from ingestor.child import call_apart
 from ingestor.launches import compile_launch
 from ingestor.recipe import Source
 from tests.backends.dialect import DIALECT
@@ -81,6 +83,15 @@ def test_a_very_long_line_of_the_log_is_cut_short(tmp_path):
     with pytest.raises(CompileError, match="#error aaa") as raised:
         compile_source(write_source(tmp_path, f"#error {'a' * 20_000}\n{STORE}", VALUE=1), CPU)
     assert len(str(raised.value)) < 5000
+
+
+def test_a_crash_of_nvrtc_is_an_error_and_the_next_compile_works(nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("UKD_CACHE", str(tmp_path / "cache"))
+    source, target = write_source(tmp_path, STORE.replace("VALUE", "1")), find_target("sm_90")
+    os.kill(call_apart(60, os.getpid), signal.SIGSEGV)
+    with pytest.raises(CompileError, match="does not compile for sm_90:\nNVRTC crashed"):
+        compile_source(source, target)
+    assert compile_source(source, target).registers
 
 
 def test_a_function_with_no_body_is_a_compile_error(tmp_path):

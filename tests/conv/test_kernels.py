@@ -11,7 +11,7 @@ from ingestor.backends import find_device, find_target
 from ingestor.launches import compile_launch
 from ingestor.plan import Plan
 from ingestor.reference import expected
-from tests.conv.cases import CASES, FAR_CASES, assert_right, kernel_ids, one_of_each_family, share_out
+from tests.conv.cases import CASES, FAR_CASES, Case, assert_right, kernel_ids, one_of_each_family, share_out
 from tests.conv.like_any_device import *  # noqa: F403
 from tests.conv.like_any_device import LIBRARY
 
@@ -81,3 +81,12 @@ def test_portable_kernels_compile_for_amd(arch):
 def test_kernels_compile_for_nvidia(arch, case, family):
     for launch in one_of_each_family(LIBRARY, CASES[case].graph(), arch)[family].recipe().launches:
         assert compile_launch(launch, find_target(arch)).scratch_bytes == 0
+
+
+@pytest.mark.usefixtures("nvrtc")
+def test_a_3d_filter_that_crashes_nvrtc_when_it_is_unrolled_whole_compiles():
+    case = Case(
+        (1, 256, 4, 14, 14), (512, 256, 3, 3, 3), layout="channels_last", conv={"padding": 1}, bias=None, relu=None
+    )
+    (launch,) = one_of_each_family(LIBRARY, case.graph(), "sm_90")["direct"].recipe().launches
+    assert compile_launch(launch, find_target("sm_90")).registers

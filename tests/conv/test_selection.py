@@ -149,7 +149,9 @@ def test_real_layers_get_a_short_catalog_led_by_a_fast_family(arch):
             candidates = LIBRARY.select(Problem("", layer, batch, dtype).graph(), device=arch).candidates
             assert len(candidates) <= 25
             assert candidates[0].metadata["family"] != "direct"
-            assert all(candidate.score > 0 for candidate in candidates)
+            assert candidates[0].catalog.ranking.heuristic == (
+                "ukd_conv_fwd-sm_90, trained" if arch == "sm_90" else "convolution by tile and wave fill"
+            )
 
 
 @pytest.mark.parametrize("name", ["3x3", "half 3x3 last", "depthwise last"])
