@@ -1,6 +1,7 @@
 """Convolution + bias + ReLU on published networks' layers, beside PyTorch with cuDNN. Needs an NVIDIA GPU.
 
 python -m benchmarks.conv [--networks resnet50 ...] [--dtypes float half] [--batches 1 32] [--pick-only]
+python -m benchmarks.conv --replay benchmarks/timings/networks_h200.csv.gz    # today's picks on stored times
 
 Float is NCHW with TF32 off, and the 16-bit types are NHWC. The peer is the faster of conv2d(...).relu_() and
 cudnn_convolution_relu, with cudnn.benchmark on. Both sides are timed by replaying a captured graph.
@@ -8,6 +9,7 @@ cudnn_convolution_relu, with cudnn.benchmark on. Both sides are timed by replayi
 
 import argparse
 import csv
+import gzip
 import math
 import multiprocessing
 import os
@@ -162,6 +164,19 @@ def measure(problems, library, pick_only):
         torch.cuda.empty_cache()
 
 
+def replayed(path, library):
+    """Results from a table that --csv wrote, with the picks that the library now makes for sm_90."""
+    stored = defaultdict(dict)
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="") as file:
+        for row in csv.DictReader(file):
+            layer = Layer(*(int(row[name]) for name in Layer._fields))
+            problem = Problem(row["network"], layer, int(row["batch"]), row["dtype"])
+            stored[problem][row["kernel"]] = float(row["microseconds"])
+    for problem, times in stored.items():
+        recipes = entrants(library.select(problem.graph(), device="sm_90"), pick_only=False)
+        yield Result(problem, times["PyTorch"], {recipe.kernel: times[recipe.kernel] for recipe in recipes})
+
+
 def layer_row(result):
     """Where there is a pick only, the row ends with it."""
     row = [result.problem.network, result.problem.layer, result.peer, result.pick, result.peer / result.pick]
@@ -180,18 +195,19 @@ def summary_row(name, results, pick_only):
     return row
 
 
-def report(results, pick_only):
+def report(results, pick_only, where):
     kinds, wholes = defaultdict(list), defaultdict(list)
     for result in sorted(results, key=lambda each: each.problem.kind):
         kinds[result.problem.kind].append(result)
         wholes[f"{result.problem.dtype}, all"].append(result)
+    wholes["all"] = results
     columns = ["network", "layer", "PyTorch µs", "pick µs", "speed"]
     columns += [] if pick_only else ["best µs", "speed", "thread per output µs", "best kernel"]
     for kind, members in kinds.items():
         print_table(kind, columns, map(layer_row, members))
     columns = ["layers", "count", "pick", "worst", "slower"] + ([] if pick_only else ["best", "best time / pick's"])
     rows = [summary_row(name, members, pick_only) for name, members in (kinds | wholes).items()]
-    print_table(f"Speed against PyTorch on {find_device('cuda').product}, geometric means", columns, rows)
+    print_table(f"Speed against PyTorch ({where}), geometric means", columns, rows)
 
 
 def main():
@@ -204,7 +220,11 @@ def main():
         "-d", dest="roots", action="append", default=[], help="a descriptor folder, such as a tuned one"
     )
     parser.add_argument("--csv", type=Path, default=os.devnull, help="write every time here, as it is measured")
+    parser.add_argument("--replay", type=Path, metavar="CSV", help="measure nothing, and take the times from here")
     options = parser.parse_args()
+    if options.replay:
+        report(list(replayed(options.replay, Library(*options.roots))), False, options.replay.name)
+        return
     layers = [(network, layer) for network in options.networks for layer in NETWORKS[network]]
     problems = [Problem(*layer, *rest) for layer, *rest in product(layers, options.batches, options.dtypes)]
     results = []
@@ -217,7 +237,7 @@ def main():
             table.writerows(
                 [network, *layer, *rest, *each] for each in {"PyTorch": result.peer, **result.times}.items()
             )
-    report(results, options.pick_only)
+    report(results, options.pick_only, find_device("cuda").product)
 
 
 if __name__ == "__main__":

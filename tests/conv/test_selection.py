@@ -1,12 +1,15 @@
 """What the engine accepts and declines. Nothing here is compiled."""
 
+from statistics import geometric_mean
+
 import pytest
 from msgspec import structs
 
-from benchmarks.conv import Problem
+from benchmarks.conv import Problem, replayed
 from benchmarks.networks import NETWORKS, Layer
 from ingestor import Library
 from ingestor.training import describe
+from tests.conftest import REPOSITORY
 from tests.conv.cases import CASES, LAST, SAME, Case
 from umd.graph import Graph, GraphBuilder
 
@@ -164,3 +167,9 @@ def test_every_pack_gives_a_model_the_same_features(name):
             row["let.blocks"] * row["let.block_work"] * 2.25
             >= row["let.gemm_m"] * row["let.gemm_n"] * row["let.gemm_k"]
         )
+
+
+def test_the_shipped_model_picks_well_on_stored_times_of_networks_that_it_never_saw():
+    results = list(replayed(REPOSITORY / "benchmarks" / "timings" / "networks_h200.csv.gz", LIBRARY))
+    assert len(results) > 300
+    assert geometric_mean(result.best / result.pick for result in results) > 0.95
