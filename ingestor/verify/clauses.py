@@ -12,6 +12,8 @@ from ingestor.verify.rule import PackRule
 from umd.expr import Expr, infix, references
 from umd.testing.explorer import Explorer
 
+_NEIGHBOURS = 1000
+
 
 def undecided_clauses(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -> list[str]:
     """A matcher that packs share need only decide in one of them."""
@@ -29,6 +31,13 @@ def undecided_clauses(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: f
         for label, clause in pending.items():
             if time.monotonic() < deadline:
                 decided[label] = explorer.near_miss(clause, 2 if label in decided else 9) is not None
+        # Some take an optional node or a malformed graph, to which no slope leads.
+        elusive = {clause: label for label, clause in pending.items() if decided.get(label) is False}
+        for case in filter(None, islice(explorer.neighbours(), _NEIGHBOURS)):
+            if not elusive or time.monotonic() > deadline:
+                break
+            if (sole := rule.sole_failure(case)) in elusive:
+                decided[elusive.pop(sole)] = True
         seconds = deadline - time.monotonic()
 
     for rule in rules:

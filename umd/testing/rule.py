@@ -75,6 +75,15 @@ class Rule:
             gaps.append(all_of([self._to_satisfy(binding, case, ruler, clause), ruler.to_fail(clause)]))
         return self._nearest(gaps) or (_REFUSED if self.gate.refusal(case.graph) or self.accepts(case) else Gap())
 
+    def sole_failure(self, case: Case) -> Expr | None:
+        """The clause that declines the graph, if every other holds."""
+        for binding in islice(self.bindings(case), _MOST_BINDINGS):
+            verdicts = zip(self.clauses, self._verdicts(binding, case.kernel), strict=True)
+            failures = [clause for clause, holds in verdicts if not holds]
+            if len(failures) == 1 and not self.accepts(case):
+                return failures[0]
+        return None
+
     def to_hold(self, case: Case, clause: Expr, condition: Expr) -> Gap:
         """To have a condition hold, and every clause but this one, which may go either way."""
         gaps = []
