@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from uhd.errors import MissingModel, ModelError
 from uhd.features import Features, Lowered, check_feature, default_of
 from uhd.format import Span, TrainedAgainst, Uhd
-from umd.diagnostics import DescriptorError, Diagnostic, Place, has_errors
+from umd.diagnostics import DescriptorError, Diagnostic, Place, errors_in, has_errors
 from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Kernel, show
 from umd.expr.tree import constant
 
@@ -149,8 +149,8 @@ class Heuristic:
         if pack not in self._features:
             faults: list[Diagnostic] = []
             exprs = self._check_inputs(pack, faults)
-            errors = [fault.message for fault in faults if fault.severity == "error"]
-            self._features[pack] = errors[0] if errors else Features(exprs, self._lowered)
+            errors = errors_in(faults)
+            self._features[pack] = errors[0].message if errors else Features(exprs, self._lowered)
         return self._features[pack]
 
     def _check_inputs(self, pack: Checker, faults: list[Diagnostic]) -> list[Expr]:

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 from uhd.forest import Indices
 from uhd.quality import Quality, picks
 from uhd.timings import Timings
+from umd.diagnostics import counted
 
 _WORST_PICKS = 20
 
@@ -69,7 +70,7 @@ class Report(Struct, kw_only=True):
         ]
 
     def notes(self) -> list[str]:
-        notes = [f"Left out {count:,} row{'s' * (count > 1)}: {why}." for why, count in self.left_out.items()]
+        notes = [f"Left out {counted(count, 'row')}: {why}." for why, count in self.left_out.items()]
         if self.unknown_columns:
             notes.append(
                 f"{self.name} has no such references, so these are not used: {', '.join(self.unknown_columns)}."

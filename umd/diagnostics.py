@@ -44,8 +44,8 @@ class DescriptorError(UkdError):
         super().__init__(self.diagnostics)
 
     def __str__(self) -> str:
-        more = len(self.diagnostics) - _MOST_SHOWN
-        return "\n".join([*map(str, self.diagnostics[:_MOST_SHOWN]), *[f"and {more} more"] * (more > 0)])
+        shown, more = "\n".join(map(str, self.diagnostics[:_MOST_SHOWN])), len(self.diagnostics) - _MOST_SHOWN
+        return f"{shown}\nand {more} more" if more > 0 else shown
 
 
 class Document:
@@ -112,6 +112,10 @@ def in_order(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     return sorted(dict.fromkeys(diagnostics), key=lambda diagnostic: (diagnostic.file, diagnostic.line))
 
 
+def errors_in(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return [diagnostic for diagnostic in diagnostics if diagnostic.severity == "error"]
+
+
 def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
     return any(diagnostic.severity == "error" for diagnostic in diagnostics)
 
@@ -119,6 +123,10 @@ def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
 def quoted(value: object) -> str:
     """A value as JSON, short enough for a message."""
     return shortened(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def shortened(text: str, longest: int = 60) -> str:

@@ -1,9 +1,9 @@
-"""`ukd autotune`"""
-
 import math
 import sys
 import time
 from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,22 +12,26 @@ import click
 from ingestor.cli.common import (
     NO,
     PATH,
+    above_zero,
+    jobs_option,
     json_option,
     library_options,
     open_library,
     say,
     say_json,
+    say_list,
+    timeout_option,
 )
-from ingestor.cli.train import say_report
-from umd.diagnostics import quoted
+from ingestor.cli.train import hold_out_option, say_report, training_seed_option
+from umd.diagnostics import counted, quoted
 from umd.errors import UkdError
 
 if TYPE_CHECKING:
+    from ingestor.autotune.run import Run
     from ingestor.autotune.tuning import Summary
+    from ingestor.cli.progress import Display
 
 INTERRUPTED = 130
-
-_MOST_SHOWN = 10
 
 
 @click.command()
@@ -40,30 +44,24 @@ _MOST_SHOWN = 10
 )
 @click.option("--output", "-o", required=True, type=PATH, metavar="DIR", help="For the table, models and reports.")
 @click.option("--engine", multiple=True, metavar="NAME", help="Tune only this engine. Default: all that apply.")
-@click.option("--budget", type=float, metavar="SECONDS", help="Stop measuring by then, and train on what there is.")
+@click.option(
+    "--budget",
+    type=float,
+    callback=above_zero,
+    metavar="SECONDS",
+    help="Stop measuring by then, and train.",
+)
 @click.option("--no-train", is_flag=True, help="Only measure.")
 @click.option("--retry-failed", is_flag=True, help="Try the kernels that failed again.")
 @click.option("--dtype", multiple=True, metavar="TYPE", help="For table rows that name none. Default: float.")
 @click.option("--layout", multiple=True, metavar="NAME", help="For table rows that name none. Default: nchw.")
-@click.option(
-    "--hold-out",
-    multiple=True,
-    metavar="PATTERN",
-    help="Never train on benchmarks that match, and report on them alone.",
-)
-@click.option("--seed", default=0, type=click.IntRange(0, 2**31 - 1), metavar="N", help="Of the training.")
+@hold_out_option
+@training_seed_option
 @click.option(
     "--device", multiple=True, metavar="NAME", help="cpu, hip:N or cuda:N; may be repeated. Default: every GPU, or cpu."
 )
-@click.option(
-    "--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="Processes that compile. Default: every core."
-)
-@click.option(
-    "--timeout",
-    type=float,
-    metavar="SECONDS",
-    help="When a kernel counts as hung. Default: 10, more for a large graph.",
-)
+@jobs_option
+@timeout_option
 @click.option("--ray", metavar="ADDRESS", help="Measure on this Ray cluster.")
 @library_options
 @json_option
@@ -92,16 +90,13 @@ def command(
 
     from ingestor.autotune.folder import Folder
     from ingestor.autotune.problems import Problems
-    from ingestor.autotune.progress import Display
     from ingestor.autotune.table import Table
     from ingestor.autotune.tuning import measure, open_stations, train_engines
+    from ingestor.cli.progress import Display
 
-    for name, seconds in (("--budget", budget), ("--timeout", timeout)):
-        if seconds is not None and not seconds > 0:
-            raise UkdError(f"{name} must be above 0, not {seconds:g}")
     found = Problems(problems, dtype or ["float"], layout or ["nchw"], avoid=output)
     for reason, count in found.skipped.items():
-        say(f"Passed over {_many(count, 'command')}: {reason}.", to_stderr=True)
+        say(f"Passed over {counted(count, 'command')}: {reason}.", to_stderr=True)
     for pattern in hold_out:
         if not matching([benchmark.name for benchmark in found.benchmarks.values()], pattern):
             raise UkdError(f"no benchmark matches {quoted(pattern)}")
@@ -110,9 +105,10 @@ def command(
 
     with Folder(output) as folder:
         table = Table(folder)
-        with open_stations(device, ray, jobs, timeout, folder.scratch) as stations, Display(deadline) as display:
+        with open_stations(device, ray, jobs, timeout, folder.scratch) as stations, Display() as display:
             benchmarks = list(found.benchmarks.values())
-            summary = measure(stations, engines, benchmarks, table, deadline, retry_failed, display)
+            show = partial(show_progress, display, deadline)
+            summary = measure(stations, engines, benchmarks, table, deadline, retry_failed, show)
         table.save()
         if not (no_train or summary.interrupted):
             train_engines(engines, table, folder, summary, seed, hold_out)
@@ -127,19 +123,33 @@ def command(
         sys.exit(NO)
 
 
+def show_progress(display: "Display", deadline: float, run: "Run") -> None:
+    done, total = run.kernels_measured, run.kernels_measured + run.kernels_left
+    problems = f"{run.problems_measured:,} of {run.problems_measured + run.problems_left:,} problems"
+    line = f"{problems}, {done:,} of {total:,} kernels"
+    if run.kernels_failed:
+        line += f", {run.kernels_failed:,} failed"
+    if run.skipped:
+        line += f", {counted(len(run.skipped), 'problem')} skipped"
+    if done:
+        seconds = min(display.seconds * run.kernels_left / done, max(deadline - time.monotonic(), 0))
+        line += f", {timedelta(seconds=round(seconds))} left"
+    display.show(line, done, total)
+
+
 def _render(summary: "Summary", has_table: bool) -> None:
-    before = f"; {_many(summary.reused, 'problem')} had been measured before" * bool(summary.reused)
-    say(f"Measured {_many(summary.kernels_measured, 'kernel')} on {_many(summary.measured, 'problem')}{before}.")
+    before = f"; {counted(summary.reused, 'problem')} had been measured before" if summary.reused else ""
+    say(f"Measured {counted(summary.kernels_measured, 'kernel')} on {counted(summary.measured, 'problem')}{before}.")
     if summary.left:
-        say(f"Stopped with {_many(summary.left, 'problem')} left. The same command goes on from here.")
+        say(f"Stopped with {counted(summary.left, 'problem')} left. The same command goes on from here.")
     if summary.unverified:
-        say(f"The reference does not cover {_many(summary.unverified, 'problem')}, so their results are unchecked.")
-    _say_some("No kernel applies to these problems, and `ukd select` says why:", summary.declined)
-    _say_some("These problems could not be tried:", [f"{name}: {why}" for name, why in summary.skipped.items()])
-    _say_some(
+        say(f"The reference does not cover {counted(summary.unverified, 'problem')}, so their results are unchecked.")
+    say_list("No kernel applies to these problems, and `ukd select` says why:", summary.declined)
+    say_list("These problems could not be tried:", [f"{name}: {why}" for name, why in summary.skipped.items()])
+    say_list(
         "These kernels failed. They are left out of training, but can be chosen until they are fixed or removed:",
         [
-            f"{each.engine} / {each.kernel}, on {_many(each.problems, 'problem')}, such as {each.graph}"
+            f"{each.engine} / {each.kernel}, on {counted(each.problems, 'problem')}, such as {each.graph}"
             f"\n    {each.reason}"
             for each in summary.failures
         ],
@@ -153,13 +163,3 @@ def _render(summary: "Summary", has_table: bool) -> None:
         say(f"\n{name} has no model: {why}")
     for backup in summary.backups:
         say(f"A file that you had made or changed was in the way, and is kept as {backup}")
-
-
-def _say_some(heading: str, lines: list[str]) -> None:
-    if lines:
-        rest = [f"and {len(lines) - _MOST_SHOWN:,} more; --json lists all"] * (len(lines) > _MOST_SHOWN)
-        say("\n  ".join([heading, *lines[:_MOST_SHOWN], *rest]))
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

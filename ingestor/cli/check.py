@@ -6,15 +6,8 @@ from pathlib import Path
 import click
 
 from ingestor.checking import check
-from ingestor.cli.common import (
-    NO,
-    PATH,
-    json_option,
-    library_options,
-    say,
-    say_json,
-)
-from umd.diagnostics import has_errors
+from ingestor.cli.common import NO, PATH, json_option, library_options, say, say_json
+from umd.diagnostics import counted, has_errors
 
 _MOST_SHOWN = 200
 _JSON_KEYS = ("severity", "file", "line", "path", "message")
@@ -29,7 +22,7 @@ _JSON_KEYS = ("severity", "file", "line", "path", "message")
 @json_option
 def command(paths: Sequence[Path], strict: bool, roots: Sequence[Path], no_builtin: bool, as_json: bool) -> None:
     """Find every fault in descriptor files."""
-    faults, file_count = check(paths, roots or (), not no_builtin, strict)
+    faults, file_count = check(paths, roots, not no_builtin, strict)
     if as_json:
         listed = [{key: getattr(fault, key) for key in _JSON_KEYS} for fault in faults]
         say_json({"ok": not has_errors(faults), "diagnostics": listed})
@@ -37,7 +30,7 @@ def command(paths: Sequence[Path], strict: bool, roots: Sequence[Path], no_built
         for fault in sorted(faults, key=lambda fault: fault.severity != "error")[:_MOST_SHOWN]:
             say(fault)
         counts = Counter(fault.severity for fault in faults)
-        found = ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
-        say(f"{file_count} file{'s' * (file_count != 1)} checked: {found or 'no faults'}")
+        found = ", ".join(counted(count, severity) for severity, count in counts.items())
+        say(f"{counted(file_count, 'file')} checked: {found or 'no faults'}")
     if has_errors(faults):
         sys.exit(NO)

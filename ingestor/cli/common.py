@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
+from umd.diagnostics import errors_in
 from umd.errors import UkdError
 
 if TYPE_CHECKING:
@@ -21,6 +22,14 @@ UNUSABLE_INPUT = 2
 Command = TypeVar("Command", bound=Callable[..., None])
 
 PATH = click.Path(path_type=Path, readable=False)
+
+
+def above_zero(_: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    """An option's callback. `click.FloatRange` would let NaN through."""
+    if value is not None and not value > 0:
+        raise UkdError(f"--{option.name} must be above 0, not {value:g}")
+    return value
+
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 device_option = click.option(
@@ -37,6 +46,21 @@ import_option = click.option(
     help="Run this first, to register references or native symbols.",
 )
 
+timeout_option = click.option(
+    "--timeout",
+    type=float,
+    callback=above_zero,
+    metavar="SECONDS",
+    help="When a kernel counts as hung. Default: 10, more for a large graph.",
+)
+jobs_option = click.option(
+    "--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="Processes that compile. Default: every core."
+)
+special_values_option = click.option(
+    "--special-values", is_flag=True, help="Put NaN and infinities among random pointwise operands."
+)
+
+_MOST_LISTED = 10
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -64,7 +88,7 @@ def open_library(
     from ingestor.library import Library
 
     library = Library(*roots, builtin=not no_builtin, device=device, trusted=trusted)
-    if errors := [fault for fault in library.diagnostics if fault.severity == "error"]:
+    if errors := errors_in(library.diagnostics):
         rest = f"\nand {len(errors) - 1} more; run `ukd check` for all" if len(errors) > 1 else ""
         say(f"{errors[0]}{rest}", to_stderr=True)
     return library
@@ -106,6 +130,14 @@ def say(text: object = "", *, to_stderr: bool = False) -> None:
     shown = _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], str(text))
     if stream:
         print(shown.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+
+
+def say_list(heading: str, lines: Sequence[str]) -> None:
+    """The first few lines under the heading, or nothing if there are none."""
+    if lines:
+        say("\n  ".join([heading, *lines[:_MOST_LISTED]]))
+    if len(lines) > _MOST_LISTED:
+        say(f"  and {len(lines) - _MOST_LISTED:,} more; --json lists all")
 
 
 def say_json(document: object) -> None:

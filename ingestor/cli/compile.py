@@ -1,5 +1,3 @@
-"""`ukd compile`"""
-
 import sys
 from collections.abc import Sequence
 from pathlib import Path

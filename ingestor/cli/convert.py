@@ -1,5 +1,3 @@
-"""`ukd convert`: a graph between its two forms."""
-
 from pathlib import Path
 
 import click

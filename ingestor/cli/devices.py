@@ -1,5 +1,3 @@
-"""`ukd devices`"""
-
 import click
 from msgspec.structs import asdict
 

@@ -7,6 +7,7 @@ import click
 from ingestor.cli.common import json_option, library_options, say, say_json
 from ingestor.library import Library
 from ingestor.loading.engine import Engine
+from umd.diagnostics import counted, errors_in
 
 
 @click.command()
@@ -15,8 +16,8 @@ from ingestor.loading.engine import Engine
 @json_option
 def command(kernels: bool, roots: Sequence[Path], no_builtin: bool, as_json: bool) -> None:
     """Show the engines, packs, kernels and knobs that are loaded, and what was quarantined."""
-    library = Library(*roots or (), builtin=not no_builtin)
-    errors = [fault for fault in library.diagnostics if fault.severity == "error"]
+    library = Library(*roots, builtin=not no_builtin)
+    errors = errors_in(library.diagnostics)
     if as_json:
         quarantined = [{"file": fault.file, "line": fault.line, "reason": fault.message} for fault in errors]
         say_json({"engines": [_as_json(engine) for engine in library.engines], "quarantined": quarantined})
@@ -28,7 +29,7 @@ def command(kernels: bool, roots: Sequence[Path], no_builtin: bool, as_json: boo
         say(f"{engine.name}   id {engine.id % 2**64:#018x}{knobs}")
         for pack in engine.packs:
             arch = f" for {', '.join(pack.kdp.descriptor.arch)}" if pack.kdp.descriptor.arch else ""
-            say(f"  {pack.name}   {len(pack.kernels)} kernel{'s' * (len(pack.kernels) != 1)}{arch}")
+            say(f"  {pack.name}   {counted(len(pack.kernels), 'kernel')}{arch}")
             for kernel in pack.kernels if kernels else ():
                 say(f"    {kernel.name}{'' if kernel.code else '   (source missing)'}")
     if errors:

@@ -1,5 +1,3 @@
-"""`ukd ops`: what a pattern can name."""
-
 import json
 import textwrap
 from collections.abc import Iterable
@@ -67,15 +65,21 @@ def _attribute_row(attribute: Attribute) -> tuple[str, str, str]:
     return attribute.name, attribute.enum or attribute.kind, default
 
 
+def _variable(edge: Edge) -> str:
+    if edge.vector:
+        return "(a list)"
+    return f"${edge.name}?" if edge.optional else f"${edge.name}"
+
+
 def _show(op: Op) -> None:
     also = "".join(f", also {alias}" for alias in op.aliases)
     say(f'{op.opcode}{also} ("type": "{op.table}" in a graph)\n')
     say_table(
         ("edge", "role", "bind as", "graph field"),
         (
-            (name, role, "(a list)" if edge.vector else f"${name}{'?' * edge.optional}", edge.field)
+            (edge.name, role, _variable(edge), edge.field)
             for role, edges in (("operand", op.inputs), ("result", op.outputs))
-            for name, edge in edges.items()
+            for edge in edges.values()
         ),
     )
     if op.attributes:

@@ -1,5 +1,3 @@
-"""`ukd run`"""
-
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +21,8 @@ from ingestor.cli.common import (
     run_imports,
     say,
     say_json,
+    special_values_option,
+    timeout_option,
 )
 from umd.diagnostics import quoted
 from umd.errors import UkdError, did_you_mean
@@ -40,13 +40,8 @@ if TYPE_CHECKING:
 @engine_option
 @click.option("--kernel", metavar="NAME", help="Run this kernel, by name or id.")
 @click.option("--seed", default=0, type=int, metavar="N", help="Of the random inputs.")
-@click.option("--special-values", is_flag=True, help="Put NaN and infinities among random pointwise operands.")
-@click.option(
-    "--timeout",
-    type=float,
-    metavar="SECONDS",
-    help="When a kernel counts as hung. Default: 10, more for a large graph.",
-)
+@special_values_option
+@timeout_option
 @import_option
 @library_options
 @device_option
@@ -76,8 +71,6 @@ def command(
     from ingestor.worker import Worker
     from umd.graph import Graph
 
-    if timeout is not None and not timeout > 0:
-        raise UkdError(f"--timeout must be above 0, not {timeout:g}")
     run_imports(imports)
     graph = Graph.load(graph_file)
     given = read_inputs(inputs, graph) if inputs else None

@@ -20,7 +20,7 @@ from ingestor.cli.common import (
     say_json,
     say_table,
 )
-from ingestor.selection import Candidate, Catalog, Knob, Selection
+from ingestor.selection import Candidate, Catalog, EngineOrder, Knob, Selection
 from umd import Graph
 from umd.expr import show
 
@@ -53,7 +53,7 @@ def command(
 ) -> None:
     """Rank the kernels that apply to a graph. Compiles nothing."""
     library = open_library(roots, no_builtin, device, trusted)
-    order: Any = "score" if by_score else None
+    order: EngineOrder | None = "score" if by_score else None
     selection = library.select(Graph.load(graph), None, parse_settings(knobs), engine, max_workspace, order)
     if as_json:
         say_json(_as_json(selection))
@@ -85,12 +85,15 @@ def _say_catalog(catalog: Catalog, explain: bool) -> None:
     candidates, ranking = catalog.candidates, catalog.ranking
     say(f"{catalog.engine.name} on {catalog.query.target.arch}, ranked by {ranking.heuristic or 'priority and id'}")
     shown = candidates if explain else candidates[:_MOST_SHOWN]
-    rows = [
-        [index + 1, each.kernel, "" if each.score is None else f"{each.score:.4g}", each.workspace_bytes]
-        + [_tie(shown[index - 1], each) if index else ""] * explain
-        for index, each in enumerate(shown)
-    ]
-    say_table(["", "kernel", "score", "workspace", *["tie"] * explain], rows)
+    columns: dict[str, Sequence[object]] = {
+        "": range(1, len(shown) + 1),
+        "kernel": [each.kernel for each in shown],
+        "score": ["" if each.score is None else f"{each.score:.4g}" for each in shown],
+        "workspace": [each.workspace_bytes for each in shown],
+    }
+    if explain:
+        columns["tie"] = ["", *map(_tie, shown, shown[1:])]
+    say_table(list(columns), zip(*columns.values(), strict=True))
     if len(shown) < len(candidates):
         say(f"and {len(candidates) - len(shown)} more; --explain shows all")
     for name, knob in catalog.knobs.items():

@@ -1,5 +1,3 @@
-"""`ukd train`"""
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +14,20 @@ if TYPE_CHECKING:
     from uhd.report import Report
     from umd.diagnostics import Place
 
+hold_out_option = click.option(
+    "--hold-out",
+    multiple=True,
+    metavar="PATTERN",
+    help="Never train on benchmarks that match, and report on them alone.",
+)
+training_seed_option = click.option(
+    "--seed",
+    default=0,
+    type=click.IntRange(0, 2**31 - 1),
+    metavar="N",
+    help="Equal tables and seeds give equal files.",
+)
+
 
 @click.command()
 @click.argument(
@@ -24,19 +36,12 @@ if TYPE_CHECKING:
 @click.option("--output", "-o", required=True, type=PATH, metavar="DIR", help="Where the model and its report go.")
 @click.option("--engine", metavar="NAME", help="The engine to attach the model to. Default: the only one in -d.")
 @click.option("--arch", metavar="ARCH", help="The arch to attach it for. Default: the table's.")
-@click.option(
-    "--hold-out",
-    multiple=True,
-    metavar="PATTERN",
-    help="Never train on benchmarks that match, and report on them alone.",
-)
+@hold_out_option
 @click.option("--compare", multiple=True, type=PATH, metavar="UHD", help="Report on this heuristic too.")
 @click.option(
     "--max-trees", default=500, type=click.IntRange(1, 5000), metavar="N", help="The model has at most this many trees."
 )
-@click.option(
-    "--seed", default=0, type=click.IntRange(0, 2**31 - 1), metavar="N", help="Equal tables and seeds give equal files."
-)
+@training_seed_option
 @library_options
 @json_option
 def command(

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from ingestor.autotune import progress, run, tuning
+from ingestor.autotune import run, tuning
 from ingestor.autotune.race import race
 from ingestor.autotune.station import Job, LocalStation, StationLost, _Allowance
 from ingestor.backends import find_device
+from ingestor.cli import autotune, progress
 from ingestor.trial import Outcome, Timing
 from tests.autotune.tunable import Tunable
 from tests.ingestor.authoring import negation
@@ -136,11 +137,12 @@ def test_a_kernel_that_fails_when_it_is_timed_again_has_failed():
 
 
 def test_progress_shows_the_time_left(monkeypatch, capsys):
-    times = iter((0, 20, 21, 590))
-    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    for module in (autotune, progress):
+        monkeypatch.setattr(module, "time", clock)
     counts = {"problems_measured": 5, "problems_left": 45, "kernels_measured": 100, "kernels_left": 900}
-    with progress.Display(deadline=600) as display:
-        for _ in range(3):
-            display(SimpleNamespace(**counts, kernels_failed=2, skipped={}))
+    with progress.Display() as display:
+        for clock.now in (20, 21, 590):
+            autotune.show_progress(display, 600, SimpleNamespace(**counts, kernels_failed=2, skipped={}))
     line = "5 of 50 problems, 100 of 1,000 kernels, 2 failed, {} left\n"
     assert capsys.readouterr().err == line.format("0:03:00") + line.format("0:00:10")
