@@ -14,7 +14,7 @@ def main():
     devices = list_devices()
     print(f"Python {platform.python_version()}; {'; '.join(device.product for device in devices)}", flush=True)
     has_gpu = devices[0].target.backend == "cuda"
-    names = sys.argv[1:] or ON_THE_HOST + ON_A_GPU * has_gpu
+    names = sys.argv[1:] or (ON_THE_HOST + ON_A_GPU if has_gpu else ON_THE_HOST)
     failed = [name for name in names if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]
     if not (has_gpu or sys.argv[1:]):
         print(f"\nLeft out, since they need an NVIDIA GPU and PyTorch: {', '.join(ON_A_GPU)}")

@@ -50,19 +50,13 @@ def an_authors_loop(folder):
     """Each is timed once, in this order, from an empty cache."""
     (folder / "shapes.csv").write_text("\n".join(["n,c,h,w,k,r,s", *(f"{n},8,12,12,8,1,1" for n in range(1, 5))]))
     on_cpu, tuned = ("--device", "cpu"), folder / "tuned"
+    autotune = ("autotune", folder / "shapes.csv", "-o", tuned, "--no-train", *on_cpu)
     return {
         "new": ("new", folder / "starter"),
         "run on cpu, with the compiles": ("run", CONV, *on_cpu),
         "verify the new engine on cpu": ("verify", folder / "starter", *on_cpu),
-        "autotune 4 convolutions on cpu": ("autotune", folder / "shapes.csv", "-o", tuned, "--no-train", *on_cpu),
-        "the same, with nothing left to measure": (
-            "autotune",
-            folder / "shapes.csv",
-            "-o",
-            tuned,
-            "--no-train",
-            *on_cpu,
-        ),
+        "autotune 4 convolutions on cpu": autotune,
+        "the same, with nothing left to measure": autotune,
         "train on them": ("train", tuned / "timings.csv", "-o", tuned),
     }
 

@@ -89,7 +89,8 @@ def bottlenecks(size, inputs, stages):
 def inverted_residuals(size, inputs, blocks):
     """A block is its hidden width, its outputs, its filter and its stride."""
     for hidden, outputs, taps, stride in blocks:
-        yield from [square(size, inputs, hidden)] * (hidden != inputs)
+        if hidden != inputs:
+            yield square(size, inputs, hidden)
         yield square(size, hidden, hidden, taps, stride, hidden)
         size, inputs = -(-size // stride), outputs
         yield square(size, hidden, outputs)
@@ -154,7 +155,8 @@ def patch_stages(size, widths, taps):
     for stage, width in enumerate(widths):
         side = size // 4 >> stage
         yield from (square(side, width, width, taps, groups=width), square(side, width, 4 * width))
-        yield from [square(side, width, 2 * width, 2, 2)] * (stage < 3)
+        if stage < 3:
+            yield square(side, width, 2 * width, 2, 2)
 
 
 def audio():

@@ -128,7 +128,8 @@ def _op(schema: Schema, table: Object, tag: int, folder: Path) -> Op:
         attribute = attributes[field.name] = read_attribute(schema, field, notes.get("umd_json_group"))
         if attribute.kind == "other" and attribute.code != "B":
             raise SchemaError(f"{where}: an attribute must be a scalar, a string or a vector of integers")
-    for name in attributes.keys() & (edges["inputs"] | edges["outputs"]):
+    if shared := attributes.keys() & (edges["inputs"] | edges["outputs"]):
+        name = min(shared)
         raise SchemaError(f'{table.name}.{name}: repeats the name "{name}" of an edge')
     lets = [_json(file, (folder / file).read_bytes()) for file in notes.get("umd_flops_let", "").split()]
     return Op(

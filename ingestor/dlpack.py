@@ -1,10 +1,10 @@
 """Reads a DLPack capsule. The capsule is never consumed, so its producer frees it when it is dropped."""
 
 import ctypes
-from math import prod
 from typing import Any
 
 from ingestor.arrays import ArrayError, ArrayView, graph_dtype
+from umd.graph.layout import dense_strides
 
 _READ_ONLY = 1
 _CUDA_LEGACY_STREAM = 1
@@ -80,8 +80,7 @@ def _export(array: Any, stream: int) -> object:
 
 def _view(tensor: _Tensor, writable: bool, capsule: object) -> ArrayView:
     dims = tuple(tensor.shape[: tensor.ndim])
-    packed = (prod(dims[axis + 1 :]) for axis in range(len(dims)))
-    strides = tuple(tensor.strides[: tensor.ndim] if tensor.strides else packed)
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(dims, range(tensor.ndim))
     sized = f"{_SIZED_TYPES.get(tensor.code, f'type {tensor.code} of width ')}{tensor.bits}"
     dtype = _OTHER_TYPES.get(tensor.code, sized) + (f"x{tensor.lanes}" if tensor.lanes != 1 else "")
     backend = _BACKENDS.get(tensor.device_type, f"DLPack device type {tensor.device_type}")

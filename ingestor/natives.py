@@ -3,14 +3,14 @@
 Register one with `@native("symbol")`, or as an entry point of that name in the group `ukd.natives`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 from msgspec import Struct
 
-from ingestor.recipe import CodeObject, Launch, Source
+from ingestor.recipe import Launch
 from umd.device import DeviceFacts
 from umd.errors import UkdError
 from umd.expr import ANY, Binding, Checker, Interpreter, Kernel
@@ -48,9 +48,6 @@ class Launches(Struct, frozen=True):
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     in_place: frozenset[tuple[int, int]] = frozenset()
-
-
-PlanBuilder = Callable[[Problem, Mapping[str, Source | CodeObject]], Launches]
 
 
 def native(symbol: str) -> Callable[[Function], Function]:

@@ -58,7 +58,10 @@ class Ranking(NamedTuple):
         by = self.by
         found = [by.outside_training(offer.pack.checker, offer.binding) for offer in self.offers if by]
         outside = ", ".join(islice(dict.fromkeys(cause for causes in found for cause in causes), _MOST_CAUSES))
-        return [*self.fallbacks, *[f"the problem is outside the training range: {outside}"] * bool(outside)]
+        notes = list(self.fallbacks)
+        if outside:
+            notes.append(f"the problem is outside the training range: {outside}")
+        return notes
 
     def score(self, position: int) -> float | None:
         return self.by.score(self.raw[position]) if self.by and self.raw else None
@@ -138,11 +141,7 @@ class Ranker:
         chain = [each for each in self._chain(role, arch) if each.uhd.score.calibrated]
         if not chain:
             return None
-        for offer in offers:
-            if position < len(offer.kernels):
-                break
-            position -= len(offer.kernels)
-        kernel = offer.kernels[position]
+        offer, kernel = kernel_at(offers, position)
         # No bitset is negative, so this key is the kernel's alone.
         ranking = self._first_to_rank(chain, [Offer(offer.pack, offer.binding, ~kernel.id.int, (kernel,))], arch)
         return ranking.by.tflops(ranking.raw[0], offer.binding[0].flops) if ranking.by and ranking.raw else None
@@ -168,6 +167,15 @@ class Ranker:
             message = f"{heuristic.place.document.file}: error: for {self._engine.name}, {cause}"
             _log.error("%s", "".join(filter(str.isprintable, message)))
         return cause
+
+
+def kernel_at(offers: Sequence[Offer], position: int) -> tuple[Offer, Kernel]:
+    """`position` counts through the offers' kernels laid end to end."""
+    for offer in offers:
+        if position < len(offer.kernels):
+            break
+        position -= len(offer.kernels)
+    return offer, offer.kernels[position]
 
 
 def heuristic_of(

@@ -7,12 +7,13 @@ from uuid import UUID
 
 from ingestor.loading.engine import Engine
 from ingestor.loading.kernel import Kernel
-from ingestor.ranking import Offer, Ranking
+from ingestor.loading.pack import Pack
+from ingestor.ranking import Offer, Ranking, kernel_at
 from ingestor.recipe import Recipe
 from ingestor.recipes import make_recipe
 from ingestor.sieve import Query, Sieve
 from umd.errors import UkdError
-from umd.graph.lazy import lazy
+from umd.lazy import lazy
 
 if TYPE_CHECKING:
     from ingestor.declines import Declined
@@ -70,7 +71,7 @@ class Candidate:
 class Catalog:
     """The kernels of one engine that apply. They are ranked when first asked for, and then filtered by the knobs."""
 
-    def __init__(self, engine: Engine, offers: list[Offer], sieves: Mapping[Any, Sieve], query: Query) -> None:
+    def __init__(self, engine: Engine, offers: list[Offer], sieves: Mapping[Pack, Sieve], query: Query) -> None:
         self.engine, self.offers, self.sieves, self.query = engine, offers, sieves, query
 
     @lazy
@@ -109,12 +110,8 @@ class Catalog:
         )
 
     def _candidate(self, position: int) -> Candidate:
-        index = position
-        for offer in self.offers:
-            if index < len(offer.kernels):
-                break
-            index -= len(offer.kernels)
-        return Candidate(self, offer, offer.kernels[index], self.ranking.score(position))
+        offer, kernel = kernel_at(self.offers, position)
+        return Candidate(self, offer, kernel, self.ranking.score(position))
 
 
 class Selection:
@@ -159,7 +156,7 @@ class Selection:
         return tuple(explain_declines(self._query, self._sieves, self._unfiltered))
 
 
-class Sieves(dict[Any, Sieve]):
+class Sieves(dict[Pack, Sieve]):
     """The packs of some engines on one arch, indexed by the op at the root of their patterns."""
 
     def __init__(self, engines: Sequence[Engine], arch: str) -> None:
@@ -170,7 +167,7 @@ class Sieves(dict[Any, Sieve]):
                 for opcode in (pack.pattern.steps[0].opcodes or ()) if pack.pattern.steps else (None,):
                     self._by_opcode.setdefault(opcode, {})[engine] = None
 
-    def __missing__(self, pack: Any) -> Sieve:
+    def __missing__(self, pack: Pack) -> Sieve:
         return self.setdefault(pack, Sieve(pack, self._arch))
 
     def select(self, query: Query, preferred: str | int | None, order: EngineOrder) -> Selection:

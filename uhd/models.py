@@ -44,21 +44,17 @@ class _Trees(Model):
         self._forest = forest
 
     def for_kernels(self, features: Features, kernels: Sequence[Kernel]) -> Callable[[Binding], list[Any]]:
-        of_kernel, of_graph, of_pack, of_both = (
-            features.of_kernel,
-            features.of_graph,
-            features.of_pack,
-            features.of_both,
-        )
+        of_kernel, of_both = features.of_kernel, features.of_both
+        of_graph, of_pack = features.of_graph, features.of_pack
         rows, of_problem = _matrix(of_kernel.rows([], kernels)), of_graph.positions + of_pack.positions
         catalog = Catalog(self._forest, of_kernel.positions, rows, of_problem, of_both.positions)
         examples, numbers = of_both.distinct(kernels)
         example_of = np.array(numbers)
 
         def score(binding: Binding) -> list[Any]:
-            problem = (
-                of_graph.values(binding) + of_pack.values(binding) if of_pack.positions else of_graph.values(binding)
-            )
+            problem = of_graph.values(binding)
+            if of_pack.positions:
+                problem += of_pack.values(binding)
             mixed = _matrix(of_both.rows(binding, examples)).take(example_of, 0) if of_both.positions else None
             scores: list[float] = catalog.score(problem, mixed).tolist()
             return scores

@@ -55,9 +55,8 @@ def best_static_order(timings: Timings, rows: Indices) -> Floats:
         others = order[order != moved]
         place = np.argsort(np.append(others, moved))[own]
         # For each problem that the kernel serves, the row that is picked without it.
-        rival = (np.minimum.reduceat(place * len(rows) + np.arange(len(rows)), starts) % len(rows))[
-            problem[own == moved]
-        ]
+        first_rows = np.minimum.reduceat(place * len(rows) + np.arange(len(rows)), starts) % len(rows)
+        rival = first_rows[problem[own == moved]]
         saved = np.bincount(place[rival], loss[rival] - loss[own == moved], count)
         order = np.insert(others, saved[::-1].cumsum()[::-1].argmax(), moved)
     return -np.argsort(order)[kernel].astype(np.float64)

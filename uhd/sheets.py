@@ -13,8 +13,7 @@ from pathlib import Path
 
 from uhd.errors import TrainingError
 from umd.diagnostics import quoted
-from umd.files import read_past, write_atomically
-from umd.jsonc import as_text
+from umd.files import as_text, read_past, write_atomically
 
 MOST_BYTES = 256 << 20
 MOST_CELLS = 50_000_000

@@ -155,8 +155,10 @@ def _latest_rows(table: dict[str, list[Any]], origins: list[tuple[Sheet, int]]) 
     latest: dict[tuple[str, str, str], int] = {}
     for row, key in enumerate(zip(table["benchmark"], table["device"], table["kernel"], strict=True)):
         earlier, latest[key] = latest.get(key), row
-        for name in shapes if earlier is not None else ():
-            before, now = table[name][earlier], table[name][row]  # type: ignore[index]
+        if earlier is None:
+            continue
+        for name in shapes:
+            before, now = table[name][earlier], table[name][row]
             if before != now and None not in (before, now):
                 cause = f"benchmark {quoted(key[0])} had {name} = {before} in an earlier row, and here {now}"
                 raise origins[row][0].error(origins[row][1], f"{cause}; give each problem its own name")

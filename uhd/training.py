@@ -199,16 +199,8 @@ def _train_ranker(
     def loss(rows: Indices, scores: Floats) -> float:
         return float(-np.log(timings.efficiency[rows[picks(timings.problem[rows], scores)]]).mean())
 
-    task = Task(
-        inputs.matrix,
-        timings.efficiency,
-        timings.problem,
-        inputs.cost,
-        most_trees,
-        _RANKER_LEAVES,
-        seed,
-        inputs.formula,
-    )
+    target, problem = timings.efficiency, timings.problem
+    task = Task(inputs.matrix, target, problem, inputs.cost, most_trees, _RANKER_LEAVES, seed, inputs.formula)
     model, scores = task.run(fold, is_reserved, loss)
     return _Trained(model, [inputs.written[column] for column in model.features], scores, int((fold >= 0).sum()))
 
@@ -256,7 +248,8 @@ def _files(
     signature, is_estimate = trained.signature, role == "predict_engine"
     encoding = {reference: codes for reference, codes in encoding.items() if reference in signature}
     contract = features_hash(signature, encoding)
-    data = write_trees(trained.model.trees, len(signature), contract, trained.samples, [arch] * (arch != "default"))
+    archs = [] if arch == "default" else [arch]
+    data = write_trees(trained.model.trees, len(signature), contract, trained.samples, archs)
     digest = hashlib.sha256(data).hexdigest()
     uhd = Uhd(
         schema="hipdnn.uhd/v1",

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from umd import jsonc
 from umd.errors import UkdError
+from umd.files import as_text
 from umd.jsonc import JsonPath
 
 Severity = Literal["error", "warning", "note"]
@@ -63,7 +64,7 @@ class Document:
 
     @cached_property
     def text(self) -> str:
-        return jsonc.as_text(self.data, "replace")
+        return as_text(self.data, "replace")
 
     @cached_property
     def spans(self) -> dict[tuple[JsonPath, bool], tuple[int, int, int]]:

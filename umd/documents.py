@@ -19,7 +19,7 @@ Identifier = Annotated[
     Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$(?!\n)", description="a name of letters, digits and underscores"),
 ]
 
-_EXTENSION_KEY = re.compile(r"x-|_|\$schema$|provenance$")
+EXTENSION_KEY = re.compile(r"^(x-|_|\$schema$|provenance$)")
 _MAY_HAVE_EXTENSIONS = re.compile(rb'"(?:x-|_|\$schema"|provenance"|\x00)')
 # Maps whose keys are the user's own text: a macro may well start with an underscore.
 _VERBATIM = ("defines", "categorical_encoding")
@@ -61,10 +61,6 @@ def check_ceiling(version: str, newest: str, place: Place, faults: list[Diagnost
         faults.append(place.error(f"{place.path[-1]} {version} is not supported; the newest is {newest}"))
 
 
-def is_extension(key: str) -> bool:
-    return _EXTENSION_KEY.match(key) is not None
-
-
 def read(file: str | Path) -> Document:
     try:
         with open(file, "rb") as stream:  # noqa: PTH123 - a Path costs as much as the read, for a small file
@@ -103,11 +99,11 @@ def decode(
         if salvaged is None:
             return None
         descriptor = salvaged
-    check_header(descriptor, place, faults)
+    _check_header(descriptor, place, faults)
     return descriptor
 
 
-def check_header(header: Header, place: Place, faults: list[Diagnostic]) -> None:
+def _check_header(header: Header, place: Place, faults: list[Diagnostic]) -> None:
     if header.schema is not None and header.schema != (expected := f"hipdnn.{header.kind}/v1"):
         faults.append((place / "schema").error(f'expected "{expected}", found {quoted(header.schema)}'))
     if header.version != "1.0":
@@ -125,5 +121,5 @@ def _without_extensions(value: Any) -> Any:
         if key in _VERBATIM and isinstance(member, dict)
         else _without_extensions(member)
         for key, member in value.items()
-        if not is_extension(key)
+        if not EXTENSION_KEY.match(key)
     }

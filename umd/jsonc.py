@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import rapidjson
 
 from umd.errors import UkdError
+from umd.files import as_text
 
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 200
@@ -48,10 +49,6 @@ class _Decoder(rapidjson.Decoder):
 
 
 _decode = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
-
-
-def as_text(data: bytes, errors: str = "strict") -> str:
-    return data.decode(json.detect_encoding(data), errors)
 
 
 def parse(data: bytes) -> Any:

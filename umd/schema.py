@@ -10,7 +10,7 @@ import msgspec
 from jsonschema import Draft202012Validator, ValidationError, validators
 
 from umd.diagnostics import MAX_FAULTS, Diagnostic, Place, quoted
-from umd.documents import Descriptor, Header
+from umd.documents import EXTENSION_KEY, Descriptor, Header
 from umd.errors import did_you_mean, nearest
 
 # Stand-ins for members that nothing else depends on, so that a fault in one does not hide the faults of the rest.
@@ -43,7 +43,7 @@ def json_schema(kind: type[Header]) -> dict[str, Any]:
     schema = msgspec.json.schema(kind)
     for definition in schema["$defs"].values():
         if definition.get("additionalProperties") is False:
-            definition["patternProperties"] = {r"^(x-|_|\$schema$|provenance$)": {}}
+            definition["patternProperties"] = {EXTENSION_KEY.pattern: {}}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 

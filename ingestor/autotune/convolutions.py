@@ -38,8 +38,8 @@ class Convolution(NamedTuple):
             axes("g", (self.groups,), 1),
             self.dtype.lower(),
             *(self.layouts if len(set(self.layouts)) > 1 else self.layouts[:1]),
-            "bias" * self.bias,
-            "relu" * self.relu,
+            "bias" if self.bias else "",
+            "relu" if self.relu else "",
         )
         return "_".join(filter(None, parts))
 

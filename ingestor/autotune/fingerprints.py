@@ -8,11 +8,10 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from ingestor.backends import Device, Target, source_key
-from ingestor.backends.program import BUILT_IN_HEADERS, MAX_FILE_BYTES, assemble, read_bounded
+from ingestor.backends.code_object import MAX_CODE_OBJECT_BYTES
+from ingestor.backends.program import BUILT_IN_HEADERS, assemble, read_bounded
 from ingestor.recipe import CodeObject, Recipe, Source
 from umd.graph import Graph
-
-_MOST_OBJECT_BYTES = 16 * MAX_FILE_BYTES
 
 
 def graph_id(graph: Graph) -> str:
@@ -54,7 +53,7 @@ class Fingerprints:
     def _digest(self, code: Source | CodeObject) -> str:
         if code.path not in self._digests:
             if isinstance(code, CodeObject):
-                content, files = read_bounded(code.path, _MOST_OBJECT_BYTES), [code.path.resolve()]
+                content, files = read_bounded(code.path, MAX_CODE_OBJECT_BYTES), [code.path.resolve()]
             else:
                 program = assemble(Source(code.path, "any"), f"{self._rig.target.backend}.h")
                 content, files = msgpack.encode(program.headers), list(program.paths.values())

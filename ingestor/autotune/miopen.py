@@ -112,7 +112,8 @@ def _read_flags(words: list[str]) -> dict[str, str]:
     flags = {name: default for name, (_, default) in (_FLAGS | _FIXED).items()}
     for flag, value in zip_longest(words[::2], words[1::2]):
         if flag not in _NAMES:
-            raise UkdError(f"MIOpenDriver has no flag {quoted(flag)}{did_you_mean(flag, _NAMES) * (len(flag) > 2)}")
+            hint = did_you_mean(flag, _NAMES) if len(flag) > 2 else ""  # any letter is as near as any other
+            raise UkdError(f"MIOpenDriver has no flag {quoted(flag)}{hint}")
         if value is None or value in _NAMES:
             raise UkdError(f"{flag} has no value")
         flags[_NAMES[flag]] = value

@@ -13,7 +13,7 @@ from ingestor.loading.formats import KINDS
 from umd import jsonc
 from umd.diagnostics import shortened
 from umd.errors import UkdError
-from umd.files import read_past
+from umd.files import as_text, read_past, walk_files
 from umd.graph import Graph
 
 MOST_PROBLEMS = 100_000
@@ -47,7 +47,7 @@ class Problems:
         self.benchmarks: dict[str, Benchmark] = {}
         self.skipped = Counter[str]()
         self._dtypes, self._layouts = list(map(shape_table.data_type, dtypes)), layouts
-        self._avoid = avoid and Path(os.path.realpath(avoid))
+        self._avoid = avoid and os.path.realpath(avoid)
         self._faults: list[str] = []
         for argument in arguments:
             self._read(argument)
@@ -77,14 +77,10 @@ class Problems:
                 raise UkdError(f"{error}\nA problem file is {kinds}.") from None
 
     def _graph_files(self, folder: Path) -> Iterator[Path]:
-        for path in sorted(folder.iterdir()):
-            name = path.name.lower()
-            if name.startswith("."):
-                continue
-            if not path.is_dir():
-                yield from [path] * (name.endswith(_GRAPHS) and not name.endswith(_DESCRIPTORS))
-            elif not path.is_symlink() and path.resolve() != self._avoid:
-                yield from self._graph_files(path)
+        for child in walk_files(folder, lambda path: os.path.realpath(path) != self._avoid):
+            name = child.name.lower()
+            if name.endswith(_GRAPHS) and not name.endswith(_DESCRIPTORS) and not child.is_dir():
+                yield Path(child.path)
 
     def _read_table(self, path: Path) -> None:
         for row in shape_table.read_rows(path):
@@ -131,4 +127,4 @@ def _text(path: Path) -> str:
         data = read_past(file, jsonc.MAX_BYTES)
     if len(data) > jsonc.MAX_BYTES:
         raise UkdError(f"{path}: larger than the limit of {jsonc.MAX_BYTES >> 20} MiB; pass it through sort -u")
-    return jsonc.as_text(data, "replace")
+    return as_text(data, "replace")

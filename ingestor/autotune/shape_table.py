@@ -28,7 +28,7 @@ def data_type(name: str) -> str:
     return enum_value("DataType", _DTYPES.get(name.lower(), name))
 
 
-class Row:
+class ShapeRow:
     """`cells` has each known column's text and value."""
 
     def __init__(self, line: int, cells: dict[str, tuple[str, Cell]]) -> None:
@@ -73,7 +73,7 @@ class Row:
         return found
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[ShapeRow]:
     sheet, known = Sheet(path, "n"), (*_NUMBERS, *_SWITCHES, *_TEXTS)
     names = [name.casefold() for name in sheet.names]
     for name in names:
@@ -85,4 +85,4 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise UkdError(f"{path}: a shape table has the columns n, c, h, w, k, r and s; {quoted(missing[0])} is missing")
     columns = [zip(sheet.texts(name), sheet.values(name), strict=True) for name in known]
     for line, *cells in zip(sheet.lines, *columns, strict=True):
-        yield Row(line, dict(zip(known, cells, strict=True)))
+        yield ShapeRow(line, dict(zip(known, cells, strict=True)))

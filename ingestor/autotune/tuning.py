@@ -15,7 +15,7 @@ from ingestor.autotune.folder import Folder
 from ingestor.autotune.problems import Benchmark
 from ingestor.autotune.run import Run
 from ingestor.autotune.station import LocalStation, Station
-from ingestor.autotune.table import STALE, Table, time_us
+from ingestor.autotune.table import STALE, Row, Table, time_us
 from ingestor.backends import find_device, list_devices
 from ingestor.child import usable_cores
 from ingestor.loading.engine import Engine
@@ -151,18 +151,12 @@ def _train(timings: Timings, engine: Engine, arch: str, folder: Path, seed: int,
 
 
 def _failures(table: Table) -> list[Failure]:
+    def failure(example: Row, count: int) -> Failure:
+        graph = str(table.path.parent / example["problem"])
+        return Failure(example["engine"], example["kernel"], count, example["benchmark"], graph, example["skip_reason"])
+
     failed = defaultdict(list)
     for row in table.rows.values():
         if row["skip_reason"] not in ("", STALE):
             failed[row["engine"], row["kernel"], row["skip_reason"].partition(":")[0]].append(row)
-    return [
-        Failure(
-            engine,
-            kernel,
-            len(rows),
-            rows[0]["benchmark"],
-            str(table.path.parent / rows[0]["problem"]),
-            rows[0]["skip_reason"],
-        )
-        for (engine, kernel, _), rows in failed.items()
-    ]
+    return [failure(rows[0], len(rows)) for rows in failed.values()]

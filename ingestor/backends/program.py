@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import math
 import re
 import struct
@@ -13,6 +12,8 @@ from msgspec import Struct
 
 from ingestor.backends.errors import CompileError
 from ingestor.recipe import SAFE_TEXT_RULE, Define, Source, is_safe_text
+from umd.files import as_text
+from umd.graph.numbers import round_to_float32
 
 SUPPORT = Path(__file__).parent / "support"
 BUILT_IN_HEADERS = Path(next(iter(import_module("ingestor.kernels").__path__)))
@@ -92,9 +93,7 @@ class _Files:
 
 
 def _read_text(path: Path) -> str:
-    data = read_bounded(path, MAX_FILE_BYTES)
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    text = as_text(read_bounded(path, MAX_FILE_BYTES), "replace")
     if "\0" in text:
         raise CompileError(f"{path}: not a text file")
     return re.sub(r"\r\n?", "\n", text) + "\n"
@@ -125,6 +124,4 @@ def _float_literal(value: float) -> str:
     """A `float` where one holds the value exactly, so that it does not widen the arithmetic around it."""
     if not math.isfinite(value):
         return f"__builtin_bit_cast(float, 0x{struct.pack('>f', value).hex()}u)"
-    fits = abs(value) <= float.fromhex("0x1.fffffep127")
-    exact = fits and struct.unpack("f", struct.pack("f", value))[0] == value
-    return f"({value.hex()}{'f' if exact else ''})"
+    return f"({value.hex()}f)" if round_to_float32(value) == value else f"({value.hex()})"

@@ -44,13 +44,7 @@ INTERRUPTED = 130
 )
 @click.option("--output", "-o", required=True, type=PATH, metavar="DIR", help="For the table, models and reports.")
 @click.option("--engine", multiple=True, metavar="NAME", help="Tune only this engine. Default: all that apply.")
-@click.option(
-    "--budget",
-    type=float,
-    callback=above_zero,
-    metavar="SECONDS",
-    help="Stop measuring by then, and train.",
-)
+@click.option("--budget", type=float, callback=above_zero, metavar="SECONDS", help="Stop measuring by then, and train.")
 @click.option("--no-train", is_flag=True, help="Only measure.")
 @click.option("--retry-failed", is_flag=True, help="Try the kernels that failed again.")
 @click.option("--dtype", multiple=True, metavar="TYPE", help="For table rows that name none. Default: float.")

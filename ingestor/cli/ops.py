@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import click
 
 from ingestor.cli.common import json_option, say, say_json, say_table
-from umd.graph import ENUMS, OPS, Attribute, Edge, Op
+from umd.graph import ENUMS, OPS
 from umd.graph.registry import require_op
+from umd.graph.spec import Attribute, Edge, Op
 
 
 @click.command()

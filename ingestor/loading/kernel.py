@@ -68,7 +68,8 @@ class KernelReader:
                 id, name = _derived(ukd, variant, self._schema.fields) if variant else (ukd.id, ukd.name)
                 kernels.append(Kernel(id, name, metadata, ukd.priority, arch, code, entry))
         except Fault as fault:
-            faults += [] if has_errors(faults) else [(entry.place / "metadata").error(str(fault))]
+            if not has_errors(faults):
+                faults.append((entry.place / "metadata").error(str(fault)))
         if ukd.where is not UNSET:
             kernels = self._where(kernels, ukd, entry.place / "where", faults)
         all_faults += faults

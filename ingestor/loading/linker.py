@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Collection, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args
 from uuid import UUID
 
 from ingestor.loading import archs
@@ -12,7 +12,7 @@ from ingestor.loading.files import Descriptor, Entry, Root, Table
 from ingestor.loading.formats import Kdp, Kmd, Udd, Ued, Ukd
 from ingestor.loading.kernel import MAX_VARIANTS, Kernel, variant_count
 from ingestor.loading.pack import Pack
-from uhd.format import Uhd
+from uhd.format import Role, Uhd
 from umd import Matcher
 from umd.diagnostics import Diagnostic, Place, Severity, has_errors, in_order, quoted
 from umd.errors import did_you_mean
@@ -20,8 +20,6 @@ from umd.format import Umd
 from umd.pattern import PatternBuilder
 
 MAX_VARIANTS_IN_ALL = 1_000_000
-
-_ROLES = ("sort_kernel_catalog", "predict_engine", "predict_applicable_kernels")
 
 
 class Linked:
@@ -79,8 +77,8 @@ class Linked:
 
     def _name_heuristics(self, engine: Engine) -> None:
         ued, place = engine.ued.descriptor, engine.ued.place
-        named = [(_ROLES[0], "default", ued.heuristic, place / "heuristic")] if ued.heuristic else []
-        for role in _ROLES:
+        named = [("sort_kernel_catalog", "default", ued.heuristic, place / "heuristic")] if ued.heuristic else []
+        for role in get_args(Role):
             for arch, ids in getattr(ued, role).items():
                 archs.check_spelling([(arch, (place / role).key(arch))] if arch != "default" else [], self._faults)
                 named += [(role, arch, id, place / role / arch) for id in (ids if isinstance(ids, list) else [ids])]

@@ -1,10 +1,10 @@
 """What a launch needs of the graph's tensors, whatever the criteria say."""
 
 from collections.abc import Container, Sequence
-from functools import lru_cache
 
 from ingestor.loading.dispatch import TensorUse, constant_as
 from umd.graph import Graph, Tensor
+from umd.graph.layout import may_overlap_itself
 
 
 def broken_promise(
@@ -51,14 +51,3 @@ def _unfit_as_pointer(tensor: Tensor, graph: Graph, use: TensorUse, criteria_rea
     if tensor.uid in graph.producers and not tensor.packed and may_overlap_itself(tensor.dims, tensor.strides):
         return "is an output whose axes overlap or interleave"
     return None
-
-
-@lru_cache(maxsize=1024)
-def may_overlap_itself(dims: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """False when each axis steps past all that the faster ones span, as in any slice or transpose."""
-    span = 1
-    for stride, size in sorted(zip(strides, dims, strict=True)):
-        if size > 1 and stride < span:
-            return True
-        span += (size - 1) * stride
-    return False

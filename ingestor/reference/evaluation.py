@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ingestor.arrays import numpy_dtype
-from umd.errors import UkdError, did_you_mean
-from umd.graph import OPS, Graph, Node, Tensor, find_op
+from umd.errors import UkdError
+from umd.graph import Graph, Node, Tensor
+from umd.graph.registry import require_op
 
 Array = NDArray[Any]
 
@@ -51,12 +52,10 @@ def reference(op: str, operation: str | None = None) -> Callable[[Reference], Re
     from output edge to an `Estimate`, or to a plain array, which is allowed 256 float32 roundings of its
     largest finite value.
     """
-    found = find_op(op)
-    if found is None:
-        raise UkdError(f'"{op}" is not an op{did_you_mean(op, OPS)}')
+    opcode = require_op(op).opcode
 
     def register(function: Reference) -> Reference:
-        _references[found.opcode, operation and operation.upper()] = function
+        _references[opcode, operation and operation.upper()] = function
         return function
 
     return register

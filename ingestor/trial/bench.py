@@ -191,8 +191,10 @@ class Bench:
             float(flat[tally.first_wrong]) for flat in (buffer.read(), *self.problem.expected[tensor.uid])
         )
         where = _which(tensor, tally.wrong, "are wrong", tally.first_wrong)
-        hint = "; reading outside an input, or unwritten workspace or shared memory, gives NaN" * math.isnan(found)
-        return Outcome("wrong", f"{where} is {found:.8g}, expected {value:.8g} within {bound:.2g}{hint}")
+        message = f"{where} is {found:.8g}, expected {value:.8g} within {bound:.2g}"
+        if math.isnan(found):
+            message += "; reading outside an input, or unwritten workspace or shared memory, gives NaN"
+        return Outcome("wrong", message)
 
 
 def _which(tensor: Tensor, count: int, verdict: str, first: int) -> str:

@@ -9,12 +9,12 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from ingestor.arrays import numpy_dtype
-from ingestor.loading.promises import may_overlap_itself
 from ingestor.reference import Uncovered, expected
 from ingestor.reference.evaluation import Array
-from ingestor.trial.inputs import random_values
+from ingestor.reference.inputs import random_values
 from umd.errors import UkdError
 from umd.graph import Graph, Tensor
+from umd.graph.layout import may_overlap_itself
 
 # The reference holds several float64 copies of a tensor.
 MAX_ELEMENTS = 1 << 28

@@ -3,7 +3,8 @@ import pytest
 
 from tests.graph.samples import conv_bias_relu
 from umd.errors import GraphError
-from umd.graph import LAYOUTS, Graph, GraphBuilder
+from umd.graph import Graph, GraphBuilder
+from umd.graph.layout import LAYOUTS
 
 
 def test_a_fused_convolution_gets_its_dims_layout_and_types():

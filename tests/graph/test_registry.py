@@ -6,8 +6,8 @@ import pytest
 
 from codegen.emit import REGISTRY, ROOT_SCHEMA, generate
 from codegen.reflection import SchemaError
-from umd.graph import ENUMS, OPS, find_op
-from umd.graph.registry import JSON_SPELLINGS, TABLES, VALUE_ARMS
+from umd.graph import ENUMS, OPS
+from umd.graph.registry import JSON_SPELLINGS, TABLES, VALUE_ARMS, require_op
 
 WIRE_TYPES = {"?": "bool", "B": "uint8", "i": "int32", "q": "int64", "f": "float32", "d": "float64"}
 
@@ -52,7 +52,7 @@ def test_the_ops_are_hipdnns(wire):
     for op in OPS.values():
         table = wire["tables"][op.table]
         assert op.opcode == (table["umd_opcode"] or table["matcher_opcode"])
-        assert find_op(table["matcher_opcode"]) is op
+        assert require_op(table["matcher_opcode"]) is op
         assert op.json_omits_unset == (table["json_unset_optional"] == "omitted")
         assert len(op.inputs) + len(op.outputs) + len(op.attributes) == len(table["fields"])
         for role, edges in (("input", op.inputs), ("output", op.outputs)):

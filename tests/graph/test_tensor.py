@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from umd.graph import ENUMS, LAYOUTS, GraphBuilder, Tensor
+from umd.graph import ENUMS, GraphBuilder, Tensor
+from umd.graph.layout import LAYOUTS
 from umd.graph.numbers import DTYPE_BITS, round_to_float32
 
 

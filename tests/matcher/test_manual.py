@@ -6,7 +6,7 @@ from pathlib import Path
 from umd.expr.operators import MANY, OPERATORS
 from umd.expr.scope import DEVICE_FIELDS, GRAPH_FIELDS, TENSOR_FIELDS
 from umd.expr.tree import ANY, type_name
-from umd.graph import LAYOUTS
+from umd.graph.layout import LAYOUTS
 
 REPOSITORY = Path(__file__).parents[2]
 PAGE = REPOSITORY / "docs" / "matchers.md"

@@ -72,7 +72,8 @@ class Call:
         if not fewest <= found <= most:
             between = " or " if most == fewest + 1 else " to "
             counts = f"{fewest} or more" if most == MANY > found else between.join(map(str, sorted({fewest, most})))
-            raise Fault(f'"{self._name}" takes {counts} argument{"s" * (most > 1)}, found {found}')
+            noun = "arguments" if most > 1 else "argument"
+            raise Fault(f'"{self._name}" takes {counts} {noun}, found {found}')
 
     def _argument(self, index: int, wanted: Type | None = None) -> Expr:
         parameters, place = self._operator.parameters, self._place / index if self._is_list else self._place
@@ -141,6 +142,13 @@ class Call:
             for position in _value_positions(args):
                 args[position] = self._like(model, args[position])
             return replace(self._chosen(args), place=expr.place)
+        if expr.op == "let" and expr.args[0].op in ("let", "if"):
+            # A few names can stand for very many branches, so each counts as a value again.
+            if not all(self._checker.admits_value(self._place) for _ in expr.args[0].args):
+                return constant(None)
+            value = self._like(model, expr.args[0])
+            is_same = value.key == expr.args[0].key
+            return expr if is_same else replace(make("let", value.type, value), label=expr.label, place=expr.place)
         literal = expr.args[0] if expr.op == "let" else expr
         try:
             if literal.op == "constant":

@@ -44,7 +44,8 @@ def explain(clause: Expr, evaluate: Interpreter) -> Decline:
     """For a clause that is not true. It goes through `let` names, conjunctions and guards to the part that decided."""
     verdict, names = evaluate(clause), []
     while parts := _deciding_parts(clause):
-        names += [clause.label] if clause.label else []
+        if clause.label:
+            names.append(clause.label)
         clause = next(part for part in parts if evaluate(part) is verdict)
     cause = "is false" if verdict is False else "is unknown"
     read = {expr.label: expr for expr in _shown_values(clause) if expr.label and expr is not clause}

@@ -3,7 +3,8 @@
 from umd.diagnostics import quoted
 from umd.errors import did_you_mean
 from umd.expr.scope import Fault, Rank
-from umd.graph import ENUMS, LAYOUTS
+from umd.graph import ENUMS
+from umd.graph.layout import LAYOUTS
 from umd.graph.registry import suggest_enum_value
 
 
@@ -26,7 +27,7 @@ def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...]:
         raise Fault(f"{quoted(alias)} is not a layout{hint}")
     order = LAYOUTS[alias]
     if ranks and not any(rank.fits(len(order)) for rank in ranks):
-        allowed = " or ".join(f"{rank.axes}{' or more' * rank.is_minimum}" for rank in ranks)
+        allowed = " or ".join(f"{rank.axes} or more" if rank.is_minimum else str(rank.axes) for rank in ranks)
         raise Fault(f'"{alias}" has rank {len(order)}, but `shape` gives the tensor rank {allowed}')
     return order
 

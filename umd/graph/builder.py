@@ -71,7 +71,8 @@ class GraphBuilder:
         **options: Any,
     ) -> Tensor:
         """Adds a tensor, dense in `layout` unless it has `strides`. Options are other fields of `Tensor`."""
-        for option in options.keys() - _TENSOR_OPTIONS:
+        if unknown := options.keys() - _TENSOR_OPTIONS:
+            option = min(unknown)
             raise GraphError(f'a tensor has no option "{option}"{did_you_mean(option, _TENSOR_OPTIONS)}')
         while self._next_uid in self._tensors:
             self._next_uid += 1
@@ -228,7 +229,8 @@ class GraphBuilder:
         return known
 
     def _uids(self, complaint: str, edges: dict[str, Edge], given: Edges) -> dict[str, int]:
-        for name in given.keys() - edges.keys():
+        if unknown := given.keys() - edges.keys():
+            name = min(unknown)
             raise GraphError(f'{complaint} "{name}"{did_you_mean(name, edges)}')
         uids = {}
         for name, edge in edges.items():

@@ -55,3 +55,14 @@ def is_dense(dims: Ints, strides: Ints, order: Ints) -> bool:
                 return 0 in dims
             step *= size
     return True
+
+
+@lru_cache(maxsize=1024)
+def may_overlap_itself(dims: Ints, strides: Ints) -> bool:
+    """False when each axis steps past all that the faster ones span, as in any slice or transpose."""
+    span = 1
+    for stride, size in sorted(zip(strides, dims, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += (size - 1) * stride
+    return False

@@ -10,11 +10,11 @@ from msgspec import Struct, msgpack, structs
 from umd import jsonc
 from umd.errors import GraphError
 from umd.files import read_past, write_atomically
-from umd.graph.lazy import lazy
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import OPS, checked_attributes
 from umd.graph.spec import Op
 from umd.graph.tensor import DEFAULT_ALIGNMENT, Tensor
+from umd.lazy import lazy
 
 MAX_BYTES = jsonc.MAX_BYTES
 MAX_NODES = 1 << 15

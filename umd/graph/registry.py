@@ -3,7 +3,6 @@
 import numbers
 import operator
 import reprlib
-import struct
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,19 +33,21 @@ _SYNONYMS = {
     **dict.fromkeys(("BF16", "BFP16"), "BFLOAT16"),
     "RELU": "RELU_FWD",
 }
+# By `struct` format: the lowest value, and one past the highest.
 _INTEGER_RANGES = {
-    code: (-(half := 1 << (8 * struct.calcsize(code) - 1)) * code.islower(), half << code.isupper())
-    for code in "bBhHiIq"
+    "b": (-(2**7), 2**7),
+    "B": (0, 2**8),
+    "h": (-(2**15), 2**15),
+    "H": (0, 2**16),
+    "i": (-(2**31), 2**31),
+    "I": (0, 2**32),
+    "q": (-(2**63), 2**63),
 }
 
 
-def find_op(name: str) -> Op | None:
-    """The op with this opcode, in either spelling."""
-    return OPS_BY_SPELLING.get(name)
-
-
 def require_op(name: str) -> Op:
-    if op := find_op(name):
+    """The op with this opcode, in either spelling."""
+    if op := OPS_BY_SPELLING.get(name):
         return op
     raise GraphError(f'"{name}" is not an op{did_you_mean(name, OPS_BY_SPELLING) or "; `ukd ops` lists them"}')
 
@@ -122,7 +123,8 @@ def checked(field: Attribute, value: Any) -> Any:
 
 def checked_attributes(op: Op, values: Mapping[str, Any]) -> dict[str, Any]:
     """Every attribute of the op, from some of them."""
-    for name in values.keys() - op.attributes.keys():
+    if unknown := values.keys() - op.attributes.keys():
+        name = min(unknown)
         raise GraphError(f'{op.opcode} has no attribute "{name}"{did_you_mean(name, op.attributes)}')
     return {name: checked(field, values.get(name)) for name, field in op.attributes.items()}
 

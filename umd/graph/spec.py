@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from umd.graph.lazy import lazy
+from umd.lazy import lazy
 
 Kind = Literal["bool", "int", "float32", "float64", "enum", "string", "ints", "other"]
 

@@ -5,8 +5,8 @@ import math
 from msgspec import Struct
 
 from umd.graph import layout
-from umd.graph.lazy import lazy
 from umd.graph.numbers import DTYPE_BYTES, decode_byte, round_to_float32
+from umd.lazy import lazy
 
 DEFAULT_ALIGNMENT = 16
 

@@ -17,9 +17,8 @@ def random_values(graph: Graph, tensor: Tensor, seed: int, special_values: bool)
     random = np.random.default_rng([seed % 2**64, tensor.uid % 2**64])
     dtype = numpy_dtype(tensor.dtype)
     if dtype.kind in "biu":
-        return random.integers(-4 if dtype.kind == "i" else 0, 2 if dtype.kind == "b" else 5, tensor.numel).astype(
-            dtype
-        )
+        low, end = {"b": (0, 2), "i": (-4, 5), "u": (0, 5)}[dtype.kind]
+        return random.integers(low, end, tensor.numel).astype(dtype)
     values = random.random(tensor.numel, np.float32)
     # E8M0 holds only positive powers of two.
     values -= -0.5 if tensor.dtype == "FP8_E8M0" else 0.5
