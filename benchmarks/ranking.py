@@ -72,9 +72,8 @@ def main():
             for count in (16, 256, 2048):
                 problems, kernels = draw(random, max(4, 2048 // count))[0], draw(random, count)[1]
                 ours, *peers = race(booster, native, TreeModel(data).forest, problems, kernels, with_mixed)
-                scoring.append(
-                    [len(MIXED) if with_mixed else 0, trees, count, ours, *peers, *(peer / ours for peer in peers)]
-                )
+                mixed = len(MIXED) if with_mixed else 0
+                scoring.append([mixed, trees, count, ours, *peers, *(peer / ours for peer in peers)])
             if with_mixed:
                 text = booster.model_to_string()
                 loads = {"ours": lambda d=data: TreeModel(d), "LightGBM": lambda t=text: lightgbm.Booster(model_str=t)}

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ingestor.backends import Binary, CompileError, Device, Target, compile_source
-from ingestor.backends.binary import Parameter
+from ingestor.backends import CompileError, Device, Target
+from ingestor.backends.binary import Binary, Parameter
+from ingestor.backends.compiler import compile_source
 from ingestor.backends.device import Enqueue
 from ingestor.recipe import Argument, CodeObject, Launch, Pointer, RuntimeScalar, Scalar, ScalarType
 from umd.errors import UkdError

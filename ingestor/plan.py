@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ingestor.arrays import ArrayError, is_torch_tensor
-from ingestor.backends import Device, Memory
+from ingestor.backends import Device
+from ingestor.backends.device import Memory
 from ingestor.launches import LoadedLaunches, pack_scalar
 from ingestor.operands import Buffers, Operand, Operands
 from ingestor.recipe import Recipe

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from umd.graph import Graph
 
+__all__ = ["CodeObject", "Launch", "Pointer", "RuntimeScalar", "Scalar", "Source", "Workspace"]
+
 Define = bool | int | float | str | tuple[int, ...]
 ScalarType = Literal["i32", "u32", "i64", "f32"]
 

@@ -32,7 +32,8 @@ def shared_data():
 
 
 def _need_compiler(arch):
-    from ingestor.backends import CompileError, find_target, source_key
+    from ingestor.backends import CompileError, find_target
+    from ingestor.backends.compiler import source_key
     from ingestor.recipe import Source
 
     try:

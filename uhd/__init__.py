@@ -1,1 +1,1 @@
-"""Which candidate is best: features, models and training."""
+"""Which candidate is best: features, models and training. It has no public names; `ingestor` drives it."""

@@ -7,8 +7,9 @@ from typing import Self
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from ingestor.backends import Device, Target, source_key
+from ingestor.backends import Device, Target
 from ingestor.backends.code_object import MAX_CODE_OBJECT_BYTES
+from ingestor.backends.compiler import source_key
 from ingestor.backends.program import BUILT_IN_HEADERS, assemble, read_bounded
 from ingestor.recipe import CodeObject, Recipe, Source
 from umd.graph import Graph

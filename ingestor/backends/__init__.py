@@ -8,26 +8,12 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from ingestor.backends.binary import Binary
-from ingestor.backends.compiler import compile_source, source_key
-from ingestor.backends.device import Device, Memory
+from ingestor.backends.device import Device
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.targets import CPU, PUBLISHED, Target, named_target
 from umd.errors import did_you_mean
 
-__all__ = [
-    "Binary",
-    "CompileError",
-    "Device",
-    "DeviceError",
-    "Memory",
-    "Target",
-    "compile_source",
-    "find_device",
-    "find_target",
-    "list_devices",
-    "source_key",
-]
+__all__ = ["CompileError", "Device", "DeviceError", "Target", "find_device", "find_target", "list_devices"]
 
 # The files of each vendor's kernel driver (/dev/dxg is WSL's). Looking for them is far quicker than
 # importing the bindings.

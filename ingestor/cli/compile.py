@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ingestor.backends import Binary
+from ingestor.backends.binary import Binary
 from ingestor.cli.common import (
     NO,
     PATH,

@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from ingestor.arrays import numpy_dtype
-from ingestor.backends import Device, Memory, compile_source
-from ingestor.backends.device import Kernel
+from ingestor.backends import Device
+from ingestor.backends.compiler import compile_source
+from ingestor.backends.device import Kernel, Memory
 from ingestor.backends.program import BUILT_IN_HEADERS
 from ingestor.recipe import Source
 from ingestor.reference.evaluation import Array

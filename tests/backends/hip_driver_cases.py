@@ -18,7 +18,8 @@ from msgspec.structs import replace
 from rocm.bindings import hip
 
 from ingestor.arrays import ArrayError
-from ingestor.backends import DeviceError, compile_source, find_device, find_target
+from ingestor.backends import DeviceError, find_device, find_target
+from ingestor.backends.compiler import compile_source
 from ingestor.plan import Plan
 from ingestor.recipe import CodeObject
 from tests.backends.plans import SCALE, X, Y, scaling_recipe

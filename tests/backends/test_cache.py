@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from ingestor.backends import compile_source, cpu, find_target, source_key
+from ingestor.backends import cpu, find_target
 from ingestor.backends.cache import DiskCache, cache_folder
+from ingestor.backends.compiler import compile_source, source_key
 from tests.backends.launching import write_source
 
 CPU = find_target("cpu")

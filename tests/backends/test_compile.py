@@ -12,7 +12,8 @@ from multiprocessing import get_context
 import numpy as np
 import pytest
 
-from ingestor.backends import CompileError, compile_source, find_device, find_target, source_key
+from ingestor.backends import CompileError, find_device, find_target
+from ingestor.backends.compiler import compile_source, source_key
 from ingestor.child import call_apart
 from ingestor.launches import compile_launch
 from ingestor.recipe import Source
@@ -128,7 +129,8 @@ def test_a_missing_extra_is_one_line_that_says_what_to_install(tmp_path, arch, h
     script = f"""
 import pathlib, sys
 sys.modules.pop({hidden!r}, None)
-from ingestor.backends import CompileError, compile_source, find_target
+from ingestor.backends import CompileError, find_target
+from ingestor.backends.compiler import compile_source
 from ingestor.recipe import Source
 try:
     compile_source(Source(pathlib.Path({str(DIALECT)!r}), "sums"), find_target({arch!r}))

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from ingestor.backends import CompileError, compile_source, find_target
+from ingestor.backends import CompileError, find_target
+from ingestor.backends.compiler import compile_source
 from ingestor.launches import LaunchError, compile_launch
 from ingestor.recipe import CodeObject, Scalar
 from tests.backends.plans import scaling_recipe
