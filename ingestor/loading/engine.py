@@ -1,5 +1,6 @@
 """An engine, once its descriptors are joined."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -63,10 +64,11 @@ class Engine:
         return [*self.field_knobs, *self.runtime_knobs]
 
     def heuristics_for(self, role: str, arch: str) -> list[Entry[Uhd]]:
-        """Those for the arch, attached ones first, and then the default ones."""
+        """Those for the arch, attached ones first and by root, and then the default ones."""
         listed = self.heuristics.get(role, [])
         near = [(key, uhd) for key, uhd in listed if key != "default" and archs.closeness([key], arch)]
-        near.sort(key=lambda each: (each[1].descriptor.attach is None, -archs.closeness([each[0]], arch)))
+        near.sort(key=lambda each: -archs.closeness([each[0]], arch))
+        near.sort(key=lambda each: each[1].root.rank if each[1].descriptor.attach else math.inf)
         return [uhd for _, uhd in near] + [uhd for key, uhd in listed if key == "default"]
 
     def outranked_on(self, arch: str) -> set[Kernel]:

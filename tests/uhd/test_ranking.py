@@ -328,3 +328,14 @@ def test_explain_says_that_a_problem_is_outside_the_training_range(engine, ukd, 
     status, printed = ukd("select", tmp_path / "graph.json", "-d", engine.write(), "--no-builtin", "--explain")
     assert status == 0
     assert 'training range: $x.dims[0] = 572 (trained on 1 to 64), $x.dtype = "FLOAT" (trained on HALF)\n' in printed
+
+
+def test_an_earlier_root_comes_before_a_closer_arch(engine, tmp_path):
+    def attached(name, arch):
+        attach = {"engine": engine.name, "arch": arch}
+        return engine.descriptor("uhd", name, adapter="formula", formula={"score": 1}, attach=attach)
+
+    engine.extra["shipped.uhd.json"] = attached("shipped", "sm_90")
+    (tmp_path / "own.uhd.json").write_text(json.dumps(attached("own", "sm_80+")))
+    library = Library(tmp_path / "own.uhd.json", engine.write(), builtin=False)
+    assert library.select(negation(), "sm_90").catalogs[0].ranking.heuristic == "own"
