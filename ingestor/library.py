@@ -17,6 +17,7 @@ from ingestor.sieve import Query
 from umd.diagnostics import Diagnostic, quoted
 from umd.errors import UkdError, did_you_mean
 from umd.graph import Graph
+from umd.graph.numbers import plain_values
 
 if TYPE_CHECKING:
     from ingestor.plan import Plan
@@ -96,6 +97,7 @@ class Library:
         """
         key: Any = graph
         if device or knobs or engine or order or max_workspace is not None:
+            knobs = plain_values(knobs) if knobs else None
             key = graph, device, repr(knobs), engine, max_workspace, order
         cache = self._cache
         try:
@@ -153,7 +155,7 @@ class Library:
         preferred = None if engine is None else self.engine(engine).name
         return sieves[target.arch].select(query, preferred, order or "estimate")
 
-    def _checked(self, knobs: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked(self, knobs: Mapping[str, Any]) -> Mapping[str, Any]:
         known = {name for engine in self.engines for name in engine.knob_names}
         for name, value in knobs.items():
             if name not in known:
@@ -163,4 +165,4 @@ class Library:
                 low, high = knob.range
                 if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
                     raise UkdError(f'the knob "{name}" takes a number from {low:g} to {high:g}, not {quoted(value)}')
-        return {name: tuple(value) if isinstance(value, list) else value for name, value in knobs.items()}
+        return knobs

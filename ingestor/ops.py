@@ -8,6 +8,7 @@ from typing import Any
 from ingestor.arrays import ArrayError
 from ingestor.eager import Result, call
 from umd.graph import GraphBuilder, Tensor
+from umd.graph.numbers import round_to_float32
 
 __all__ = ["add", "conv2d", "relu"]
 
@@ -49,7 +50,7 @@ def add(input: Any, other: Any, *, out: Any = None) -> Any:
     if isinstance(input, Real):
         input, other = other, input
     if isinstance(other, Real):
-        return call(_add, (), {"input": input}, out, {"other": float(other)})
+        return call(_add, (), {"input": input}, out, {"other": round_to_float32(float(other))})
     return call(_add, (), {"input": input, "other": other}, out)
 
 

@@ -17,6 +17,7 @@ from umd.expr.lowering import Predicate
 from umd.expr.scope import TENSOR_FIELDS
 from umd.format import Umd
 from umd.graph import Graph
+from umd.graph.numbers import plain_values
 from umd.pattern import PatternBuilder
 from umd.search import Search
 
@@ -76,7 +77,7 @@ class Matcher:
     def match(self, graph: Graph, kernel: Kernel | None = None, device: DeviceFacts | None = None) -> "Match":
         if self.descriptor.match_symbol:
             raise UkdError(f"{self.place.document.file}: a native matcher runs only in its pack; use `ukd select`")
-        kernel = kernel or {}
+        kernel = plain_values(kernel) if kernel else {}
         if self._gate.refusal(graph) is None:
             for binding in Search(self.pattern, graph, device, criteria_cost=self._cost):
                 if self.predicate(binding, kernel):

@@ -117,3 +117,7 @@ def test_a_read_only_array_is_not_overwritten():
     for view in (x, x[::-1]):
         with pytest.raises(ArrayError, match="read-only"):
             ops.relu(view, inplace=True)
+
+
+def test_a_number_beyond_float32_is_infinite():
+    assert (ops.add(numbers(8), -1e300) == -np.inf).all()

@@ -1,5 +1,6 @@
 import gc
 import math
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from uuid import UUID
 
@@ -328,3 +329,16 @@ def test_each_kernel_is_offered_as_plain_python_would_or_else_explained(many_ker
 def test_a_path_is_not_taken_for_a_graph():
     with pytest.raises(TypeError, match=r"expected a Graph, from Graph.load\(\) .* not str"):
         Library(builtin=False).select("graph.json")
+
+
+def test_knobs_may_be_numpy_numbers_in_any_mapping(engine):
+    class Settings(UserDict):
+        __repr__ = object.__repr__
+
+    library, knobs = engine.library(), Settings()
+    for block in (256, 64):
+        knobs["block"] = np.int64(block)
+        assert names(library.select(negation(), knobs=knobs)) == [f"b{block}"]
+    assert not library.select(negation(), knobs={"block": np.array([64, 256])})
+    relu = Library().select(negation(operation="RELU_FWD"), knobs={"negative_slope": np.float32(0.25)})
+    assert relu.knobs["negative_slope"].default == 0.25

@@ -1,5 +1,6 @@
 """Patterns, gates, declines and the Python calls."""
 
+import numpy as np
 import pytest
 
 from tests.matcher.writing import CONV, conv_relu, matcher, node
@@ -191,3 +192,30 @@ def test_a_declined_match_binds_nothing():
     assert (repr(match), match.bindings) == ("<declined: <matcher>:1: $x.virtual is false>", {})
     with pytest.raises(UkdError, match="nothing is bound"):
         match["$x.rank"]
+
+
+def test_numpy_values_in_the_kernel_are_numbers():
+    tests = [{"divisible": ["$acc.dims[1]", "$kernel.tile"]}, {"<": ["$kernel.scale", 1]}, "$kernel.fast"]
+    kernel = {"tile": np.int32(8), "scale": np.float64(0.5), "fast": np.True_}
+    assert matcher({"and": tests}).match(conv_relu(), kernel)["$kernel.tile"] == 8
+
+
+@pytest.mark.parametrize(
+    ("reference", "literal"),
+    [("$relu.relu_lower_clip_slope", 0.1), ("$x.stride_order", "nhwc"), ("$x.dtype", "HALF")],
+)
+def test_a_literal_is_read_alike_through_any_number_of_names(reference, literal):
+    lets = {"a": literal, "b": {"if": ["$x.packed", "$let.a", literal]}, "c": "$let.b"}
+    assert matcher({"==": [reference, "$let.c"]}, let=lets).match(conv_relu())
+
+
+def test_a_misspelt_enum_is_refused_behind_names():
+    lets = {"a": {"if": ["$x.packed", "FLOAT", "FLOAT16"]}, "b": "$let.a"}
+    with pytest.raises(UkdError, match='did you mean "HALF"'):
+        matcher({"==": ["$x.dtype", "$let.b"]}, let=lets)
+
+
+def test_names_that_double_at_each_step_meet_the_limit():
+    lets = {f"n{step}": {"if": ["$x.packed", *[f"$let.n{step + 1}"] * 2]} for step in range(25)} | {"n25": "HALF"}
+    with pytest.raises(UkdError, match="more than the limit of 20,000 values"):
+        matcher({"==": ["$x.dtype", "$let.n0"]}, let=lets)

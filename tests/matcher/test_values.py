@@ -168,7 +168,8 @@ def test_a_let_is_computed_once():
             return 3
 
     twice = {"and": [{">": ["$let.a", 1]}, {"all": ["$x.dims", {"<": ["$let.a", 9]}]}]}
-    assert matcher(twice, let={"a": {"+": ["$kernel.a", 1]}}).match(GRAPH, Counting(a=3))
+    counted = matcher(twice, let={"a": {"+": ["$kernel.a", 1]}})
+    assert counted.predicate(counted.match(GRAPH, {"a": 3}).binding, Counting(a=3))
     assert reads == ["a"]
 
 

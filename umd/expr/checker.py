@@ -103,12 +103,17 @@ class Checker:
         cause = f"expected {type_name(wanted)}{role}, but {shortened(infix(expr))} is {type_name(expr.type)}"
         return self.refuse(expr.place, cause)
 
+    def admits_value(self, place: Place) -> bool:
+        """Counts one more value. False once checking has reached a limit."""
+        self._nodes += 1
+        if self._nodes == MAX_NODES + 1:
+            self.refuse(place, f"the expressions hold more than the limit of {MAX_NODES:,} values")
+        return self._nodes <= MAX_NODES and self._refusals < MAX_FAULTS
+
     def read(self, written: Expression, place: Place, is_compared: bool = False) -> Expr:
         """An expression of any type. `is_compared` is for one side of `==`, `!=` or `in`."""
-        self._nodes += 1
-        if self._nodes > MAX_NODES or self._refusals >= MAX_FAULTS:
-            cause = f"the expressions hold more than the limit of {MAX_NODES:,} values"
-            return self.refuse(place, cause) if self._nodes == MAX_NODES + 1 else constant(None)
+        if not self.admits_value(place):
+            return constant(None)
         self._depth += 1
         try:
             expr = self._read(written, place) if self._depth <= MAX_DEPTH else None

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 DTYPE_BITS = {
     "DOUBLE": 64,
@@ -61,6 +62,12 @@ _SIGNED_FLOAT8 = {
     "FP8_E4M3_FNUZ": _Float8(3, 8, nans=(0x80,)),
     "FP8_E5M2_FNUZ": _Float8(2, 16, nans=(0x80,)),
 }
+
+
+def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """NumPy's and PyTorch's numbers as Python's own, and arrays and lists as tuples."""
+    values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in settings.items()}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
 def round_to_float32(value: float) -> float:
