@@ -47,7 +47,7 @@ class Problems:
         self.benchmarks: dict[str, Benchmark] = {}
         self.skipped = Counter[str]()
         self._dtypes, self._layouts = list(map(shape_table.data_type, dtypes)), layouts
-        self._avoid = avoid and os.path.realpath(avoid)
+        self._avoid = avoid if avoid and avoid.is_dir() else None
         self._faults: list[str] = []
         for argument in arguments:
             self._read(argument)
@@ -77,7 +77,7 @@ class Problems:
                 raise UkdError(f"{error}\nA problem file is {kinds}.") from None
 
     def _graph_files(self, folder: Path) -> Iterator[Path]:
-        for child in walk_files(folder, lambda path: os.path.realpath(path) != self._avoid):
+        for child in walk_files(folder, lambda path: not (self._avoid and self._avoid.samefile(path))):
             name = child.name.lower()
             if name.endswith(_GRAPHS) and not name.endswith(_DESCRIPTORS) and not child.is_dir():
                 yield Path(child.path)

@@ -38,7 +38,9 @@ if sys.platform == "linux":
     # The process has the C library already, and linking it again would take as long as a small compile.
     _OPTIONS += ["-nostdlib", "-Wl,--gc-sections", "-fstack-clash-protection"]
 # No macro can turn this declaration into a pointer to the launch's memory.
-_DYNAMIC_SHARED = re.compile(r"\b(?:extern\s+__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*\[\s*\]([^;]*);")
+_DYNAMIC_SHARED = re.compile(
+    r"\b(?:extern\s+__shared__|__shared__\s+extern)\b((?:(?!__shared__)[^;])*?)\b(\w+)\s*\[\s*\]([^;]*)"
+)
 
 # Kernels keep their state in globals, so one runs at a time, as on a single stream.
 _running = threading.Lock()
@@ -55,7 +57,7 @@ def options(target: Target) -> list[str]:
 def build(program: Program, target: Target) -> Binary:
     with _scratch_folder() as folder:
         for name, text in {MAIN: program.main, **program.headers}.items():
-            portable = _DYNAMIC_SHARED.sub(r"\1 (*const \2)\3 = ukd_cpu::DynamicShared();", text)
+            portable = _DYNAMIC_SHARED.sub(r"\1 (*const \2)\3 = ukd_cpu::DynamicShared()", text)
             (folder / name).write_text(portable, encoding="utf-8")
         finished = _run(*_compiler(), *_OPTIONS, MAIN, "-o", "kernel.so", cwd=folder)
         if finished.returncode:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from uuid import UUID
@@ -15,6 +14,7 @@ from umd import documents
 from umd.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
 from umd.documents import Header
 from umd.errors import UkdError
+from umd.files import walk_files
 
 Descriptor = TypeVar("Descriptor", bound=Header, covariant=True)
 
@@ -137,14 +137,8 @@ _NO_ID = UUID(int=0)
 
 
 def find_files(folder: Path, recursive: bool = True) -> Iterator[str]:
-    """In order of name. Hidden files are editors' and archivers' leavings, and links to folders may loop."""
-    with os.scandir(folder) as scan:
-        children = sorted((child for child in scan if not child.name.startswith(".")), key=lambda child: child.name)
-    for child in children:
-        if child.is_dir(follow_symlinks=False):
-            with suppress(PermissionError):
-                yield from find_files(Path(child.path)) if recursive else ()
-        elif child.name[-9:].lower() in _SUFFIXES and (child.is_file() or not Path(child.path).exists()):
+    for child in walk_files(folder, lambda path: recursive and os.access(path, os.R_OK)):
+        if child.name[-9:].lower() in _SUFFIXES and (child.is_file() or not Path(child.path).exists()):
             yield child.path
 
 

@@ -20,6 +20,8 @@ _MOST_HEADER_BYTES = 1 << 16
 
 def read_inputs(path: Path, graph: Graph) -> dict[int, Array]:
     """Tensor names serve as keys too. Arrays for the graph's outputs are passed over."""
+    if path.exists() and not path.is_file():  # zipfile reads to the end, and a device may have none
+        raise UkdError(f"{path}: not a regular file, as an .npz must be")
     with path.open("rb") as file:
         try:
             return _read(zipfile.ZipFile(file), graph)

@@ -79,3 +79,9 @@ def test_time_runs_the_work_as_often_as_asked(device):
     streams = []
     assert device.time(streams.append, 3) > 0
     assert streams == [0, 0, 0]
+
+
+def test_dynamic_shared_memory_is_found_past_many_declarations_that_never_end(device, tmp_path):
+    unfinished = "#if 0\n" + "extern __shared__ float\n" * 40_000 + ";" + "extern __shared__ " + "x" * 99_999 + ";"
+    body = unfinished + "\n#endif\nextern __shared__ float s[]; s[threadIdx.x] = 5; p[threadIdx.x] = s[threadIdx.x];"
+    assert (run_body(device, tmp_path, body, shared=64 * 4) == 5).all()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ingestor.autotune.problems import Problems
 from ingestor.backends.cache import DiskCache
 from umd.files import write_atomically
 
@@ -74,3 +75,26 @@ def test_a_cxx_with_an_open_quote_is_an_error(ukd, engine, monkeypatch):
         2,
         "error: CXX is not a command: No closing quotation\n",
     )
+
+
+def test_folders_nested_past_the_recursion_limit_are_searched(ukd, engine, tmp_path):
+    deep = tmp_path / "top"
+    deep.mkdir()
+    try:
+        for _ in range(sys.getrecursionlimit()):
+            (deep := deep / "d").mkdir()
+    except OSError:
+        os.removedirs(deep.parent)
+        pytest.skip("paths here cannot be so long")
+    moved = engine.rename(deep / "e")
+    try:
+        assert ukd("check", tmp_path / "top") == (0, "6 files checked: no faults\n")
+        assert len(Problems([str(tmp_path / "top")]).benchmarks) == 1
+    finally:  # pytest's own cleaning recurses
+        moved.rename(engine)
+        os.removedirs(deep)
+
+
+def test_inputs_from_a_device_are_refused_unread(ukd, engine):
+    status, printed = ukd("run", engine / "graph.json", "-d", engine, "--inputs", os.devnull)
+    assert status == 2 and "not a regular file" in printed
