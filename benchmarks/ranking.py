@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.measure import print_table, side_by_side
 from ingestor.backends.cache import cache_folder
 from uhd.boosting import trees_of
-from uhd.forest import Catalog
+from uhd.forest import Scorer
 from uhd.tree_model import TreeModel, write_trees
 
 PROBLEM, KERNEL, MIXED = range(16), range(16, 24), range(24, 28)
@@ -53,9 +53,9 @@ def race(booster, native, forest, problems, kernels, with_mixed):
     """Microseconds for each query. Problems take turns, as they do in use: a repeated one is never ranked again."""
     tables = [table(problem[None].repeat(len(kernels), 0), kernels, with_mixed) for problem in problems]
     queries = [(tuple(rows[0, PROBLEM].tolist()), rows[:, MIXED] if with_mixed else None) for rows in tables]
-    catalog = Catalog(forest, KERNEL, kernels, PROBLEM, MIXED if with_mixed else ())
+    scorer = Scorer(forest, KERNEL, kernels, PROBLEM, MIXED if with_mixed else ())
     contenders = {
-        "ours": lambda: [catalog.score(*query) for query in queries],
+        "ours": lambda: [scorer.score(*query) for query in queries],
         "LightGBM": lambda: [booster.predict(rows, **ONE_THREAD) for rows in tables],
         "lleaves": lambda: [native.predict(rows, n_jobs=1) for rows in tables],
     }

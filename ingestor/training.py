@@ -12,7 +12,7 @@ from uhd.subject import Subject, SubjectKernel
 _recorder = lru_cache(maxsize=256)(Recorder)
 
 
-def describe(candidate: Candidate) -> dict[str, Any]:
+def table_row(candidate: Candidate) -> dict[str, Any]:
     """A row of a timing table, except for `benchmark`, `device` and what was measured."""
     pack = candidate.offer.pack
     features = _recorder(pack.checker, pack.pattern)(candidate.offer.binding, candidate.definition.metadata)

@@ -26,7 +26,7 @@ _MOST_ROWS_IN_ALL_FOLDS = 400_000
 Loss = Callable[[Indices, Floats], float]
 
 
-class Model(NamedTuple):
+class Fitted(NamedTuple):
     """`features` are the matrix's columns that the trees read, in the order in which they number them."""
 
     features: Indices
@@ -56,7 +56,7 @@ class Task:
     seed: int
     formula: int | None = None
 
-    def run(self, fold: Indices, is_reserved: Mask, loss: Loss) -> tuple[Model, Floats]:
+    def run(self, fold: Indices, is_reserved: Mask, loss: Loss) -> tuple[Fitted, Floats]:
         """The model of all folds, and held-out scores: of the reserved rows if there are any, else of the folds."""
         trees, scores = self._cross_validate(fold, loss)
         model = self._fit(fold >= 0, trees)
@@ -65,7 +65,7 @@ class Task:
             scores[is_reserved] = model.predict(self.rows[is_reserved])
         return model, scores
 
-    def _fit(self, rows: Mask, trees: int) -> Model:
+    def _fit(self, rows: Mask, trees: int) -> Fitted:
         """A short pilot chooses the features."""
         pilot = self._grow(rows, np.arange(self.rows.shape[1]), _PILOT_ROUNDS)
         by_worth = np.argsort(-pilot.gains / self.cost, kind="stable")
@@ -92,7 +92,7 @@ class Task:
         chosen = (losses <= losses.min() * (1 + _AS_GOOD_SHARE) + _AS_GOOD_MARGIN).argmax()
         return sizes[chosen], scores[chosen]
 
-    def _grow(self, rows: Mask, features: Indices, trees: int) -> Model:
+    def _grow(self, rows: Mask, features: Indices, trees: int) -> Fitted:
         matrix, target, given, gradient = self.rows[np.ix_(rows, features)], self.target[rows], [], None
         if self.problem is not None:
             problem, start = self.problem[rows], np.zeros(len(target))
@@ -102,7 +102,7 @@ class Task:
                 start = Forest(given, len(features)).predict(matrix)
             gradient = ranking_gradient(target, problem, start, self.seed)
         grown = grow(matrix, target, gradient, trees, self.leaves, self.seed)
-        return Model(features, given + grown.trees, grown.gains, len(given))
+        return Fitted(features, given + grown.trees, grown.gains, len(given))
 
 
 def folds(group: Indices, takes_part: Mask, seed: int) -> Indices:

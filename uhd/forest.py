@@ -91,10 +91,10 @@ class Forest:
     def predict(self, rows: Floats) -> Floats:
         features = range(self.feature_count)
         blocks = np.split(rows, range(1024, len(rows), 1024))
-        return np.concatenate([Catalog(self, features, block).score(()) for block in blocks])
+        return np.concatenate([Scorer(self, features, block).score(()) for block in blocks])
 
 
-class Catalog:
+class Scorer:
     """A forest with the features of some kernels applied, ready for any problem.
 
     The lists of features say which the kernel decides, which the problem, and which both together.

@@ -12,7 +12,7 @@ import numpy as np
 
 from uhd.errors import MissingModel, ModelError
 from uhd.features import Features, Row
-from uhd.forest import Catalog, Floats, Forest
+from uhd.forest import Floats, Forest, Scorer
 from uhd.format import CustomLibrary, Uhd
 from uhd.table_model import TableModel
 from uhd.tree_model import TreeModel
@@ -47,7 +47,7 @@ class _Trees(Model):
         of_kernel, of_both = features.of_kernel, features.of_both
         of_graph, of_pack = features.of_graph, features.of_pack
         rows, of_problem = _matrix(of_kernel.rows([], kernels)), of_graph.positions + of_pack.positions
-        catalog = Catalog(self._forest, of_kernel.positions, rows, of_problem, of_both.positions)
+        scorer = Scorer(self._forest, of_kernel.positions, rows, of_problem, of_both.positions)
         examples, numbers = of_both.distinct(kernels)
         example_of = np.array(numbers)
 
@@ -56,7 +56,7 @@ class _Trees(Model):
             if of_pack.positions:
                 problem += of_pack.values(binding)
             mixed = _matrix(of_both.rows(binding, examples)).take(example_of, 0) if of_both.positions else None
-            scores: list[float] = catalog.score(problem, mixed).tolist()
+            scores: list[float] = scorer.score(problem, mixed).tolist()
             return scores
 
         return score

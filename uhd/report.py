@@ -21,7 +21,7 @@ class Pick(Struct, frozen=True):
     efficiency: float
 
 
-class Estimate(Struct, frozen=True):
+class EstimateQuality(Struct, frozen=True):
     """Errors are shares of the best speed, on held-out problems."""
 
     trees: int
@@ -42,7 +42,7 @@ class Report(Struct, kw_only=True):
     unknown_columns: list[str]
     trees: int
     quality: dict[str, Quality]
-    estimate: Estimate | None
+    estimate: EstimateQuality | None
     worst_picks: list[Pick]
     importance: dict[str, float]
     never_win: list[str]

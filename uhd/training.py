@@ -15,11 +15,11 @@ import numpy as np
 from uhd import derive, page
 from uhd.columns import feature_matrix, table_checker
 from uhd.errors import TrainingError
-from uhd.fitting import Model, Task, folds
+from uhd.fitting import Fitted, Task, folds
 from uhd.forest import Floats, Indices, Mask
 from uhd.format import Artifact, Attach, Encoding, Role, Score, Span, Uhd, features_hash
 from uhd.quality import Quality, best_static_order, picks, picks_of
-from uhd.report import Estimate, Report, worst_picks
+from uhd.report import EstimateQuality, Report, worst_picks
 from uhd.subject import Subject
 from uhd.timings import Timings, numbered
 from uhd.tree_model import write_trees
@@ -52,7 +52,7 @@ class _Inputs(NamedTuple):
 class _Trained(NamedTuple):
     """`scores` are out of sample, and NaN for the rows that were not held out."""
 
-    model: Model
+    model: Fitted
     signature: list[Expression]
     scores: Floats
     samples: int
@@ -207,7 +207,7 @@ def _train_ranker(
 
 def _train_estimator(
     timings: Timings, inputs: _Inputs, group: Indices, is_reserved: Mask, seed: int
-) -> tuple[_Trained, Estimate] | tuple[None, None]:
+) -> tuple[_Trained, EstimateQuality] | tuple[None, None]:
     """The logarithm of the best TFLOPS, from the problem alone."""
     column = timings.columns.get("graph.flops", [None] * len(timings))
     flops = np.array([0 if isinstance(cell, str) else cell for cell in column], np.float64)
@@ -223,7 +223,7 @@ def _train_estimator(
     model, scores = task.run(fold, is_reserved[rows], lambda rows, scores: np.abs(scores - target[rows]).mean())
     median, high = np.nanpercentile(np.abs(np.expm1(scores - target)), [50, 95]).tolist()
     signature = [inputs.written[column] for column in features[model.features]]
-    return _Trained(model, signature, scores, int((fold >= 0).sum())), Estimate(len(model.trees), median, high)
+    return _Trained(model, signature, scores, int((fold >= 0).sum())), EstimateQuality(len(model.trees), median, high)
 
 
 def _importance(timings: Timings, trained: _Trained) -> dict[str, float]:

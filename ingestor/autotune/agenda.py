@@ -12,7 +12,7 @@ from ingestor.loading.engine import Engine
 from ingestor.recipe import Recipe
 from ingestor.selection import Candidate, Selection, Sieves
 from ingestor.sieve import Query
-from ingestor.training import describe
+from ingestor.training import table_row
 from ingestor.trial import Outcome
 from umd.errors import UkdError
 
@@ -74,7 +74,7 @@ class Task:
         }
 
     def _described(self, candidate: Candidate) -> Row:
-        row = {"workspace_bytes": candidate.workspace_bytes, **describe(candidate)}
+        row = {"workspace_bytes": candidate.workspace_bytes, **table_row(candidate)}
         # Training tells kernels apart by this column.
         return row | {"kernel": str(candidate.id)} if self._names[candidate.engine, candidate.kernel] > 1 else row
 

@@ -1,6 +1,5 @@
 """One machine's pipeline: its cores compile and prepare references ahead, and its devices only check and time."""
 
-import os
 import shutil
 import signal
 import tempfile
@@ -16,22 +15,19 @@ from typing import NamedTuple, Protocol
 
 from ingestor.autotune.fingerprints import Rig
 from ingestor.autotune.race import race
-from ingestor.backends import DeviceError, Target, find_device
+from ingestor.backends import DeviceError, find_device
 from ingestor.backends.targets import CPU
-from ingestor.child import Child, Lost
-from ingestor.launches import compile_launch
-from ingestor.recipe import Launch, Recipe
+from ingestor.child import Lost
+from ingestor.crew import COMPILE_SECONDS, Crew, compile_ahead
+from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Problem
 from ingestor.worker import Worker
 from umd.errors import UkdError
 from umd.graph import Graph
 
-_COMPILE_SECONDS = 300
 _REFERENCE_SECONDS = 3600
 # What a problem takes for each of its elements: in memory while it is prepared, and then on disk.
 _MEMORY_BYTES, _DISK_BYTES = 48, 8
-# Each helper has one core, so BLAS must not start a thread for every core.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class Job(NamedTuple):
@@ -77,7 +73,8 @@ class LocalStation:
         # It serves in order, so that problems are ready one after another and little is wasted by a stop.
         self._pool = ThreadPoolExecutor(cores)
         self._submitting = threading.Lock()
-        self._helpers: dict[int, Child] = {}
+        # Timing goes first.
+        self._crew = Crew(niceness=5)
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
         graph = next(iter(job.recipes.values())).graph
@@ -103,11 +100,9 @@ class LocalStation:
     def close(self) -> None:
         self._is_closed = True
         self._pool.shutdown(wait=False, cancel_futures=True)
-        for helper in list(self._helpers.values()):
-            helper.kill()
+        self._crew.kill()
         self._pool.shutdown()
-        for helper in self._helpers.values():
-            helper.close()
+        self._crew.close()
         busy = set(self._workers)
         while busy:
             # Again each time, since a worker may have been restarting.
@@ -145,9 +140,9 @@ class LocalStation:
         return outcome
 
     def _build(self, recipe: Recipe) -> str | None:
-        """Says why, if the kernel cannot be built. The worker finds the binaries in the cache on disk."""
+        """Says why, if the kernel cannot be built."""
         try:
-            self._help(_COMPILE_SECONDS, _compile, recipe.launches, self.rig.target)
+            self._help(COMPILE_SECONDS, compile_ahead, recipe.launches, self.rig.target)
         except Lost as lost:
             return f"the compiler {lost.cause}"
         except UkdError as error:
@@ -156,13 +151,9 @@ class LocalStation:
 
     def _help(self, seconds: float, function: Callable[..., None], *arguments: object) -> None:
         """Calls it in this thread's own process."""
-        helper = self._helpers.get(threading.get_ident())
-        if helper is None or helper.is_closed:
-            helper = self._helpers[threading.get_ident()] = Child(__name__, _ONE_THREAD)
-            # Timing goes first.
-            os.setpriority(os.PRIO_PROCESS, helper.pid, os.getpriority(os.PRIO_PROCESS, 0) + 5)
+        child = self._crew.own_child()
         self._check_open()
-        helper.call(seconds, function, *arguments)
+        child.call(seconds, function, *arguments)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -191,8 +182,3 @@ class _Allowance:
 
 def _prepare(graph: Graph, path: Path) -> None:
     Problem.prepare(graph).save(path)
-
-
-def _compile(launches: Sequence[Launch], target: Target) -> None:
-    for launch in launches:
-        compile_launch(launch, target)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from ingestor.autotune.fingerprints import Fingerprints, Rig, graph_id
 from ingestor.backends import Device
 from ingestor.backends.cache import DiskCache
-from ingestor.launches import compile_launch
 from ingestor.recipe import Recipe
 from ingestor.selection import Candidate
 from umd.errors import UkdError
@@ -36,14 +35,14 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
 
 def _measure(recipes: list[Recipe], device: Device) -> Recipe:
     from ingestor.autotune.race import race
+    from ingestor.crew import compile_ahead
     from ingestor.trial import Outcome, Problem
     from ingestor.worker import Worker
 
     def build(recipe: Recipe) -> None:
         # The worker reports it.
         with suppress(UkdError):
-            for launch in recipe.launches:
-                compile_launch(launch, device.target)
+            compile_ahead(recipe.launches, device.target)
 
     def attempt(recipe: Recipe, best_us: float | None) -> Outcome:
         return worker.attempt(recipe, timed=True, best_us=best_us, in_place=False)

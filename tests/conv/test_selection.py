@@ -8,7 +8,7 @@ from msgspec import structs
 from benchmarks.conv import Problem, replayed
 from benchmarks.networks import NETWORKS, Layer
 from ingestor import Library
-from ingestor.training import describe
+from ingestor.training import table_row
 from tests.conftest import REPOSITORY
 from tests.conv.cases import CASES, LAST, SAME, Case
 from umd.graph import Graph, GraphBuilder
@@ -160,7 +160,7 @@ def test_real_layers_get_a_short_catalog_led_by_a_fast_family(arch):
 @pytest.mark.parametrize("name", ["3x3", "half 3x3 last", "depthwise last"])
 def test_every_pack_gives_a_model_the_same_features(name):
     for candidate in LIBRARY.select(CASES[name].graph(), device="sm_90").candidates:
-        row = describe(candidate)
+        row = table_row(candidate)
         assert 0 < row["let.tile_fill"] <= 1
         assert 0 < row["let.wave_fill"] <= 1
         assert (

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from uhd.boosting import trees_of
 from uhd.errors import TrainingError
-from uhd.forest import Catalog
+from uhd.forest import Scorer
 from uhd.tree_model import TreeModel, write_trees
 
 FEATURES = 6
@@ -53,7 +53,7 @@ def test_scores_equal_lightgbms_however_the_features_are_split(leaves):
         )
         rows = np.array(rows)
         rows[:, problem] = rows[0, problem]
-        catalog = Catalog(forest, kernel, rows[:, kernel], problem, both)
+        catalog = Scorer(forest, kernel, rows[:, kernel], problem, both)
         scores = catalog.score(rows[0, problem].tolist(), rows[:, both] if both else None)
         assert scores.tobytes() == booster.predict(rows, num_threads=1).tobytes()
 
@@ -66,7 +66,7 @@ def test_blocks_of_any_width_add_the_trees_in_order(count):
     rows = np.random.default_rng(0).normal(size=(count, FEATURES)) * 10.0 ** np.arange(-3, 3)
     expected = booster.predict(rows, num_threads=1)
     assert np.array_equal(forest.predict(rows), expected)
-    assert np.array_equal(Catalog(forest, range(3), rows[:, :3], (), range(3, 6)).score((), rows[:, 3:]), expected)
+    assert np.array_equal(Scorer(forest, range(3), rows[:, :3], (), range(3, 6)).score((), rows[:, 3:]), expected)
 
 
 def test_categorical_splits_are_refused_rather_than_changed():

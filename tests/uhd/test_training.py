@@ -8,7 +8,7 @@ import pytest
 
 from ingestor import Library
 from ingestor.checking import check
-from ingestor.training import describe, subject_of
+from ingestor.training import subject_of, table_row
 from tests.ingestor.authoring import Authored, negation
 from uhd.columns import feature_matrix
 from uhd.objective import merit, ranking_gradient
@@ -35,7 +35,7 @@ def timed(library, graphs):
     return [
         {"benchmark": f"{'odd' if number % 2 else 'even'}/{number}{HOSTILE}", "device": "here"}
         | {"avgTimeMs": milliseconds(graph.inputs[0].numel, candidate.metadata["block"])}
-        | describe(candidate)
+        | table_row(candidate)
         for number, graph in enumerate(graphs)
         for candidate in library.select(graph).candidates
     ]
