@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ingestor import natives
-from ingestor.library import Folder, default_roots
+from ingestor.library import StrPath, default_roots
 from ingestor.loading.files import Entry, Root, find_files
 from ingestor.loading.formats import Udd, Ued
 from ingestor.loading.linker import Linked
@@ -20,7 +20,7 @@ from umd.format import Umd
 
 
 def check(
-    paths: Sequence[Folder], context: Sequence[Folder] = (), builtin: bool = True, strict: bool = False
+    paths: Sequence[StrPath], context: Sequence[StrPath] = (), builtin: bool = True, strict: bool = False
 ) -> tuple[list[Diagnostic], int]:
     """The faults of `paths`, and how many files those hold. Without paths, every root is checked.
 

@@ -39,10 +39,13 @@ class Declined(NamedTuple):
 def briefly(declined: Sequence[Declined], other_ops: bool = False) -> list[Declined]:
     """For people. Packs for other ops come last, once for an engine and a cause, and only if asked for or alone."""
     near = [each for each in declined if each.has_the_op]
+    if near and not other_ops:
+        return near
     far: dict[tuple[str, Decline], Declined] = {}
-    for each in declined if other_ops or not near else ():
+    for each in declined:
         if not each.has_the_op:
-            far[each.engine, each.decline] = each._replace(pack=None) if (each.engine, each.decline) in far else each
+            key = each.engine, each.decline
+            far[key] = each._replace(pack=None) if key in far else each
     return near + list(far.values())
 
 

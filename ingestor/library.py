@@ -1,7 +1,6 @@
 """The way in: descriptor folders, and selecting and planning from them."""
 
 import os
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
@@ -22,13 +21,13 @@ from umd.graph.numbers import plain_values
 if TYPE_CHECKING:
     from ingestor.plan import Plan
 
-Folder = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 
 
-def default_roots(builtin: bool = True) -> list[Folder]:
+def default_roots(builtin: bool = True) -> list[StrPath]:
     """What comes after the caller's own roots: `UKD_PATH`, then the built-in engines."""
-    from_environment = [path for path in os.environ.get("UKD_PATH", "").split(os.pathsep) if path]
-    return [*from_environment, *([str(files("ingestor.descriptors"))] if builtin else [])]
+    roots: list[StrPath] = [path for path in os.environ.get("UKD_PATH", "").split(os.pathsep) if path]
+    return [*roots, str(files("ingestor.descriptors"))] if builtin else roots
 
 
 class Library:
@@ -40,7 +39,7 @@ class Library:
 
     def __init__(
         self,
-        *roots: Folder,
+        *roots: StrPath,
         builtin: bool = True,
         device: str | None = None,
         trusted: bool = False,
@@ -58,7 +57,7 @@ class Library:
     def reload(self) -> None:
         """Picks up added, changed and removed files. Selections and plans made before keep working."""
         roots = [Root.at(path, rank) for rank, path in enumerate(self._paths)]
-        disabled = [word for word in re.split(r"\s*,\s*", os.environ.get("UKD_DISABLE", "").strip()) if word]
+        disabled = [word for word in map(str.strip, os.environ.get("UKD_DISABLE", "").split(",")) if word]
         self._loaded: tuple[Linked, dict[str, Sieves]] = link(roots, disabled, self.trusted), {}
         self.clear_cache()
 

@@ -14,6 +14,7 @@ from ingestor.recipe import Launch
 from umd.device import DeviceFacts
 from umd.errors import UkdError
 from umd.expr import ANY, Binding, Checker, Interpreter, Kernel
+from umd.expr.tree import DEVICE_SLOT, GRAPH_SLOT
 from umd.graph import Graph
 
 if TYPE_CHECKING:
@@ -32,8 +33,8 @@ class Problem:
     """What native code is given. `problem["$x.dims[0]"]` reads any reference of the pack."""
 
     def __init__(self, checker: Checker, binding: Binding, kernel: Kernel | None = None) -> None:
-        self.graph: Graph = binding[0]
-        self.device: DeviceFacts = binding[1]
+        self.graph: Graph = binding[GRAPH_SLOT]
+        self.device: DeviceFacts = binding[DEVICE_SLOT]
         self.kernel = kernel or {}
         self._checker = checker
         self._evaluate = Interpreter(binding, kernel)

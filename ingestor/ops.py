@@ -77,8 +77,10 @@ def _conv2d(
     if padding == "same" and stride == (1, 1):
         reach = [step * (taps - 1) for step, taps in zip(dilation, weight.dims[2:], strict=True)]
         pre, post = [size // 2 for size in reach], [size - size // 2 for size in reach]
-    elif not isinstance(padding, str) or padding == "valid":
-        pre = post = [0, 0] if isinstance(padding, str) else list(padding)
+    elif padding == "valid":
+        pre = post = [0, 0]
+    elif not isinstance(padding, str):
+        pre = post = list(padding)
     else:
         raise ArrayError(f'padding may be numbers, "valid", or "same" with a stride of 1; found {padding!r}')
     y = builder.conv(input, weight, padding=pre, post_padding=post, stride=stride, dilation=dilation)

@@ -19,6 +19,7 @@ from umd.diagnostics import Diagnostic
 from umd.errors import UkdError
 from umd.expr import Binding, Checker
 from umd.expr import Kernel as Metadata
+from umd.expr.tree import GRAPH_SLOT
 
 Kept = TypeVar("Kept")
 
@@ -144,7 +145,9 @@ class Ranker:
         offer, kernel = kernel_at(offers, position)
         # No bitset is negative, so this key is the kernel's alone.
         ranking = self._first_to_rank(chain, [Offer(offer.pack, offer.binding, ~kernel.id.int, (kernel,))], arch)
-        return ranking.by.tflops(ranking.raw[0], offer.binding[0].flops) if ranking.by and ranking.raw else None
+        if not (ranking.by and ranking.raw):
+            return None
+        return ranking.by.tflops(ranking.raw[0], offer.binding[GRAPH_SLOT].flops)
 
     def _share(self, heuristic: Heuristic, offer: Offer, arch: str) -> Share:
         share = heuristic.share(offer.pack.checker, [kernel.metadata for kernel in offer.kernels])

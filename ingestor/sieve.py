@@ -78,6 +78,7 @@ class Sieve:
         """The first assignment that covers the graph and satisfies every clause that does not read `$kernel`."""
         shared, key = query.shared, (self.pack.pattern, self.pack.engine)
         if key not in shared:
+            # Each copy of a tee starts from the first assignment, and the search runs only as far as any has read.
             (shared[key],) = tee(self.assignments(query, self.search(query)), 1)
         bindings: Iterator[Binding] = copy(shared[key])
         for binding in bindings:
@@ -98,7 +99,9 @@ class Sieve:
 
     def assignments(self, query: Query, search: Search) -> Iterator[Binding]:
         symbols = self.native_symbols(query)
-        for binding in search if symbols is not None else ():
+        if symbols is None:
+            return
+        for binding in search:
             binding[SYMBOLS_SLOT] = symbols
             if not query.knobs or self._set_knobs(binding, query.knobs):
                 yield binding
@@ -109,7 +112,9 @@ class Sieve:
             return {}
         if symbol not in query.shared:
             bound = natives.call(symbol, query.graph, query.target)
-            query.shared[symbol] = bound if isinstance(bound, Mapping) else {} if bound else None
+            if not isinstance(bound, Mapping):
+                bound = {} if bound else None
+            query.shared[symbol] = bound
         return query.shared[symbol]  # type: ignore[no-any-return]
 
     def native_refusal(self, binding: Binding, kernel: Kernel | None) -> str | None:

@@ -94,7 +94,9 @@ class Heuristic:
         score = self.score(raw) if self.uhd.score.calibrated else None
         if score is None or score <= 0:
             return None
-        return score if self.uhd.score.quantity == "tflops" else flops / score * 1e-9 if flops else None
+        if self.uhd.score.quantity == "tflops":
+            return score
+        return flops / score * 1e-9 if flops else None
 
     def outside_training(self, pack: Checker, binding: Binding) -> list[str]:
         """Each way in which the problem is unlike all those that the model was trained on."""

@@ -23,7 +23,8 @@ class Task:
     """One problem. `wanted` has the candidates that are to be measured, and `waiting` those with no outcome yet."""
 
     def __init__(self, benchmark: Benchmark, selection: Selection, agenda: "Agenda") -> None:
-        self.name, self.graph, self.problem = *benchmark, problem_of(benchmark.graph)
+        self.name, self.graph = benchmark
+        self.problem = problem_of(self.graph)
         self.engines = tuple(sorted(catalog.engine.name for catalog in selection.catalogs))
         self.wanted = dict(enumerate(selection.candidates))
         self.waiting = set(self.wanted)

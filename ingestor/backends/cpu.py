@@ -20,7 +20,7 @@ from pathlib import Path
 
 from ingestor.backends.binary import Binary, recorded_parameters
 from ingestor.backends.compiler import Rejected, compile_source
-from ingestor.backends.device import Device, Dim3, Enqueue, Kernel, Memory, release_with
+from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.program import MAIN, SUPPORT, Program
 from ingestor.backends.targets import CPU, Target
@@ -128,7 +128,7 @@ def _runtime() -> ctypes.CDLL:
     return runtime
 
 
-class CpuKernel(Kernel):
+class CpuKernel(LoadedKernel):
     def __init__(self, binary: Binary) -> None:
         library = _open_library(binary.code)
         library.ukd_module.restype = ctypes.c_void_p
@@ -177,7 +177,7 @@ class CpuDevice(Device):
             enqueue(0)
         return (time.perf_counter() - start) * 1e6 / repeats
 
-    def _load(self, binary: Binary) -> Kernel:
+    def _load(self, binary: Binary) -> LoadedKernel:
         return CpuKernel(binary)
 
 

@@ -34,7 +34,7 @@ class Memory:
         release_with(self, free)
 
 
-class Kernel(ABC):
+class LoadedKernel(ABC):
     """A binary loaded on a device, and unloaded with this object."""
 
     max_threads_per_block: int | None = None
@@ -54,13 +54,13 @@ class Device(ABC):
         self.name = name
         self.product = product
         self.target = target
-        self._loaded: OrderedDict[str, Kernel] = OrderedDict()
+        self._loaded: OrderedDict[str, LoadedKernel] = OrderedDict()
         self._loading = threading.Lock()
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.product}>"
 
-    def load(self, binary: Binary) -> Kernel:
+    def load(self, binary: Binary) -> LoadedKernel:
         """The kernels used last stay loaded; any other stays for as long as somebody holds it."""
         with self._loading:
             kernel = self._loaded[binary.key] = self._loaded.get(binary.key) or self._load(binary)
@@ -107,7 +107,7 @@ class Device(ABC):
         """Microseconds for one of `repeats` calls in a row. With `repeats=1` the work runs exactly once."""
 
     @abstractmethod
-    def _load(self, binary: Binary) -> Kernel: ...
+    def _load(self, binary: Binary) -> LoadedKernel: ...
 
     @abstractmethod
     def _upload(self, dst: int, src: int, nbytes: int) -> None: ...

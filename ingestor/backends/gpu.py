@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from ingestor.backends.device import Device, Dim3, Enqueue, Kernel, Memory, release_with
+from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
 from ingestor.backends.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class GpuDevice(Device):
             self.call("MemFree", self.call("MemAlloc", 1))
             self.call("ModuleUnload", module)
 
-    def _load(self, binary: Binary) -> Kernel:
+    def _load(self, binary: Binary) -> LoadedKernel:
         with self.beside_captures():
             return GpuKernel(self, binary)
 
@@ -106,7 +106,7 @@ class GpuDevice(Device):
             self.call("MemcpyDtoH", dst, src, nbytes)
 
 
-class GpuKernel(Kernel):
+class GpuKernel(LoadedKernel):
     def __init__(self, device: GpuDevice, binary: Binary) -> None:
         module = device.call("ModuleLoadData", binary.code)
         release_with(self, lambda: device.unload(module))

@@ -18,7 +18,7 @@ from ingestor.backends import hiprtc_child
 from ingestor.backends.binary import Binary
 from ingestor.backends.code_object import describe_code
 from ingestor.backends.compiler import Rejected
-from ingestor.backends.device import Device, Dim3, Enqueue, Kernel
+from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
@@ -163,7 +163,7 @@ class HipDevice(GpuDevice):
 
         return launch
 
-    def _load(self, binary: Binary) -> Kernel:
+    def _load(self, binary: Binary) -> LoadedKernel:
         # PyTorch's wheels bring their own. Another runtime knows none of its streams, and would race with its work.
         runtimes = sorted(set(re.findall(rb"/.*/libamdhip64\.so.*", Path("/proc/self/maps").read_bytes())))
         if len(runtimes) > 1:

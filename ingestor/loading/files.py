@@ -20,6 +20,7 @@ Descriptor = TypeVar("Descriptor", bound=Header, covariant=True)
 
 _SUFFIXES = {f".{name}.json": kind for name, kind in KINDS.items()}
 _SCHEMAS = {f"hipdnn.{name}/v1": kind for name, kind in KINDS.items()}
+_NO_ID = UUID(int=0)
 
 
 class Root(Struct, frozen=True):
@@ -48,7 +49,7 @@ class Entry(Struct, Generic[Descriptor]):
     sound: bool = True
 
 
-class Table:
+class DescriptorTable:
     """Every descriptor under the roots, by the number of its id. A pack's inline kernels are entries too."""
 
     def __init__(self, roots: Sequence[Root]) -> None:
@@ -64,7 +65,7 @@ class Table:
                     self._read(documents.read(file), root)
                 except DescriptorError as error:
                     self.faults += error.diagnostics
-                    self._unreadable.setdefault(_SUFFIXES.get(file[-9:].lower()), file)
+                    self._unreadable.setdefault(_kind_by_name(file), file)
 
     def of_kind(self, kind: type[Descriptor]) -> list[Entry[Descriptor]]:
         return [entry for entry in self.entries.values() if type(entry.descriptor) is kind]
@@ -84,7 +85,7 @@ class Table:
 
     def _read(self, document: Document, root: Root) -> None:
         members, place = documents.parse(document), Place(document)
-        kind = _SUFFIXES.get(document.file[-9:].lower()) or _SCHEMAS.get(str(members.get("schema")))
+        kind = _kind_by_name(document.file) or _SCHEMAS.get(str(members.get("schema")))
         if kind is None:
             cause = f'its kind is not known: name it <stem>.<kind>.json, or give "schema"; kinds are {", ".join(KINDS)}'
             raise DescriptorError([place.error(cause)])
@@ -133,13 +134,14 @@ class Table:
             ]
 
 
-_NO_ID = UUID(int=0)
-
-
 def find_files(folder: Path, recursive: bool = True) -> Iterator[str]:
     for child in walk_files(folder, lambda path: recursive and os.access(path, os.R_OK)):
-        if child.name[-9:].lower() in _SUFFIXES and (child.is_file() or not Path(child.path).exists()):
+        if _kind_by_name(child.name) and (child.is_file() or not Path(child.path).exists()):
             yield child.path
+
+
+def _kind_by_name(file: str) -> type[Header] | None:
+    return _SUFFIXES.get(file[-len(".umd.json") :].lower())
 
 
 def _written_id(members: dict[str, Any]) -> UUID | None:

@@ -147,7 +147,7 @@ class Ukd(Header, kw_only=True):
     where: Expression = UNSET
 
     def check(self, place: Place, faults: list[Diagnostic]) -> None:
-        if (self.kernel_source is None) == (self.sources is None):
+        if (self.kernel_source is None) == (self.sources is None):  # spares each of thousands of kernels a call
             _require_one_of(self, ("kernel_source", "sources"), place, faults)
 
 

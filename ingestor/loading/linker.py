@@ -8,7 +8,7 @@ from uuid import UUID
 
 from ingestor.loading import archs
 from ingestor.loading.engine import Engine, engine_id
-from ingestor.loading.files import Descriptor, Entry, Root, Table
+from ingestor.loading.files import Descriptor, DescriptorTable, Entry, Root
 from ingestor.loading.formats import Kdp, Kmd, Udd, Ued, Ukd
 from ingestor.loading.kernel import MAX_VARIANTS, Kernel, variant_count
 from ingestor.loading.pack import Pack
@@ -26,7 +26,7 @@ class Linked:
     """The engines under some roots, less what is `disabled` by name or id, and what was wrong on the way."""
 
     def __init__(self, roots: Sequence[Root], disabled: Collection[str] = (), trusted: bool = False) -> None:
-        self.table = table = Table(roots)
+        self.table = table = DescriptorTable(roots)
         self._faults = table.faults
         self._disabled = {*disabled, *(word.lower() for word in disabled)}
         self._used: set[int] = set()

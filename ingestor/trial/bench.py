@@ -92,7 +92,9 @@ class Bench:
         self._spoil(recipe)
         self._first_launch_us = self.device.time(self._enqueue(recipe), 1)
         outcome = self._judge()
-        for output, source in self._in_place_pairs(recipe) if outcome and in_place else ():
+        if not (outcome and in_place):
+            return outcome
+        for output, source in self._in_place_pairs(recipe):
             self._spoil(recipe)
             self._probes.copy(output.elements, source.elements)
             with self.device.current():

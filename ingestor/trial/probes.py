@@ -11,7 +11,7 @@ import numpy as np
 from ingestor.arrays import numpy_dtype
 from ingestor.backends import Device
 from ingestor.backends.compiler import compile_source
-from ingestor.backends.device import Kernel, Memory
+from ingestor.backends.device import LoadedKernel, Memory
 from ingestor.backends.program import BUILT_IN_HEADERS
 from ingestor.recipe import Source
 from ingestor.reference.evaluation import Array
@@ -107,6 +107,6 @@ def uploaded(device: Device, array: Array) -> Memory:
 
 
 @cache
-def _kernel(device: Device, entry: str) -> Kernel:
+def _kernel(device: Device, entry: str) -> LoadedKernel:
     source = Source(BUILT_IN_HEADERS / "trial.hip", entry, (("BLOCK", _BLOCK), ("ITEMS", _ITEMS)))
     return device.load(compile_source(source, device.target))
