@@ -79,7 +79,7 @@ class Ranker:
     @cached_property
     def revisions(self) -> TrainedAgainst:
         engine = self._engine
-        matchers = {umd.descriptor.id: umd for pack in engine.packs for umd in pack.matchers}
+        matchers = {umd.descriptor.id: umd for pack in engine.sound_packs for umd in pack.matchers}
         umds = [_dependency(matchers[id]) for id in sorted(matchers)]
         return TrainedAgainst(ued=_dependency(engine.ued), kmd=_dependency(engine.kmd), umd=umds)
 
@@ -108,7 +108,7 @@ class Ranker:
 
     @cached_property
     def _heuristics(self) -> dict[Any, Heuristic]:
-        engine, packs = self._engine, [pack.checker for pack in self._engine.packs]
+        engine, packs = self._engine, [pack.checker for pack in self._engine.sound_packs]
         return {
             entry.descriptor.id: heuristic_of(entry, packs, self.revisions, engine.trusted)
             for listed in engine.heuristics.values()

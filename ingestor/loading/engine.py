@@ -36,6 +36,8 @@ class Engine:
         self.name = ued.descriptor.name
         self.schema = MetadataSchema(kmd.descriptor, kmd.place, [])
         self.packs: list[Pack] = []
+        # The disabled ones too, so that a model which was trained with them still serves the rest.
+        self.sound_packs: list[Pack] = []
         # For each role, (arch or "default", UHD) in the order in which they are tried.
         self.heuristics: dict[str, list[tuple[str, Entry[Uhd]]]] = {}
         # Kernels with equal metadata for different archs.

@@ -122,8 +122,10 @@ class Linked:
         pack = Pack(engine, kdp, matchers, udd, ukds, faults, self._faults)
         self._faults += faults
         is_sound = kdp.sound and udd.sound and all(umd.sound for umd in matchers) and not has_errors(faults)
-        if is_sound and not self._is_off(written):
-            engine.packs.append(pack)
+        if is_sound:
+            engine.sound_packs.append(pack)
+            if not self._is_off(written):
+                engine.packs.append(pack)
         kdp.sound = is_sound
 
     def _kernel_entries(self, kdp: Entry[Kdp]) -> list[Entry[Ukd]]:

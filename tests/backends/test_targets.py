@@ -59,6 +59,7 @@ def test_a_name_that_is_no_device_gives_one_line(name, message):
         ("gfx90a", "gfx942", False),
         ("gfx11-generic", "gfx1151", True),
         ("gfx11-generic", "gfx1201", False),
+        ("gfx12-generic", "gfx1201", True),
     ],
 )
 def test_which_code_runs_on_which_arch(built_for, arch, runs):

@@ -339,3 +339,19 @@ def test_an_earlier_root_comes_before_a_closer_arch(engine, tmp_path):
     (tmp_path / "own.uhd.json").write_text(json.dumps(attached("own", "sm_80+")))
     library = Library(tmp_path / "own.uhd.json", engine.write(), builtin=False)
     assert library.select(negation(), "sm_90").catalogs[0].ranking.heuristic == "own"
+
+
+def test_disabling_a_pack_keeps_the_model_for_the_rest(engine, monkeypatch):
+    umd = engine.add("umd", "own", criteria=True)
+    engine.add_pack("other", engine.kernel("b32", block=32), let={"bonus": 5}, matchers=[engine.umd["id"], umd["id"]])
+    signature = [*BLOCK, {"value_or_default": ["$let.bonus", -1]}]
+    engine.rank_by_trees(signature=signature, trained_against={"umd": [{"id": umd["id"], "revision": "1.0"}]})
+    monkeypatch.setenv("UKD_DISABLE", "other")
+    assert engine.selected() == STATIC[::-1]
+
+
+def test_the_reserved_role_is_checked_and_not_used(engine):
+    engine.rank_by_trees(role="predict_applicable_kernels", trained_against={"selector_revision": "any"})
+    assert (engine.selected(), engine.faults()) == (STATIC, [])
+    (engine.folder / "model.bin").write_bytes(b"torn")
+    assert [fault.partition(":")[0] for fault in engine.faults()] == ["error"]
