@@ -7,7 +7,6 @@ from functools import partial
 from itertools import product
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ingestor.backends import Device, DeviceError
 from ingestor.operands import WORKSPACE_ALIGNMENT, may_coincide
@@ -36,18 +35,7 @@ _LONG_LAUNCH_US = 200_000
 class Bench:
     """A fault in a kernel raises `DeviceError` here, or ends the process; `ingestor.worker` survives both."""
 
-    def __init__(
-        self,
-        problem: Problem | Graph,
-        device: Device,
-        *,
-        seed: int = 0,
-        inputs: Mapping[int, ArrayLike] | None = None,
-        special_values: bool = False,
-    ) -> None:
-        """The keywords are those of `Problem.prepare`, for when a graph is given."""
-        if isinstance(problem, Graph):
-            problem = Problem.prepare(problem, seed=seed, inputs=inputs, special_values=special_values)
+    def __init__(self, problem: Problem, device: Device) -> None:
         self.problem, self.device = problem, device
         graph = problem.graph
         _check_fits(graph, device)

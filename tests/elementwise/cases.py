@@ -1,6 +1,6 @@
 """Problems on which every kernel of ukd:relu and ukd:add is checked, on the CPU and on a GPU."""
 
-from ingestor.trial import Bench
+from ingestor.trial import Bench, Problem
 from umd.graph import GraphBuilder
 
 
@@ -30,7 +30,7 @@ def check_every_kernel(library, graph, device):
     """Gives the kernels' names."""
     candidates = library.select(graph, device=device.name).candidates
     assert candidates
-    bench = Bench(graph, device, special_values=True)
+    bench = Bench(Problem.prepare(graph, special_values=True), device)
     outcomes = {candidate.kernel: bench.check(candidate.recipe()) for candidate in candidates}
     assert {kernel: outcome for kernel, outcome in outcomes.items() if outcome.status != "verified"} == {}
     return set(outcomes)

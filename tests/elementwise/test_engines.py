@@ -7,7 +7,7 @@ from ingestor import Library, NoKernelError
 from ingestor.arrays import ArrayError
 from ingestor.backends import find_device, find_target
 from ingestor.launches import compile_launch
-from ingestor.trial import Bench
+from ingestor.trial import Bench, Problem
 from tests.elementwise.cases import CASES, MORE_CASES, add_graph, check_every_kernel, operand, relu_graph
 from umd.errors import UkdError
 from umd.graph import GraphBuilder
@@ -37,7 +37,7 @@ def test_the_cases_reach_every_kernel():
 @pytest.mark.parametrize("name", MORE_CASES)
 def test_the_best_kernel_is_right(name):
     graph = MORE_CASES[name]
-    outcome = Bench(graph, CPU, special_values=True).check(LIBRARY.select(graph).best.recipe())
+    outcome = Bench(Problem.prepare(graph, special_values=True), CPU).check(LIBRARY.select(graph).best.recipe())
     assert (outcome.status, outcome.message) == ("verified", "")
 
 
@@ -100,7 +100,7 @@ def test_an_empty_tensor_launches_nothing():
     for graph in (relu_graph(operand((0, 3))), add_graph(operand((0, 3)), operand((1, 3)))):
         recipe = LIBRARY.select(graph).best.recipe()
         assert recipe.launches == ()
-        assert Bench(graph, CPU).check(recipe).status == "verified"
+        assert Bench(Problem.prepare(graph), CPU).check(recipe).status == "verified"
 
 
 def test_the_negative_slope_knob():

@@ -21,7 +21,7 @@ def test_offsets_past_32_bits(gpu):
 
 @pytest.mark.parametrize(("fault", "status", "message"), FINDINGS)
 def test_the_harness_finds_each_fault(gpu, fault, status, message):
-    outcome = Bench(copy_graph(), gpu).check(recipe(copy_graph(), fault))
+    outcome = Bench(Problem.prepare(copy_graph()), gpu).check(recipe(copy_graph(), fault))
     assert outcome.status == status
     assert message in outcome.message
 

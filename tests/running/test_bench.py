@@ -18,7 +18,7 @@ NAN, INF = float("nan"), float("inf")
 @pytest.mark.parametrize(("fault", "status", "message"), FINDINGS)
 def test_each_fault_is_found_and_located_and_leaves_no_trace(fault, status, message):
     graph = copy_graph()
-    bench = Bench(graph, CPU)
+    bench = Bench(Problem.prepare(graph), CPU)
     assert bench.check(recipe(graph)).status == "verified"
     outcome = bench.check(recipe(graph, fault))
     assert not outcome
@@ -33,9 +33,9 @@ def test_buffers_have_the_promised_alignment_and_no_more():
         tensor = Tensor(0, "x", "FLOAT", (3,), (1,), alignment=alignment)
         assert Guarded(probes, tensor, INPUT_POISON).address % (2 * alignment) == alignment
     aligned, unaligned = copy_graph(alignment=16), copy_graph(alignment=8)
-    assert Bench(aligned, CPU).check(recipe(aligned, "ASSUMES_ALIGNMENT"))
+    assert Bench(Problem.prepare(aligned), CPU).check(recipe(aligned, "ASSUMES_ALIGNMENT"))
     with pytest.raises(DeviceError, match="align"):
-        Bench(unaligned, CPU).check(recipe(unaligned, "ASSUMES_ALIGNMENT"))
+        Bench(Problem.prepare(unaligned), CPU).check(recipe(unaligned, "ASSUMES_ALIGNMENT"))
 
 
 @pytest.mark.parametrize("dtype", ["HALF", "BFLOAT16", "FLOAT", "DOUBLE"])
@@ -82,14 +82,14 @@ def test_what_the_device_takes_as_agreement(dtype, found, value, bound, right):
 
 def test_an_unwritten_element_does_not_pass_for_an_expected_nan():
     graph = copy_graph()
-    bench = Bench(graph, CPU, inputs={0: np.full((4, 5), NAN)})
+    bench = Bench(Problem.prepare(graph, inputs={0: np.full((4, 5), NAN)}), CPU)
     assert bench.check(recipe(graph)).status == "verified"
     assert bench.check(recipe(graph, "HALF_WRITTEN")).status == "unwritten"
 
 
 def test_without_a_reference_memory_is_still_watched():
     graph = copy_graph("GEN_INDEX")
-    bench = Bench(graph, CPU)
+    bench = Bench(Problem.prepare(graph), CPU)
     outcome = bench.check(recipe(graph, "WRONG_VALUE"))
     assert outcome
     assert (outcome.status, outcome.message) == ("unverified", "the reference does not cover pointwise GEN_INDEX")
@@ -102,7 +102,7 @@ def test_a_fault_far_into_a_channels_last_tensor_is_named_by_its_logical_place()
     builder = GraphBuilder()
     builder.output(builder.relu(builder.tensor("x", (3, 5, 40, 41), layout="nhwc")), "y")
     graph = builder.build()
-    bench = Bench(graph, CPU)
+    bench = Bench(Problem.prepare(graph), CPU)
     y = np.maximum(bench.problem.inputs[0], 0)
     y[((2 * 40 + 7) * 41 + 9) * 5 + 4] = -1
 
@@ -114,7 +114,7 @@ def test_a_fault_far_into_a_channels_last_tensor_is_named_by_its_logical_place()
 def test_outputs_come_back_in_logical_shape():
     graph = copy_graph()
     x = np.arange(20.0).reshape(4, 5)
-    bench = Bench(graph, CPU, inputs={0: x})
+    bench = Bench(Problem.prepare(graph, inputs={0: x}), CPU)
     bench.check(recipe(graph, "WRONG_VALUE"))
     np.testing.assert_allclose(bench.outputs()[1], x, rtol=2e-4)
     assert bench.problem.max_error(bench.outputs()) == pytest.approx(11e-4, rel=0.01)
@@ -122,12 +122,12 @@ def test_outputs_come_back_in_logical_shape():
 
 def test_a_recipe_for_another_graph_is_refused():
     with pytest.raises(UkdError, match="another graph"):
-        Bench(copy_graph(), CPU).check(Recipe("e", "k", copy_graph("ABS"), ()))
+        Bench(Problem.prepare(copy_graph()), CPU).check(Recipe("e", "k", copy_graph("ABS"), ()))
 
 
 def test_a_hopeless_kernel_is_launched_once(monkeypatch):
     graph = copy_graph()
-    bench, launches = Bench(graph, CPU), []
+    bench, launches = Bench(Problem.prepare(graph), CPU), []
 
     def scripted_time(enqueue, repeats):
         enqueue(0)
@@ -145,7 +145,7 @@ def test_a_cold_start_is_left_out_of_the_time(monkeypatch):
     graph = copy_graph()
     times = iter([90.0, 30.0, 10.0, 10.0, 9.0, 10.0, 11.0, 10.0, 10.0])
     monkeypatch.setattr(CPU, "time", lambda enqueue, repeats: next(times))
-    timing = Bench(graph, CPU).time(recipe(graph))
+    timing = Bench(Problem.prepare(graph), CPU).time(recipe(graph))
     assert (timing.time_us, timing.min_us, timing.iterations) == (10, 9, 100)
     assert timing.stddev_us == pytest.approx(0.5**0.5)
 
