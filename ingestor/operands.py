@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import combinations
-from math import prod
+from math import lcm, prod
 from operator import call, itemgetter, mod
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,7 @@ class Operand:
         # A name that several tensors share identifies none of them.
         self.keys = (tensor.name, tensor.uid) if tensor.name and namesakes <= 1 else (tensor.uid,)
         self.nbytes = tensor.span * (tensor.element_bytes or 1)
-        self.alignment = max(tensor.alignment, tensor.element_bytes or 1) if tensor.numel else 1
+        self.alignment = lcm(tensor.alignment, tensor.element_bytes or 1) if tensor.numel else 1
 
     def key_in(self, buffers: Buffers) -> str | int:
         for key in self.keys:

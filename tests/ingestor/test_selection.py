@@ -342,3 +342,11 @@ def test_knobs_may_be_numpy_numbers_in_any_mapping(engine):
     assert not library.select(negation(), knobs={"block": np.array([64, 256])})
     relu = Library().select(negation(operation="RELU_FWD"), knobs={"negative_slope": np.float32(0.25)})
     assert relu.knobs["negative_slope"].default == 0.25
+
+
+def test_an_alignment_never_excuses_a_split_element(engine):
+    engine.umd["sdk_version"] = "1.3"
+    plan, memory = engine.library().plan(negation((4,), alignment=6)), np.zeros(32, np.uint8)
+    x = memory[(6 - memory.ctypes.data) % 12 :][:16].view(np.float32)
+    with pytest.raises(UkdError, match="is aligned to 2 bytes; the plan needs 12"):
+        plan.execute({"x": x, "y": np.zeros(4, np.float32)})
