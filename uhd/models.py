@@ -75,12 +75,11 @@ class _GroupedTrees(Model):
 
 
 def load_model(uhd: Uhd, folder: Path, trusted: bool) -> Model:
+    path, data = read_artifact(uhd, folder)
     if uhd.custom_library:
-        path, _ = read_artifact(uhd, folder)
         if not trusted:
             raise ModelError(f"{path.name} is machine code, which runs only with --trust or Library(trusted=True)")
-        return Model(_from_library(path, uhd.custom_library))
-    path, data = read_artifact(uhd, folder)
+        return Model(_from_library(path, data, uhd.custom_library))
     try:
         return _parse(uhd, data)
     except ModelError as error:
@@ -158,10 +157,15 @@ def _from_onnx(uhd: Uhd, data: bytes) -> Callable[[Floats], Floats]:
     return predict
 
 
-def _from_library(path: Path, body: CustomLibrary) -> Callable[[Floats], Floats]:
+def _from_library(path: Path, data: bytes, body: CustomLibrary) -> Callable[[Floats], Floats]:
     """hipDNN's interface: `double symbol(const double* features, size_t count)`."""
+    from tempfile import TemporaryDirectory
+
     try:
-        score = ctypes.CDLL(str(path))[body.symbol]
+        # A copy, since loading one path twice gives the first library again, whatever the file now holds.
+        with TemporaryDirectory(prefix="ukd-") as folder:
+            (copy := Path(folder, path.name)).write_bytes(data)
+            score = ctypes.CDLL(str(copy))[body.symbol]
     except (OSError, AttributeError, TypeError, ValueError) as error:
         raise ModelError(f"{path.name} cannot be loaded: {error}") from None
     score.argtypes, score.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_double

@@ -176,6 +176,10 @@ def test_a_custom_library_runs_only_when_trusted(engine, tmp_path):
     assert engine.scores(trusted=True) == [("b256", 258), ("b128", 130), ("b64", 66)]
     assert marker.exists()
 
+    subprocess.run(compiler, input=source.replace("+ count", "* count").encode(), check=True)
+    body["hash"] = hashlib.sha256(library.read_bytes()).hexdigest()
+    assert engine.scores(trusted=True)[0] == ("b256", 512)
+
 
 def with_signature(*signature, encoding=None):
     def change(engine, uhd):
