@@ -47,7 +47,8 @@ def call(
         if is_torch_tensor(out):
             _note_write(out)
         if target is not out or any(x is not out and describe(out).overlaps(describe(x)) for x in buffers.values()):
-            return _copy_into(out, call(build, settings, buffers, None, numbers))
+            spare = (sys.modules["torch"] if is_torch_tensor(out) else np).empty_like(target)
+            return _copy_into(out, call(build, settings, buffers, spare, numbers))
         buffers["out"] = out
         forms.append(("out", form))
 
@@ -85,16 +86,10 @@ def _note_write(tensor: Any) -> None:
 
 
 def _copy_into(out: Any, result: Any) -> Any:
-    _check_shape(tuple(out.shape), tuple(result.shape))
     if not describe(out).writable:
         raise ArrayError("out is read-only")
     out[...] = result
     return out
-
-
-def _check_shape(found: tuple[int, ...], needed: tuple[int, ...]) -> None:
-    if found != needed:
-        raise ArrayError(f"out has shape {found}, but the result has {needed}")
 
 
 def _prepare(build: Build, settings: tuple[Any, ...], buffers: Mapping[str, Any], numbers: Iterable[str]) -> _Prepared:
@@ -114,7 +109,8 @@ def _prepare(build: Build, settings: tuple[Any, ...], buffers: Mapping[str, Any]
     if out is None:
         result = builder.output(result, "out", dtype, layout=layout)
     else:
-        _check_shape(out.dims, result.dims)
+        if out.dims != result.dims:
+            raise ArrayError(f"out has shape {out.dims}, but the result has {result.dims}")
         result = builder.output(result, "out", out.dtype, strides=out.strides, alignment=alignments["out"])
     return _library().plan(builder.build(), device=device), _allocator(result, buffers[first])
 

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ingestor import eager, ops
+from ingestor import NoKernelError, eager, ops
 from ingestor.arrays import ArrayError
 from tests.elementwise.like_pytorch import LikePyTorch
 from umd.errors import UkdError
@@ -121,3 +121,10 @@ def test_a_read_only_array_is_not_overwritten():
 
 def test_a_number_beyond_float32_is_infinite():
     assert (ops.add(numbers(8), -1e300) == -np.inf).all()
+
+
+def test_an_integer_out_is_refused_whatever_its_strides():
+    x, out = np.full(4, 0.75, np.float32), np.zeros(4, np.int32)
+    for view in (out, out[::-1]):
+        with pytest.raises(NoKernelError):
+            ops.add(x, x, out=view)
