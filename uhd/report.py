@@ -40,6 +40,7 @@ class Report(Struct, kw_only=True):
     rows: int
     left_out: dict[str, int]
     unknown_columns: list[str]
+    ranked_last: list[str]
     trees: int
     quality: dict[str, Quality]
     estimate: EstimateQuality | None
@@ -71,6 +72,8 @@ class Report(Struct, kw_only=True):
 
     def notes(self) -> list[str]:
         notes = [f"Left out {counted(count, 'row')}: {why}." for why, count in self.left_out.items()]
+        if self.ranked_last:
+            notes.append(f"These kernels failed, so the model ranks them last: {', '.join(self.ranked_last)}.")
         if self.unknown_columns:
             notes.append(
                 f"{self.name} has no such references, so these are not used: {', '.join(self.unknown_columns)}."

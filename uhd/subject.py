@@ -65,6 +65,22 @@ class Subject:
     def static_scores(self, timings: Timings) -> Floats:
         return -np.array(self._positions(timings), np.float64)
 
+    def failed(self, timings: Timings) -> list[SubjectKernel]:
+        return [kernel for kernel in self._kernels if {kernel.name, str(kernel.id)} & timings.failed]
+
+    def is_one_of(self, kernels: Sequence[SubjectKernel]) -> Expression:
+        """A feature that is true for these kernels alone, since metadata is unique in an engine."""
+        fields = sorted({field for kernel in self._kernels for field in kernel.metadata})
+
+        def has(field: str, value: Any) -> Expression:
+            if value is None:
+                return {"not_present": f"$kernel.{field}"}
+            literal = list(value) if isinstance(value, tuple) else "$" + value if str(value)[:1] == "$" else value
+            return {"value_or_default": [{"==": [f"$kernel.{field}", literal]}, False]}
+
+        tests = [{"and": [True, *(has(field, each.metadata.get(field)) for field in fields)]} for each in kernels]
+        return {"or": [False, *tests]}
+
     def unknown_columns(self, timings: Timings) -> list[str]:
         # A table of several engines leaves the others' columns empty.
         filled = [name for name, cells in timings.columns.items() if cells.count(None) < len(cells)]

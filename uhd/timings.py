@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ TIME = "avgTimeMs"
 
 _VERDICTS = ("succeeded", "is_valid", "numerically_valid")
 _VERDICT_WORDS = {"yes": True, "no": False, "unknown": True}
+_FAILURES = {"wrong", "unwritten", "out_of_bounds", "input_changed", "fault", "crash", "hang"}
 _SUMMARY_WORDS = ("total", "grand total", "average")
 _FEATURE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+(\[\d{1,2}\])?", re.ASCII)
 _IDENTITY = ("benchmark", "device", "kernel", "engine")
@@ -28,14 +29,14 @@ class Timings:
     """The usable rows, as columns. Rows of one problem are adjacent, and problems are numbered from 0.
 
     `columns` holds the features, by reference without the `$`. `left_out` counts the other rows by reason.
-    `engine` is the one that the rows name, if they do.
+    `engine` is the one that the rows name, if they do. `failed` has the kernels that must not be picked.
     """
 
-    def __init__(self, table: dict[str, list[Any]], left_out: Counter[str]) -> None:
+    def __init__(self, table: dict[str, list[Any]], left_out: Counter[str], failed: frozenset[str]) -> None:
         keys = list(zip(table["benchmark"], table["device"], table["kernel"], strict=True))
         order = sorted(range(len(keys)), key=keys.__getitem__)
         self._table = {name: [column[row] for row in order] for name, column in table.items()}
-        self.left_out = left_out
+        self.left_out, self.failed = left_out, failed
         self.engine: str = max(table["engine"])
         self.benchmark: list[str] = self._table["benchmark"]
         self.device: list[str] = self._table["device"]
@@ -57,10 +58,11 @@ class Timings:
         """With a reason, the other rows are counted as left out."""
         rows = list(rows)
         left_out = self.left_out + Counter({reason: len(self) - len(rows)} if reason else {})
-        return Timings({name: [cells[row] for row in rows] for name, cells in self._table.items()}, left_out)
+        table = {name: [cells[row] for row in rows] for name, cells in self._table.items()}
+        return Timings(table, left_out, self.failed)
 
     def with_columns(self, columns: dict[str, list[Any]]) -> "Timings":
-        return Timings(self._table | columns, self.left_out)
+        return Timings(self._table | columns, self.left_out, self.failed)
 
 
 def numbered(values: Iterable[Hashable]) -> Indices:
@@ -73,6 +75,7 @@ def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
     """Rows that name another engine are left out. Where a kernel was timed twice, the later row counts."""
     left_out = Counter[str]()
     sheets = [Sheet(path, TIME) for path in paths]
+    failed = _failed_kernels(sheets, engine)
     parts = [_usable_rows(sheet, engine, left_out) for sheet in sheets]
     table = {
         name: [cell for part in parts for cell in part.get(name) or [None] * len(part[TIME])]
@@ -90,7 +93,19 @@ def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
         table[name] = _of_one_type(name, table[name], origins)
     latest = _latest_rows(table, origins)
     left_out["timed again in a later row"] += len(origins) - len(latest)
-    return Timings({name: [column[row] for row in latest] for name, column in table.items()}, +left_out)
+    return Timings({name: [column[row] for row in latest] for name, column in table.items()}, +left_out, failed)
+
+
+def _failed_kernels(sheets: Sequence[Sheet], engine: str | None) -> frozenset[str]:
+    """Those that went wrong on any problem, and those that were refused on every one."""
+    reasons: dict[str, set[str]] = defaultdict(set)
+    for sheet in sheets:
+        for kernel, why, owner in zip(*map(sheet.texts, ("kernel", "skip_reason", "engine")), strict=True):
+            if not engine or owner in ("", engine):
+                reasons[kernel].add(why.partition(":")[0])
+    return frozenset(
+        kernel for kernel, own in reasons.items() if own & _FAILURES or ("refused" in own and "" not in own)
+    )
 
 
 def _usable_rows(sheet: Sheet, engine: str | None, left_out: Counter[str]) -> dict[str, list[Any]]:

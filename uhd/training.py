@@ -22,7 +22,7 @@ from uhd.quality import Quality, best_static_order, picks, picks_of
 from uhd.report import EstimateQuality, Report, worst_picks
 from uhd.subject import Subject
 from uhd.timings import Timings, numbered
-from uhd.tree_model import write_trees
+from uhd.tree_model import from_splits, write_trees
 from umd.diagnostics import Place, quoted
 from umd.documents import Expression
 from umd.expr import infix
@@ -35,6 +35,8 @@ _ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d+[a-z]?|cpu")
 # The share of a ranking's time for features that one takes, if it reads the kernel, the problem, or both.
 _COSTS = {(True, False): 1 / 400, (False, True): 1 / 64, (False, False): 1 / 64, (True, True): 1 / 24}
 _RANKER_LEAVES = 63
+# Scores otherwise differ by a few units at most.
+_LAST = -1000.0
 _ESTIMATOR_TREES, _ESTIMATOR_LEAVES = 200, 15
 
 
@@ -100,6 +102,9 @@ def train(
     ranker = _train_ranker(timings, inputs, fold, has_choice & is_reserved, most_trees, seed)
     estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
 
+    failed = subject.failed(timings) if subject else []
+    ranker.scores[np.isin(timings.kernel, list(timings.failed)) & bool(failed)] += _LAST
+
     held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
     chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if subject else None)[held_out]
     picked = {"model": chosen} | {name: rows[held_out] for name, rows in others.items() if name != "model"}
@@ -113,6 +118,7 @@ def train(
         rows=len(timings),
         left_out=dict(timings.left_out),
         unknown_columns=subject.unknown_columns(timings) if subject else [],
+        ranked_last=[kernel.name for kernel in failed],
         trees=len(ranker.model.trees),
         quality={name: Quality.of(timings.efficiency[rows]) for name, rows in picked.items()},
         estimate=estimate,
@@ -125,6 +131,8 @@ def train(
 
     stem = re.sub(r"[^\w-]", "_", name if arch == "default" else f"{name}-{arch}")[:100]
     seen = derive.training_range(timings, timings.starts[~is_reserved[timings.starts]].tolist())
+    if subject and failed:
+        ranker = _with_last(ranker, subject.is_one_of(failed))
     files = _files(stem, "sort_kernel_catalog", ranker, inputs.encoding, subject, arch, seen)
     if estimator:
         files |= _files(f"{stem}_estimate", "predict_engine", estimator, inputs.encoding, subject, arch, {})
@@ -203,6 +211,14 @@ def _train_ranker(
     task = Task(inputs.matrix, target, problem, inputs.cost, most_trees, _RANKER_LEAVES, seed, inputs.formula)
     model, scores = task.run(fold, is_reserved, loss)
     return _Trained(model, [inputs.written[column] for column in model.features], scores, int((fold >= 0).sum()))
+
+
+def _with_last(ranker: _Trained, feature: Expression) -> _Trained:
+    """One more tree, which puts the kernels for which the feature holds behind all others."""
+    position = len(ranker.signature)
+    tree = from_splits(*map(np.array, ([position], [0.5], [~0], [~1], [0, _LAST])))
+    model = ranker.model._replace(trees=[*ranker.model.trees, tree])
+    return ranker._replace(model=model, signature=[*ranker.signature, feature])
 
 
 def _train_estimator(

@@ -141,7 +141,7 @@ def _render(summary: "Summary", has_table: bool) -> None:
     say_list("No kernel applies to these problems, and `ukd select` says why:", summary.declined)
     say_list("These problems could not be tried:", [f"{name}: {why}" for name, why in summary.skipped.items()])
     say_list(
-        "These kernels failed. They are left out of training, but can be chosen until they are fixed or removed:",
+        "These kernels failed. Fix them, or tighten their matchers:",
         [
             f"{each.engine} / {each.kernel}, on {counted(each.problems, 'problem')}, such as {each.graph}"
             f"\n    {each.reason}"

@@ -46,6 +46,17 @@ def test_the_trained_folder_picks_the_faster_kernel(engine, tune, ukd, tmp_path)
     assert picks(tmp_path / "again") == ["slow_if_even", "slow_if_odd"]
 
 
+def test_the_model_ranks_a_kernel_that_failed_last(engine, tune):
+    engine.offer("first_half", "slow_if_odd", "slow_if_even")
+    engine.kernels.append(engine.kernel("unbuilt", block=64, mode=0))
+    engine.kernels[-1]["kernel_source"]["entry"] = "missing"
+    engine.pose(*range(10, 14))
+    assert sorted(tune()["reports"][0]["ranked_last"]) == ["first_half", "unbuilt"]
+    library = Library(engine.output, engine.folder, builtin=False)
+    for size in (1, 11, 500):
+        assert {each.kernel for each in library.select(negation((size,))).candidates[2:]} == {"first_half", "unbuilt"}
+
+
 def test_problems_span_the_built_in_engines(ukd, tmp_path):
     (tmp_path / "shapes.csv").write_text("n,c,h,w,k,r,s,bias,relu\n1,2,4,4,2,2,2,1,1\n")
     builder = GraphBuilder()
