@@ -122,7 +122,7 @@ class Hunt:
             if case.is_empty:
                 return []
         own, rule = self._rule.kernel_of(case), self._rule
-        others = sorted(set(rule.applicable(case.graph)) - {own}, key=lambda each: (self._started[each], each.id))
+        others = self._others(case.graph, own)
         if self._aimer.is_large(case):
             for kernel in [own, *others][:_KERNELS_FOR_A_GRAPH]:
                 self._shortlist.add(Trial.of(rule, case, kernel))
@@ -134,6 +134,15 @@ class Hunt:
         for kernel in waiting[:2]:
             self._shortlist.add(Trial.of(rule, case, kernel))
         return [Trial.of(rule, case, kernel) for kernel in ready]
+
+    def _others(self, graph: Graph, own: Kernel) -> list[Kernel]:
+        """First those that the graph takes to an edge which no run has reached, and then the least tried."""
+        rule, binding = self._rule, self._rule.binding(graph)
+        others = sorted((each for each in rule.applicable(graph) if each is not own), key=self._started.__getitem__)
+        return sorted(
+            others[: 4 * _KERNELS_FOR_A_GRAPH],
+            key=lambda each: -self._shortlist.unseen(rule.conditions_met(binding, each.metadata)),
+        )
 
     def _is_compiled(self, graph: Graph, kernel: Kernel) -> bool:
         return all(launch.code in self._compiled for launch in self._rule.recipe(graph, kernel).launches)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import combinations, count
 from math import gcd
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     case: Case
     kernel: Kernel
     traits: frozenset[Hashable] = frozenset()
-    # The traits that count most: the types in memory, the operations, and offsets past 32 bits.
+    # The traits that count most: the types in memory, empty operands, the operations, and offsets past 32 bits.
     kinds: frozenset[Hashable] = frozenset()
 
     @classmethod
@@ -66,6 +66,9 @@ class Shortlist:
         self._seen.update(trial.traits)
         self._seen_by[trial.kernel].update(trial.traits)
 
+    def unseen(self, traits: Iterable[Hashable]) -> int:
+        return sum(trait not in self._seen for trait in traits)
+
     def _novelty(self, trial: Trial) -> float:
         to_pack = _rarity(trial.traits, self._seen) + _KIND_WEIGHT * _rarity(trial.kinds, self._seen)
         return to_pack + _KERNEL_WEIGHT * _rarity(trial.traits, self._seen_by[trial.kernel])
@@ -81,7 +84,7 @@ def _kinds(bound: list[Any]) -> Iterator[Hashable]:
         if isinstance(item, Node):
             yield slot, item.op, item.attributes.get("operation")
         elif item and not item.virtual:
-            yield slot, item.dtype, "in memory"
+            yield from ((slot, item.dtype, "in memory"), (slot, "empty", not item.numel))
 
 
 def _traits(bound: list[Any]) -> Iterator[Hashable]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from random import Random
 from typing import Any
 
 from umd.expr import Expr
-from umd.testing.choices import SIZES
+from umd.testing.choices import SIZES, Choice
 from umd.testing.climbing import Climber, Goal
 from umd.testing.distance import Gap, all_of
 from umd.testing.rule import Rule
@@ -17,6 +17,7 @@ from umd.testing.space import Case, Space
 PERSISTENT, PATIENT, HASTY = 150, 30, 8
 
 _POOL = 48
+_FEW_KERNELS = 4
 _DECLINED_IN_AN_AIM = 12
 _WILDNESS = (0.0, 0.5, 1.0, 1.0, 2.0)
 
@@ -32,12 +33,13 @@ class Explorer(Climber):
         self.pool: list[Case] = []
         # For each choice, an accepted case that has it.
         self._homes: dict[str, Case] = {}
+        self._by_kernel: dict[int | None, Case] = {}
 
     def reach(self, goal: Goal, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PATIENT) -> Case | None:
         """Starts from an accepted graph or else the nearest miss, from a random one, and from the simplest, in turn."""
         for attempt in range(attempts):
             if attempt % 3 == 0 and self.pool:
-                like = self.random.choice(self.pool)
+                like = self._by_kernel.get(pinned.get("kernel")) or self.random.choice(self.pool)
                 start = self.space.make({**like.values, **pinned}, self.random, like, 0)
             elif attempt and attempt % 3 == 0 and self.nearest:
                 start = self.space.make({**self.nearest[0].values, **pinned})
@@ -52,6 +54,12 @@ class Explorer(Climber):
     def accepted(self, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PERSISTENT) -> Case | None:
         return self.keep(self.reach(self._to_accept, attempts, pinned, patience))
 
+    def kernel_pins(self, expr: Expr) -> list[dict[str, int]]:
+        """One kernel of each kind that the expression tells apart, if there are few. It may matter for just one."""
+        fields, kernels = sorted(expr.kernel_fields), self.space.setting.kernels
+        unlike = {tuple(map(kernel.get, fields)): index for index, kernel in enumerate(kernels)}
+        return [{"kernel": index} for index in unlike.values()] if 1 < len(unlike) <= _FEW_KERNELS else [{}]
+
     def sampled(self, goal: Goal, count: int) -> Case | None:
         """For where nothing shows the way, as behind native code: plain graphs at random."""
         for _ in range(count):
@@ -62,7 +70,8 @@ class Explorer(Climber):
 
     def near_miss(self, clause: Expr, attempts: int) -> Case | None:
         """A graph that this clause alone declines."""
-        return self.reach(partial(self.rule.to_miss_only, clause=clause), attempts)
+        goal = partial(self.rule.to_miss_only, clause=clause)
+        return next(filter(None, (self.reach(goal, attempts, pin) for pin in self.kernel_pins(clause))), None)
 
     def mend(self, like: Case, pinned: Mapping[str, Any], goal: Goal, patience: int) -> Case | None:
         """Changes some choices of a case, and then others until the goal is met."""
@@ -97,6 +106,7 @@ class Explorer(Climber):
             return case
         if binding := self.rule.accepted_binding(case):
             self.met.update(self.rule.conditions_met(binding, case.kernel))
+        self._by_kernel.setdefault(case.choices["kernel"].value, case)
         # Oddities would pile up if every case bred, until no graph was plain enough for a fast path.
         if len(self.pool) < 4 or not self._homes.keys() >= case.choices.keys() or self.random.random() < 0.25:
             self._homes.update(dict.fromkeys(case.choices, case))
@@ -121,7 +131,9 @@ class Explorer(Climber):
                 if (round == 1 and index in self.met) or round % 2 ** failures[index]:
                     continue
                 goal = partial(self._to_accept, condition=conditions[index])
-                case = self.keep(self.reach(goal, 1 if round == 1 else 3, patience=PATIENT // 2))
+                pins = self.kernel_pins(conditions[index]) if index not in self.met else [{}]
+                tries = (self.reach(goal, 1 if round == 1 else 3, pin, PATIENT // 2) for pin in pins)
+                case = self.keep(next(filter(None, tries), None))
                 failures[index] += index not in self.met
                 yield case
             yield None
@@ -134,21 +146,32 @@ class Explorer(Climber):
         """Little is mended, so the many graphs that are declined cost little."""
         for index, (name, edge) in enumerate(self._pins(), 1):
             patience = HASTY * (name == "graph.dtype")
-            hosts = dict.fromkeys(self._host(name) for _ in range(4 if _is_kind(name, edge) else 1))
+            hosts = dict.fromkeys(self._host(name) for _ in range(4 if self._goes_first(name, edge) else 1))
             tries = (self.mend(host, {name: edge}, self._to_accept, patience) for host in hosts)
             case = next(filter(None, tries), None)
             if case or index % _DECLINED_IN_AN_AIM == 0:
                 yield case
 
     def _pins(self) -> Iterator[tuple[str, Any]]:
-        """Every edge of every choice but the sizes, over and over."""
+        """The edges of every choice, over and over. A choice joins as soon as a graph has it."""
+        pins: list[tuple[str, Any]] = []
+        listed = 0
         while True:
-            choices = [home.choices[name] for name, home in self._homes.items()]
-            edges = self.space.constants.edges
-            pins = [(each.name, edge) for each in choices if each.options is not SIZES for edge in edges(each)[1:]]
-            self.random.shuffle(pins)
-            # Types and modes first: there are few, and a matcher that overlooks one is wrong on every such graph.
-            yield from sorted(pins, key=lambda pin: not _is_kind(*pin))
+            listed = listed if pins else 0
+            if listed < len(self._homes):
+                choices = [home.choices[name] for name, home in islice(self._homes.items(), listed, None)]
+                pins += [(choice.name, edge) for choice in choices for edge in self._swept_edges(choice)]
+                listed = len(self._homes)
+                self.random.shuffle(pins)
+                pins.sort(key=lambda pin: self._goes_first(*pin))
+            yield pins.pop()
+
+    def _swept_edges(self, choice: Choice) -> list[Any]:
+        return [0, 1] if choice.options is SIZES else self.space.constants.edges(choice)[1:]
+
+    def _goes_first(self, name: str, value: Any) -> bool:
+        """Types, modes and sizes of 0 and 1 are few, and a matcher that overlooks one is wrong on every such graph."""
+        return self._homes[name].choices[name].options is SIZES or (isinstance(value, str) and "compute" not in name)
 
     def _host(self, name: str) -> Case:
         """An accepted case that has the choice. Axes of size 1 hide most faults, so it likely has few."""
@@ -165,7 +188,3 @@ class Explorer(Climber):
                 if edges := [edge for edge in self.space.constants.edges(choice) if edge != choice.value]:
                     turn = turns[name] = turns.get(name, self.random.randrange(len(edges))) + 1
                     yield like, {name: edges[turn % len(edges)]}
-
-
-def _is_kind(name: str, value: Any) -> bool:
-    return isinstance(value, str) and "compute" not in name

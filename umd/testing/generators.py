@@ -68,9 +68,11 @@ def convolution(node: Sketch) -> Shapes:
     extents, taps, results = zip(*(_window(node, axis, given) for axis in range(axes)), strict=True)
     padding = zip(extents, node.attributes["pre_padding"], node.attributes["post_padding"], strict=True)
     node.scratch = batch * groups * channels * math.prod(map(sum, padding))
+    if node.defect("no_axes", [1]):
+        axes, extents, taps, results = 0, (), (), ()
     for name, options in _WINDOW.items():
         length = axes + node.defect(f"{name}.length", (-1, 1), name)
-        node.attributes[name] = (*node.attributes[name], options[0])[:length]
+        node.attributes[name] = (*node.attributes[name], options[0])[: max(length, 0)]
     x = (batch, groups * channels + node.defect("spare_channels", [1]), *extents)
     w, y = (filters, channels, *taps), (batch, filters, *results)
     shapes = {"x": x, "w": w, "y": y, "dx": x, "dw": w, "dy": y}
@@ -90,7 +92,7 @@ def _window(node: Sketch, axis: int, given: Dims | None) -> tuple[int, int, int]
         found.append(options[0] - too_low if too_low else value)
         node.attributes[name] = (*node.attributes.get(name, ()), found[-1])
     pre, post, stride, dilation = found
-    taps = 0 if node.defect(f"no_taps{axis}", [1]) else node.count(f"taps{axis}", (1, 1, 2, 3, 3, 3, 5, 7))
+    taps = 0 if node.defect(f"no_taps{axis}", [1]) else node.count(f"taps{axis}", (1, 1, 2, 3, 3, 3, 5, 7, 11))
     if given:
         extent = given[2 + axis]
         taps = min(taps, 1 + max(extent + pre + post - 1, 0) // max(dilation, 1))
