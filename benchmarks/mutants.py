@@ -37,7 +37,8 @@ def looser(test):
     match op, args:
         case "and" | "or", _:
             for index, arg in enumerate(args):
-                for changed in [True] * (op == "and") + list(looser(arg)):
+                dropped = [True] if op == "and" else []
+                for changed in (*dropped, *looser(arg)):
                     yield {op: [*args[:index], changed, *args[index + 1 :]]}
         case "all", [items, condition]:
             yield from ({op: [items, changed]} for changed in looser(condition))
@@ -83,7 +84,8 @@ def mutants():
     for path in sorted(DESCRIPTORS.glob("*/*.umd.json")):
         matcher, file = jsonc.parse(path.read_bytes()), path.relative_to(DESCRIPTORS)
         criteria = matcher["criteria"]
-        for changed in [True] * ("and" not in criteria) + list(looser(criteria)):
+        dropped = [] if "and" in criteria else [True]
+        for changed in (*dropped, *looser(criteria)):
             place, words = change(criteria, changed)
             name = f"{file} {list(place)}: {words}".replace('"', "")
             yield name, (file, *place), matcher | {"criteria": changed}

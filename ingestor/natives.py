@@ -13,7 +13,7 @@ from msgspec import Struct
 from ingestor.recipe import Launch
 from umd.device import DeviceFacts
 from umd.errors import UkdError
-from umd.expr import ANY, Binding, Checker, Interpreter, Kernel
+from umd.expr import ANY, Binding, Checker, Interpreter, Metadata
 from umd.expr.tree import DEVICE_SLOT, GRAPH_SLOT
 from umd.graph import Graph
 
@@ -32,7 +32,7 @@ libraries: "WeakSet[Library]" = WeakSet()
 class Problem:
     """What native code is given. `problem["$x.dims[0]"]` reads any reference of the pack."""
 
-    def __init__(self, checker: Checker, binding: Binding, kernel: Kernel | None = None) -> None:
+    def __init__(self, checker: Checker, binding: Binding, kernel: Metadata | None = None) -> None:
         self.graph: Graph = binding[GRAPH_SLOT]
         self.device: DeviceFacts = binding[DEVICE_SLOT]
         self.kernel = kernel or {}

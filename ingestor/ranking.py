@@ -17,8 +17,7 @@ from uhd.format import Dependency, StaticOrder, TrainedAgainst, Uhd
 from uhd.heuristic import Heuristic, Share
 from umd.diagnostics import Diagnostic
 from umd.errors import UkdError
-from umd.expr import Binding, Checker
-from umd.expr import Kernel as Metadata
+from umd.expr import Binding, Checker, Metadata
 from umd.expr.tree import GRAPH_SLOT
 
 Kept = TypeVar("Kept")

@@ -22,7 +22,7 @@ from umd.expr import (
     Binding,
     Checker,
     Expr,
-    Kernel,
+    Metadata,
     Scope,
     lower_rows,
     lower_values,
@@ -55,7 +55,7 @@ class Recorder:
         ]
         self._values = lower_values([pack.check_alone(f"${name}") for name in self._names])
 
-    def __call__(self, binding: Binding, kernel: Kernel) -> dict[str, Any]:
+    def __call__(self, binding: Binding, kernel: Metadata) -> dict[str, Any]:
         return dict(zip(self._names, self._values(binding, kernel), strict=True))
 
 
@@ -100,12 +100,12 @@ def symbols_of(timings: Timings, row: int) -> dict[str, Any]:
     return symbols
 
 
-def with_lets(timings: Timings, kernels: Sequence[tuple[Checker, Kernel]]) -> Timings:
+def with_lets(timings: Timings, kernels: Sequence[tuple[Checker, Metadata]]) -> Timings:
     """Works out each `let` from the other columns where they suffice, so that a new or changed one counts.
 
     `kernels` has each row's pack and metadata.
     """
-    rows_of: dict[Checker, dict[int, dict[int, Kernel]]] = defaultdict(lambda: defaultdict(dict))
+    rows_of: dict[Checker, dict[int, dict[int, Metadata]]] = defaultdict(lambda: defaultdict(dict))
     for row, (pack, metadata) in enumerate(kernels):
         rows_of[pack][timings.problem[row]][row] = metadata
     recorded = {name.partition("[")[0] for name in timings.columns}

@@ -18,7 +18,7 @@ from umd.expr import (
     Checker,
     Expr,
     Interpreter,
-    Kernel,
+    Metadata,
     infix,
     lower_rows,
     lower_values,
@@ -65,7 +65,7 @@ class FeatureSet:
             pass
         return self._known(row, binding, {})
 
-    def rows(self, binding: Binding, kernels: Sequence[Kernel]) -> list[Row]:
+    def rows(self, binding: Binding, kernels: Sequence[Metadata]) -> list[Row]:
         rows = self._lowered_rows(binding, kernels)
         try:
             if not math.isnan(sum(map(sum, rows))):
@@ -74,7 +74,7 @@ class FeatureSet:
             pass
         return [self._known(row, binding, kernel) for row, kernel in zip(rows, kernels, strict=True)]
 
-    def distinct(self, kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[int]]:
+    def distinct(self, kernels: Sequence[Metadata]) -> tuple[list[Metadata], list[int]]:
         """One kernel for each distinct value of the fields that these features read, and which one each kernel is."""
         keys = [tuple(map(kernel.get, self._fields)) for kernel in kernels]
         examples = dict(zip(keys, kernels, strict=True))
@@ -95,7 +95,7 @@ class FeatureSet:
             self._lowered[key] = lower(self._exprs)
         return self._lowered[key]
 
-    def _known(self, row: Row, binding: Binding, kernel: Kernel) -> Row:
+    def _known(self, row: Row, binding: Binding, kernel: Metadata) -> Row:
         for expr, value in zip(self._exprs, row, strict=True):
             if value is None or math.isnan(value):
                 raise ModelError(_why_unknown(expr, Interpreter(binding, kernel)))

@@ -11,13 +11,13 @@ from uhd.errors import MissingModel, ModelError
 from uhd.features import Features, Lowered, check_feature, default_of
 from uhd.format import Span, TrainedAgainst, Uhd
 from umd.diagnostics import DescriptorError, Diagnostic, Place, errors_in, has_errors
-from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Kernel, show
+from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, show
 from umd.expr.tree import constant
 
 if TYPE_CHECKING:
     from uhd.models import Model
 
-NativeScore = Callable[[Checker, Binding, Kernel], object]
+NativeScore = Callable[[Checker, Binding, Metadata], object]
 # What one pack adds to a ranking, for any problem: an item for each of its kernels.
 Share = Callable[[Binding], list[Any]]
 
@@ -56,7 +56,7 @@ class Heuristic:
         self._lets = cache(Checker.lets)
         self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))
 
-    def share(self, pack: Checker, kernels: Sequence[Kernel]) -> Share:
+    def share(self, pack: Checker, kernels: Sequence[Metadata]) -> Share:
         """Does all the work that needs no problem. Keep the result for as long as these kernels are the catalog."""
         if isinstance(model := self._model, str):
             raise ModelError(model)

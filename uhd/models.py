@@ -17,7 +17,7 @@ from uhd.format import CustomLibrary, Uhd
 from uhd.table_model import TableModel
 from uhd.tree_model import TreeModel
 from umd.diagnostics import quoted
-from umd.expr import Binding, Kernel
+from umd.expr import Binding, Metadata
 
 MOST_MODEL_BYTES = 256 << 20
 
@@ -28,7 +28,7 @@ class Model:
     def __init__(self, predict: Callable[[Floats], Floats]) -> None:
         self._predict = predict
 
-    def for_kernels(self, features: Features, kernels: Sequence[Kernel]) -> Callable[[Binding], list[Any]]:
+    def for_kernels(self, features: Features, kernels: Sequence[Metadata]) -> Callable[[Binding], list[Any]]:
         return lambda binding: features.every.rows(binding, kernels)
 
     def scores(self, shares: list[Any]) -> tuple[list[float], list[bool] | None]:
@@ -43,7 +43,7 @@ class _Trees(Model):
     def __init__(self, forest: Forest) -> None:
         self._forest = forest
 
-    def for_kernels(self, features: Features, kernels: Sequence[Kernel]) -> Callable[[Binding], list[Any]]:
+    def for_kernels(self, features: Features, kernels: Sequence[Metadata]) -> Callable[[Binding], list[Any]]:
         of_kernel, of_both = features.of_kernel, features.of_both
         of_graph, of_pack = features.of_graph, features.of_pack
         rows, of_problem = _matrix(of_kernel.rows([], kernels)), of_graph.positions + of_pack.positions

@@ -16,13 +16,13 @@ from uhd.format import Encoding, TrainedAgainst, Uhd
 from uhd.timings import Timings
 from umd.diagnostics import DescriptorError, has_errors, quoted
 from umd.documents import Expression
-from umd.expr import NOWHERE, Checker, Expr, Kernel
+from umd.expr import NOWHERE, Checker, Expr, Metadata
 
 
 class SubjectKernel(NamedTuple):
     name: str
     id: UUID
-    metadata: Kernel
+    metadata: Metadata
     pack: Checker
 
 

@@ -103,7 +103,8 @@ def train(
     estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
 
     failed = subject.failed(timings) if subject else []
-    ranker.scores[np.isin(timings.kernel, list(timings.failed)) & bool(failed)] += _LAST
+    if failed:
+        ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _LAST
 
     held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
     chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if subject else None)[held_out]

@@ -7,7 +7,7 @@ from msgspec import UNSET
 
 from umd.diagnostics import Place
 from umd.documents import version_pair
-from umd.expr import BOOL, Binding, Checker, Decline, Expr, Interpreter, Kernel, conjuncts, explain
+from umd.expr import BOOL, Binding, Checker, Decline, Expr, Interpreter, Metadata, conjuncts, explain
 from umd.expr.tree import walk
 from umd.format import Umd
 from umd.graph import Graph
@@ -55,12 +55,14 @@ class Gate:
         return None
 
 
-def _first_failure(clauses: Iterable[Expr], binding: Binding, kernel: Kernel | None = None) -> Decline | None:
+def _first_failure(clauses: Iterable[Expr], binding: Binding, kernel: Metadata | None = None) -> Decline | None:
     evaluate = Interpreter(binding, kernel)
     return next((explain(clause, evaluate) for clause in clauses if not evaluate(clause)), None)
 
 
-def nearest_miss(clauses: Sequence[Expr], bindings: Iterable[Binding], kernel: Kernel | None = None) -> Decline | None:
+def nearest_miss(
+    clauses: Sequence[Expr], bindings: Iterable[Binding], kernel: Metadata | None = None
+) -> Decline | None:
     """The first failure of the assignment that has the fewest."""
 
     def failures(binding: Binding) -> int:

@@ -12,7 +12,7 @@ from umd.criteria import Gate, check_criteria, criteria_cost, nearest_miss
 from umd.device import DeviceFacts
 from umd.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
 from umd.errors import UkdError
-from umd.expr import ANY, Binding, Checker, Decline, Interpreter, Kernel, lower_predicate, references
+from umd.expr import ANY, Binding, Checker, Decline, Interpreter, Metadata, lower_predicate, references
 from umd.expr.lowering import Predicate
 from umd.expr.scope import TENSOR_FIELDS
 from umd.format import Umd
@@ -74,7 +74,7 @@ class Matcher:
         """The criteria as one Python function, of a binding and a kernel's metadata."""
         return lower_predicate(self.clauses)
 
-    def match(self, graph: Graph, kernel: Kernel | None = None, device: DeviceFacts | None = None) -> "Match":
+    def match(self, graph: Graph, kernel: Metadata | None = None, device: DeviceFacts | None = None) -> "Match":
         if self.descriptor.match_symbol:
             raise UkdError(f"{self.place.document.file}: a native matcher runs only in its pack; use `ukd select`")
         kernel = plain_values(kernel) if kernel else {}
@@ -84,7 +84,7 @@ class Matcher:
                     return Match(self, graph, kernel, device, binding)
         return Match(self, graph, kernel, device, None)
 
-    def _explain(self, graph: Graph, kernel: Kernel, device: DeviceFacts | None) -> Decline:
+    def _explain(self, graph: Graph, kernel: Metadata, device: DeviceFacts | None) -> Decline:
         if refusal := self._gate.refusal(graph):
             return refusal
         search = Search(self.pattern, graph, device, criteria_cost=self._cost)
@@ -101,7 +101,7 @@ class Match:
         self,
         matcher: Matcher,
         graph: Graph,
-        kernel: Kernel,
+        kernel: Metadata,
         device: DeviceFacts | None,
         binding: Binding | None,
     ) -> None:

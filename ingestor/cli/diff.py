@@ -1,5 +1,3 @@
-"""`ukd diff`"""
-
 import json
 import sys
 from collections.abc import Sequence
@@ -8,16 +6,7 @@ from pathlib import Path
 
 import click
 
-from ingestor.cli.common import (
-    NO,
-    PATH,
-    json_option,
-    library_options,
-    open_library,
-    parse_settings,
-    say,
-    say_json,
-)
+from ingestor.cli.common import NO, PATH, json_option, library_options, open_library, parse_settings, say, say_json
 
 
 @click.command()
@@ -50,10 +39,8 @@ def command(
 
     matchers, library = [Matcher.load(first), Matcher.load(second)], partial(open_library, roots, no_builtin, device)
     found = diff(matchers, library, parse_settings(kernel), device, seed, effort)
-    case, effort_made = (
-        found.case,
-        {key: getattr(found, key) for key in ("graphs", "both_accepted", "clauses_aimed_at")},
-    )
+    case = found.case
+    effort_made = {key: getattr(found, key) for key in ("graphs", "both_accepted", "clauses_aimed_at")}
     if case is None:
         if as_json:
             say_json({"differ": False, "graph": None, **effort_made})

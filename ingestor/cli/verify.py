@@ -1,11 +1,8 @@
-"""`ukd verify`"""
-
 import re
 import shlex
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,23 +11,39 @@ import click
 from ingestor.cli.common import (
     NO,
     PATH,
+    above_zero,
     device_option,
     import_option,
+    jobs_option,
     json_option,
     library_options,
     open_library,
     run_imports,
     say,
     say_json,
+    say_list,
     say_table,
+    special_values_option,
+    timeout_option,
 )
 from umd.errors import UkdError
 
 if TYPE_CHECKING:
+    from ingestor.cli.progress import Display
     from ingestor.verify import Failure, PackReport, Report
 
-_LOG_SECONDS = 10
-_MOST_LISTED = 8
+_PACK_KEYS = (
+    "engine",
+    "pack",
+    "ok",
+    "generated",
+    "accepted",
+    "verified",
+    "runs",
+    "unreached",
+    "unchecked",
+    "unexercised",
+)
 
 
 @click.command()
@@ -42,22 +55,21 @@ _MOST_LISTED = 8
 )
 @click.option("--pack", multiple=True, metavar="PATTERN", help="Only this engine, pack or engine/pack; * is wild.")
 @click.option("--seed", default=0, type=click.IntRange(0), metavar="N", help="Of the graphs and their inputs.")
-@click.option("--effort", type=float, metavar="X", help="Scales the number of graphs and compiles. Default: 1.")
-@click.option("--budget", type=float, metavar="SECONDS", help="Search until then.")
+@click.option(
+    "--effort",
+    type=float,
+    callback=above_zero,
+    metavar="X",
+    help="Scales the number of graphs and compiles. Default: 1.",
+)
+@click.option("--budget", type=float, callback=above_zero, metavar="SECONDS", help="Search until then.")
 @click.option("--strict", is_flag=True, help="Fail a pack that accepts a malformed graph.")
-@click.option("--special-values", is_flag=True, help="Put NaN and infinities among pointwise operands.")
+@special_values_option
 @click.option(
     "--far/--no-far", default=None, help="Try offsets past 32 bits, which takes up to 9 GiB. Default: on a GPU."
 )
-@click.option(
-    "--timeout",
-    type=float,
-    metavar="SECONDS",
-    help="When a kernel counts as hung. Default: 10, more for a large graph.",
-)
-@click.option(
-    "--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="Processes that compile. Default: every core."
-)
+@timeout_option
+@jobs_option
 @import_option
 @library_options
 @device_option
@@ -82,11 +94,9 @@ def command(
 ) -> None:
     """Hunt for a graph that a pack accepts and its kernel gets wrong."""
     from ingestor.backends import find_device
+    from ingestor.cli.progress import Display
     from ingestor.verify import Options, verify
 
-    for name, value in (("effort", effort), ("budget", budget), ("timeout", timeout)):
-        if value is not None and not value > 0:
-            raise UkdError(f"--{name} must be above 0, not {value:g}")
     if output.exists() and not output.is_dir():
         raise UkdError(f"{output} is not a folder")
     run_imports(imports)
@@ -94,13 +104,17 @@ def command(
     device = find_device(device).name
     library = open_library(roots, no_builtin, device)
     options = Options(seed, effort, budget, strict, special_values, far)
-    with _progress() as show:
+    with Display() as display:
+        show = partial(_show_progress, display)
         report = verify(library, options, folder=folder, packs=pack, jobs=jobs, timeout=timeout, progress=show)
 
     flags = ["--device", device, *(word for root in roots for word in ("-d", str(root)))]
     flags += [word for file in imports for word in ("--import", str(file))]
-    flags += ["--no-builtin"] * no_builtin + ["--special-values"] * special_values
-    flags += ["--seed", str(seed)] * bool(seed) + (["--timeout", f"{timeout:g}"] if timeout else [])
+    flags += [flag for flag, is_set in (("--no-builtin", no_builtin), ("--special-values", special_values)) if is_set]
+    if seed:
+        flags += ["--seed", str(seed)]
+    if timeout:
+        flags += ["--timeout", f"{timeout:g}"]
     failures = [_saved(pack, failure, output, flags) for pack in report.packs for failure in pack.failures]
     warnings = [_saved(pack, pack.malformed, output, flags) for pack in report.packs if pack.malformed]
     if as_json:
@@ -111,25 +125,9 @@ def command(
         sys.exit(NO)
 
 
-@contextmanager
-def _progress() -> Iterator[Callable[[list["PackReport"]], None]]:
-    """On stderr: a spinner on a terminal, and a line now and then in a log."""
-    from rich.console import Console
-
-    console = Console(stderr=True, highlight=False)
-    started = logged = time.monotonic()
-
-    def show(packs: list["PackReport"]) -> None:
-        nonlocal logged
-        line = f"{sum(pack.accepted for pack in packs):,} graphs accepted, {_runs(packs):,} runs"
-        line += f", {sum(len(pack.failures) for pack in packs)} failed"
-        status.update(line)
-        if not console.is_interactive and time.monotonic() > logged + _LOG_SECONDS:
-            console.out(f"{time.monotonic() - started:.0f} s: {line}")
-            logged = time.monotonic()
-
-    with console.status("starting") as status:
-        yield show
+def _show_progress(display: "Display", packs: list["PackReport"]) -> None:
+    accepted, failed = sum(pack.accepted for pack in packs), sum(len(pack.failures) for pack in packs)
+    display.show(f"{display.seconds:.0f} s: {accepted:,} graphs accepted, {_runs(packs):,} runs, {failed} failed")
 
 
 def _saved(pack: "PackReport", failure: "Failure", folder: Path, flags: list[str]) -> dict[str, Any]:
@@ -156,25 +154,13 @@ def _saved(pack: "PackReport", failure: "Failure", folder: Path, flags: list[str
 
 
 def _document(report: "Report", failures: list[dict[str, Any]], warnings: list[dict[str, Any]]) -> dict[str, Any]:
-    keys = (
-        "engine",
-        "pack",
-        "ok",
-        "generated",
-        "accepted",
-        "verified",
-        "runs",
-        "unreached",
-        "unchecked",
-        "unexercised",
-    )
     return {
         "ok": report.ok,
         "device": report.device,
         "interrupted": report.is_interrupted,
         "failures": failures,
         "warnings": warnings,
-        "packs": [{key: getattr(pack, key) for key in keys} for pack in report.packs],
+        "packs": [{key: getattr(pack, key) for key in _PACK_KEYS} for pack in report.packs],
         "undecided": report.undecided,
         "errors": [str(error) for error in report.errors],
     }
@@ -183,23 +169,25 @@ def _document(report: "Report", failures: list[dict[str, Any]], warnings: list[d
 def _render(report: "Report", failures: list[dict[str, Any]], warnings: list[dict[str, Any]]) -> None:
     packs = report.packs
     say_table(("pack", "generated", "accepted", "runs", "kernels", "result"), map(_row, packs))
-    _say_list("Kernels never reached:", [f"{pack.name}: {kernel}" for pack in packs for kernel in pack.unreached])
-    _say_list("Clauses that never alone declined a graph, so may be redundant:", report.undecided)
+    say_list("\nKernels never reached:", [f"{pack.name}: {kernel}" for pack in packs for kernel in pack.unreached])
+    say_list("\nClauses that never alone declined a graph, so may be redundant:", report.undecided)
     reasons = [(pack, *reason) for pack in packs for reason in pack.unchecked.most_common(2)]
-    _say_list("Not compared with the reference:", [f"{pack.name}: {why} ({count:,})" for pack, why, count in reasons])
+    say_list("\nNot compared with the reference:", [f"{pack.name}: {why} ({count:,})" for pack, why, count in reasons])
     for heading, findings in (("warning", warnings), ("FAILED", failures)):
         for each in findings:
             say(f"\n{heading} ({each['status'].replace('_', ' ')}): {each['engine']} / {each['kernel']}")
-            also = [f"other kernels of the pack that fail on it: {len(each['also'])}"] * bool(each["also"])
+            also = [f"other kernels of the pack that fail on it: {len(each['also'])}"] if each["also"] else []
             for line in (*each["problem"].splitlines(), *also, *each["summary"], each["command"]):
                 say(f"  {line}")
     for pack in packs:
         if pack.unexercised:
             say(f"\nNOT EXERCISED: {pack.name}\n  {pack.unexercised}")
-    verdict = (
-        f"{sum(pack.ok for pack in packs)} of {len(packs)} packs passed, in {_runs(packs):,} runs on {report.device}"
-    )
-    verdict += "; some descriptors did not load" * bool(report.errors) + "; interrupted" * report.is_interrupted
+    passed = sum(pack.ok for pack in packs)
+    verdict = f"{passed} of {len(packs)} packs passed, in {_runs(packs):,} runs on {report.device}"
+    if report.errors:
+        verdict += "; some descriptors did not load"
+    if report.is_interrupted:
+        verdict += "; interrupted"
     say(f"\n{verdict}")
 
 
@@ -207,12 +195,6 @@ def _row(pack: "PackReport") -> tuple[str, ...]:
     result = "ok" if pack.ok else "FAILED" if pack.failures else "NOT EXERCISED"
     reached = f"{len(pack.runs) - len(pack.unreached)} of {len(pack.runs)}"
     return pack.name, f"{pack.generated:,}", f"{pack.accepted:,}", f"{_runs([pack]):,}", reached, result
-
-
-def _say_list(heading: str, lines: list[str]) -> None:
-    if lines:
-        rest = [f"and {len(lines) - _MOST_LISTED:,} more; --json lists all"] * (len(lines) > _MOST_LISTED)
-        say("\n  ".join([f"\n{heading}", *lines[:_MOST_LISTED], *rest]))
 
 
 def _runs(packs: list["PackReport"]) -> int:

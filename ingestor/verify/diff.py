@@ -11,7 +11,7 @@ from ingestor.loading.pack import Pack
 from ingestor.verify.rule import PackRule
 from umd.diagnostics import DescriptorError, Diagnostic, has_errors
 from umd.errors import UkdError
-from umd.expr import Kernel
+from umd.expr import Metadata
 from umd.format import Umd
 from umd.matcher import Matcher
 from umd.testing.comparing import Comparison, compare
@@ -21,7 +21,7 @@ from umd.testing.rule import Rule
 def diff(
     matchers: Sequence[Matcher],
     open_library: Callable[[], Library],
-    kernel: Kernel,
+    kernel: Metadata,
     device: str | None,
     seed: int = 0,
     effort: int = 1,
@@ -38,9 +38,9 @@ def diff(
             break
     if not found:
         file = next(matcher for matcher in matchers if not matcher.pattern.steps).place.document.file
-        cause = f"no pack that lists either matcher has a kernel for {target.arch}" + " with those fields" * bool(
-            kernel
-        )
+        cause = f"no pack that lists either matcher has a kernel for {target.arch}"
+        if kernel:
+            cause += " with those fields"
         raise UkdError(f'{file}: the matcher has no "nodes", and {cause}; add its folder with -d')
     return found[-1]._replace(
         graphs=sum(each.graphs for each in found), both_accepted=sum(each.both_accepted for each in found)
@@ -48,7 +48,7 @@ def diff(
 
 
 def _in_packs(
-    matchers: Sequence[Matcher], library: Library, fields: Kernel, target: Target
+    matchers: Sequence[Matcher], library: Library, fields: Metadata, target: Target
 ) -> Iterator[list[PackRule]]:
     ids = {matcher.descriptor.id for matcher in matchers}
     for pack in (pack for engine in library.engines for pack in engine.packs):
@@ -58,7 +58,7 @@ def _in_packs(
                 yield rules
 
 
-def _swapped(pack: Pack, listed: Entry[Umd], matcher: Matcher, fields: Kernel) -> Pack:
+def _swapped(pack: Pack, listed: Entry[Umd], matcher: Matcher, fields: Metadata) -> Pack:
     swapped = replace(listed, descriptor=matcher.descriptor, place=matcher.place)
     entries = [swapped if entry is listed else entry for entry in pack.matchers]
     families = list({id(kernel.family): kernel.family for kernel in pack.kernels}.values())

@@ -1,16 +1,14 @@
 """Where kernels are compiled and tried: every core compiles, and a few workers share the device."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
-from ingestor.backends import Device, DeviceError, Target
-from ingestor.child import Child
-from ingestor.launches import compile_launch
-from ingestor.recipe import Launch, Recipe
+from ingestor.backends import Device, DeviceError
+from ingestor.crew import COMPILE_SECONDS, Crew, compile_ahead
+from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Problem
 from ingestor.worker import Worker
 from umd.errors import UkdError
@@ -18,7 +16,6 @@ from umd.errors import UkdError
 # Ample for a small graph.
 HASTY_SECONDS = 1.5
 
-_COMPILE_SECONDS = 300
 _GPU_WORKERS = 2
 
 Result = TypeVar("Result")
@@ -31,9 +28,9 @@ class Lab:
         self.device, self.jobs = device, jobs
         self.workers = workers = workers or (jobs if device.name == "cpu" else min(jobs, _GPU_WORKERS))
         self._compiles_ahead = workers < jobs
-        self._pool = ThreadPoolExecutor(jobs + self._compiles_ahead * workers)
+        self._pool = ThreadPoolExecutor(jobs + workers if self._compiles_ahead else jobs)
         self._searcher = ThreadPoolExecutor(1)
-        self._compilers: dict[int, Child] = {}
+        self._crew = Crew()
         self._workers = [Worker(device.name, timeout=timeout) for _ in range(workers)]
         self._idle: SimpleQueue[Worker] = SimpleQueue()
         for worker in self._workers:
@@ -57,16 +54,14 @@ class Lab:
     def close(self) -> None:
         """Whoever waits for a trial, or submits another, gets `CancelledError`."""
         self._is_closed = True
+        processes: list[Worker | Crew] = [*self._workers, self._crew]
         for pool in (self._searcher, self._pool):
             pool.shutdown(wait=False, cancel_futures=True)
-        for process in self._processes():
+        for process in processes:
             process.kill()
         self._pool.shutdown()
-        for process in self._processes():
+        for process in processes:
             process.close()
-
-    def _processes(self) -> list[Worker | Child]:
-        return [*self._workers, *self._compilers.values()]
 
     def _try(self, problem: Problem, recipe: Recipe, timeout: float | None) -> Outcome:
         if self._compiles_ahead:
@@ -89,13 +84,10 @@ class Lab:
             self._check_open()
 
     def _compile(self, recipe: Recipe) -> None:
-        """The worker then finds the binaries in the cache on disk, or meets the same error."""
+        """If it fails, the worker meets the same error."""
         self._check_open()
-        compiler = self._compilers.get(threading.get_ident())
-        if compiler is None or compiler.is_closed:
-            compiler = self._compilers[threading.get_ident()] = Child(__name__, {"OPENBLAS_NUM_THREADS": "1"})
         with suppress(UkdError):
-            compiler.call(_COMPILE_SECONDS, _compile, recipe.launches, self.device.target)
+            self._crew.own_child().call(COMPILE_SECONDS, compile_ahead, recipe.launches, self.device.target)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -107,8 +99,3 @@ def _submit(pool: ThreadPoolExecutor, function: Callable[..., Result], *argument
         return pool.submit(function, *arguments)
     except RuntimeError:  # it has been shut down
         raise CancelledError from None
-
-
-def _compile(launches: Sequence[Launch], target: Target) -> None:
-    for launch in launches:
-        compile_launch(launch, target)

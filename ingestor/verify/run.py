@@ -20,6 +20,7 @@ from ingestor.verify.lab import Lab
 from ingestor.verify.options import Options
 from ingestor.verify.report import PackReport, Report
 from ingestor.verify.rule import PackRule
+from umd.diagnostics import errors_in
 from umd.errors import UkdError
 from umd.graph import Graph
 
@@ -44,10 +45,11 @@ def verify(
     `clauses` says whether to look for those that never decide. Ctrl-C ends the run with what it has found.
     """
     started, device = time.monotonic(), find_device(library.device)
-    errors = [fault for fault in library.diagnostics if fault.severity == "error" and _is_under(fault.file, folder)]
+    errors = [fault for fault in errors_in(library.diagnostics) if _is_under(fault.file, folder)]
     chosen = [pack for engine in library.engines for pack in engine.packs if _is_chosen(pack, folder, packs)]
     if not chosen:
-        cause = f"\n{errors[0]}" if errors else f" that fits {', '.join(packs)}" * bool(packs)
+        wanted = f" that fits {', '.join(packs)}" if packs else ""
+        cause = f"\n{errors[0]}" if errors else wanted
         raise UkdError(f"{folder or 'the library'} has no usable pack{cause}")
     rules = [PackRule(pack, device.target) for pack in chosen]
     reports = [PackReport(pack.engine.name, pack.name) for pack in chosen]
@@ -62,7 +64,8 @@ def verify(
 
     lab = Lab(device, jobs or usable_cores(), timeout)
     with suppress(KeyboardInterrupt), _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
-        undecided = threads.submit(undecided_clauses, rules * clauses, lab, options.seed, budget * _CLAUSE_SHARE)
+        examined = rules if clauses else []
+        undecided = threads.submit(undecided_clauses, examined, lab, options.seed, budget * _CLAUSE_SHARE)
         running: set[Future[Any]] = {undecided, *(threads.submit(hunt, index) for index in range(len(rules)))}
         while running:
             done, running = wait(running, 0.2, FIRST_EXCEPTION)

@@ -2,7 +2,7 @@
 
 from umd.expr.checker import NOWHERE, Checker, compile_expression
 from umd.expr.explain import Decline, explain, infix, show
-from umd.expr.interpreter import Interpreter, Kernel
+from umd.expr.interpreter import Interpreter, Metadata
 from umd.expr.lowering import lower_filter, lower_predicate, lower_rows, lower_values
 from umd.expr.scope import NodeVariable, Scope, Variable
 from umd.expr.tree import (
@@ -25,7 +25,7 @@ from umd.expr.tree import (
 
 __all__ = [
     "ANY", "ARRAY", "BOOL", "FLOAT", "INT", "NOWHERE", "NUMBER", "SCALAR", "STRING", "TENSOR", "VALUE",
-    "Binding", "Checker", "Decline", "Expr", "Interpreter", "Kernel", "NodeVariable", "Scope", "Type", "Variable",
+    "Binding", "Checker", "Decline", "Expr", "Interpreter", "Metadata", "NodeVariable", "Scope", "Type", "Variable",
     "compile_expression", "conjuncts", "explain", "infix", "lower_filter", "lower_predicate", "lower_rows",
     "lower_values", "references", "show",
 ]  # fmt: skip

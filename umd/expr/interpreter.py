@@ -6,13 +6,14 @@ from typing import Any
 from umd.expr.operators import EVERY_OPERATOR, UNKNOWN, in_range
 from umd.expr.tree import Binding, Expr
 
-Kernel = Mapping[str, Any]
+# A kernel's fields, which expressions read as `$kernel`.
+Metadata = Mapping[str, Any]
 
 
 class Interpreter:
     """Call it with an expression for its value under one binding and kernel. None is unknown."""
 
-    def __init__(self, binding: Binding, kernel: Kernel | None = None) -> None:
+    def __init__(self, binding: Binding, kernel: Metadata | None = None) -> None:
         self._binding = binding
         self._kernel = kernel or {}
         self._values: dict[str, Any] = {}

@@ -12,16 +12,16 @@ from functools import reduce
 from itertools import count
 from typing import Any, NamedTuple
 
-from umd.expr.interpreter import Interpreter, Kernel
+from umd.expr.interpreter import Interpreter, Metadata
 from umd.expr.operators import EVERY_OPERATOR, MAX_INT, MIN_INT, UNKNOWN, in_range, unknown
 from umd.expr.templates import LOAD, POSITION, expression, literal, load, statements
 from umd.expr.tree import FLOAT, INT, SCALAR, Binding, Expr
 
-Predicate = Callable[[Binding, Kernel], bool]
-Values = Callable[[Binding, Kernel], tuple[Any, ...]]
-Rows = Callable[[Binding, Sequence[Kernel]], list[tuple[Any, ...]]]
+Predicate = Callable[[Binding, Metadata], bool]
+Values = Callable[[Binding, Metadata], tuple[Any, ...]]
+Rows = Callable[[Binding, Sequence[Metadata]], list[tuple[Any, ...]]]
 # For each kernel: its metadata, and the bits of all kernels that differ from it in the fields of one group of clauses.
-Classes = Sequence[tuple[Kernel, int]]
+Classes = Sequence[tuple[Metadata, int]]
 Filter = Callable[[Binding, Sequence[Classes], int], int]
 
 # Longer sums and `if` chains are not written as nested nodes, since compile() recurses on those.

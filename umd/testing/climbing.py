@@ -108,7 +108,9 @@ class Climber:
 def _suspicion(choice: Choice, miss: Miss, may_spoil: bool) -> float:
     is_changed = choice.value != choice.default
     if not miss.topics:
-        return (4 if choice.topic == "size" else 40) if is_changed else 1 - (choice.defect and not may_spoil)
+        if is_changed:
+            return 4 if choice.topic == "size" else 40
+        return 0 if choice.defect and not may_spoil else 1
     weight = 3.0 if is_changed else 1.0
     if choice.defect and not is_changed:
         weight *= 0.5 if may_spoil else 0

@@ -8,7 +8,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from umd.device import DeviceFacts
-from umd.expr import Expr, Kernel
+from umd.expr import Expr, Metadata
 from umd.matcher import Matcher
 from umd.testing.choices import Constants
 from umd.testing.distance import Gap, all_of
@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
 def compare(
     first: Rule,
     second: Rule,
-    kernels: Sequence[Kernel] = ({},),
+    kernels: Sequence[Metadata] = ({},),
     device: DeviceFacts | None = None,
     *,
     seed: int = 0,
@@ -78,7 +78,7 @@ def assert_agrees(
     matcher: Matcher,
     predicate: Callable[..., object],
     *,
-    kernels: Sequence[Kernel] | None = None,
+    kernels: Sequence[Metadata] | None = None,
     device: DeviceFacts | None = None,
     seed: int = 0,
     graphs: int = 3000,
@@ -114,7 +114,8 @@ def assert_agrees(
         ours = "accepts" if rule.accepts(case) else f"declines ({rule.why_declined(case)})"
         theirs = f"raises {said!r}" if isinstance(said, Exception) else "accepts" if said else "declines"
         message = f"the matcher {ours} and the predicate {theirs}"
-        message += f", for the kernel {dict(case.kernel)}" * takes_kernel
+        if takes_kernel:
+            message += f", for the kernel {dict(case.kernel)}"
         raise AssertionError(f"{message}:\n{case.graph.to_json()}") from said if isinstance(said, Exception) else None
 
 
@@ -125,7 +126,8 @@ def _around(explorer: Explorer) -> Iterator[Case | None]:
     while True:
         for clause in rule.clauses:
             miss = explorer.near_miss(clause, 1 if clause in elusive else 6)
-            elusive |= set() if miss else {clause}
+            if not miss:
+                elusive.add(clause)
             yield miss
         # Both sides of each limit, on one of which a predicate that is off by one parts from the matcher.
         for clause in rule.clauses:
@@ -137,7 +139,7 @@ def _around(explorer: Explorer) -> Iterator[Case | None]:
         yield from islice(neighbours, 700)
 
 
-def _values(kernels: Sequence[Kernel]) -> list[Any]:
+def _values(kernels: Sequence[Metadata]) -> list[Any]:
     return [value for kernel in kernels for value in kernel.values()]
 
 

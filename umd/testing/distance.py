@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from umd.expr import Binding, Expr, Interpreter, Kernel
+from umd.expr import Binding, Expr, Interpreter, Metadata
 from umd.expr.operators import OPERATORS
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT, walk
 from umd.testing.choices import neighbour
@@ -25,6 +25,8 @@ _TOPICS = {
     "kernel": ("kernel",),
 }
 _UNKNOWN_DISTANCE = 1.25
+# What a constant reads: no choice has this topic.
+_NOTHING = frozenset({""})
 
 Element = tuple[int, int]
 
@@ -75,7 +77,7 @@ def to_at_most(amount: int, limit: int, topics: Collection[str]) -> Gap:
 class Ruler:
     """Measures conditions under one binding and kernel."""
 
-    def __init__(self, binding: Binding, kernel: Kernel) -> None:
+    def __init__(self, binding: Binding, kernel: Metadata) -> None:
         self._binding = binding
         self._evaluate = Interpreter(binding, kernel)
         self._element: Element = (0, 0)
@@ -216,14 +218,10 @@ class Ruler:
     def _miss(self, expr: Expr, have: Any, want: Any) -> Miss:
         topics, slots = _reads(expr, *self._loops) if expr.reads_item else _reads(expr)
         bound = [self._binding[slot] for slot in slots]
-        if have is None and topics:
-            # It may be unknown because a tensor is absent, or lacks an axis.
-            topics |= {"presence", "operation"} if None in bound else set()
+        if have is None and topics and None in bound:
+            # It may be unknown because a tensor is absent.
+            topics |= {"presence", "operation"}
         return Miss(topics or _NOTHING, [each.name for each in bound if each], have, want)
-
-
-# What a constant reads: no choice has this topic.
-_NOTHING = frozenset({""})
 
 
 @lru_cache(maxsize=1 << 14)

@@ -51,8 +51,8 @@ class Explorer(Climber):
                 return found
         return None
 
-    def accepted(self, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PERSISTENT) -> Case | None:
-        return self.keep(self.reach(self._to_accept, attempts, pinned, patience))
+    def accepted(self, attempts: int, pinned: Mapping[str, Any] = {}) -> Case | None:
+        return self.keep(self.reach(self._to_accept, attempts, pinned, PERSISTENT))
 
     def kernel_pins(self, expr: Expr) -> list[dict[str, int]]:
         """One kernel of each kind that the expression tells apart, if there are few. It may matter for just one."""
@@ -145,7 +145,7 @@ class Explorer(Climber):
     def _sweep(self) -> Iterator[Case | None]:
         """Little is mended, so the many graphs that are declined cost little."""
         for index, (name, edge) in enumerate(self._pins(), 1):
-            patience = HASTY * (name == "graph.dtype")
+            patience = HASTY if name == "graph.dtype" else 0
             hosts = dict.fromkeys(self._host(name) for _ in range(4 if self._goes_first(name, edge) else 1))
             tries = (self.mend(host, {name: edge}, self._to_accept, patience) for host in hosts)
             case = next(filter(None, tries), None)

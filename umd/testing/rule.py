@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 from umd.criteria import Gate, nearest_miss
 from umd.device import DeviceFacts
 from umd.errors import UkdError
-from umd.expr import BOOL, INT, NUMBER, Binding, Expr, Kernel, lower_values
+from umd.expr import BOOL, INT, NUMBER, Binding, Expr, Metadata, lower_values
 from umd.expr.lowering import Values
 from umd.expr.tree import DEVICE_SLOT, conjuncts, constant, make, walk
 from umd.matcher import Matcher
@@ -17,6 +17,7 @@ from umd.testing.distance import Gap, Miss, Ruler, all_of, any_of
 from umd.testing.space import Case, Setting
 
 _MOST_BINDINGS = 8
+_DEVICE = ("slot", DEVICE_SLOT)
 _DIVISIONS = ("ceil_div", "floor_div", "%", "divisible")
 # Less than any clause, so that satisfying the last one is a step forward even where something else then refuses.
 _REFUSED = Gap(0.25, (Miss(),))
@@ -108,7 +109,7 @@ class Rule:
     def conditions(self) -> list[Expr]:
         return conditions_in(self.exprs)
 
-    def conditions_met(self, binding: Binding, kernel: Kernel) -> list[int]:
+    def conditions_met(self, binding: Binding, kernel: Metadata) -> list[int]:
         return [index for index, holds in enumerate(self._condition_values(binding, kernel)) if holds]
 
     @cached_property
@@ -128,7 +129,7 @@ class Rule:
         return min(gaps, key=lambda gap: gap.distance, default=unbound)
 
 
-def open_setting(rules: Iterable[Rule], kernels: Sequence[Kernel], device: DeviceFacts | None) -> Setting:
+def open_setting(rules: Iterable[Rule], kernels: Sequence[Metadata], device: DeviceFacts | None) -> Setting:
     """Whatever the rules read of the kernel or the device, and is not given, is left for the search to choose."""
     fields: dict[str, type] = {}
     for expr in walk(clause for rule in rules for clause in rule.clauses):
@@ -141,9 +142,6 @@ def open_setting(rules: Iterable[Rule], kernels: Sequence[Kernel], device: Devic
         elif kind and not device and read.op == "field" and (read.args[0].op, read.args[0].value) == _DEVICE:
             fields.setdefault(f"device.{read.value}".replace("multi_processor", "cu"), kind)
     return Setting(kernels, device, fields)
-
-
-_DEVICE = ("slot", DEVICE_SLOT)
 
 
 def conditions_in(exprs: Sequence[Expr]) -> list[Expr]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from umd.device import DeviceFacts
 from umd.errors import GraphError
-from umd.expr import Kernel
+from umd.expr import Metadata
 from umd.expr.operators import MAX_INT
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.graph import OPS, Graph, Node, Tensor
@@ -22,6 +22,7 @@ from umd.testing.sketch import GENERATORS, Sketch
 from umd.testing.tensors import DTYPES, choose_dims, choose_tensor
 
 _MOST_EXTRA_NODES = 64
+_VECTOR_EDGES = ("inputs[{}]", "outputs[{}]")
 _VERSIONS = tuple((1, minor, 0) for minor in range(6))
 
 
@@ -29,7 +30,7 @@ class Case:
     """A graph, with the kernel metadata and the device that it is matched for, and the choices that made it."""
 
     def __init__(
-        self, graph: Graph, kernel: Kernel, device: DeviceFacts | None, choices: dict[str, Choice], scratch: int
+        self, graph: Graph, kernel: Metadata, device: DeviceFacts | None, choices: dict[str, Choice], scratch: int
     ) -> None:
         self.graph, self.kernel, self.device, self.choices, self._scratch = graph, kernel, device, choices, scratch
 
@@ -58,7 +59,7 @@ class Case:
 class Setting(NamedTuple):
     """What a case is matched for. Fields of the kernel and the device in `open_fields`, by type, are chosen too."""
 
-    kernels: Sequence[Kernel] = ({},)
+    kernels: Sequence[Metadata] = ({},)
     device: DeviceFacts | None = None
     open_fields: Mapping[str, type] = {}
 
@@ -194,7 +195,7 @@ class _Draft:
             return sorted(step.opcodes), {link.edge: self._name(link.slot) for link in step.inputs + step.outputs}
         # "any" matches edges by membership, so the simplest op that has enough of them stands in.
         is_small = len(step.inputs) <= 3 and len(step.outputs) <= 1
-        opcode, operand, result = ("pointwise", "in_{}", "out_{}") if is_small else ("custom_op", *_VECTORS)
+        opcode, operand, result = ("pointwise", "in_{}", "out_{}") if is_small else ("custom_op", *_VECTOR_EDGES)
         sides = (operand, step.inputs), (result, step.outputs)
         return [opcode], {
             edge.format(index): self._name(link.slot) for edge, links in sides for index, link in enumerate(links)
@@ -239,9 +240,6 @@ class _Draft:
         )
         attributes = OPS["pointwise"].defaults | {"operation": "NEG"}
         self._nodes.append(Node(name, "pointwise", "FLOAT", {"in_0": last.uid}, {"out_0": result.uid}, attributes))
-
-
-_VECTORS = ("inputs[{}]", "outputs[{}]")
 
 
 def _in_dependency_order(steps: Sequence[Step]) -> Iterator[Step]:

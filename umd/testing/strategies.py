@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from umd.device import DeviceFacts
 from umd.errors import UkdError
-from umd.expr import Kernel
+from umd.expr import Metadata
 from umd.graph import OPS, Graph
 from umd.graph.registry import require_op
 from umd.matcher import Matcher
@@ -30,7 +30,7 @@ def graphs(*ops: str, malformed: bool = False, max_elements: int | None = None) 
 
 def accepted(
     matcher: Matcher,
-    kernel: Kernel | None = None,
+    kernel: Metadata | None = None,
     device: DeviceFacts | None = None,
     *,
     malformed: bool = False,
@@ -49,7 +49,7 @@ def accepted(
 
 def near_misses(
     matcher: Matcher,
-    kernel: Kernel | None = None,
+    kernel: Metadata | None = None,
     device: DeviceFacts | None = None,
     *,
     malformed: bool = True,
@@ -66,7 +66,7 @@ def near_misses(
     return _climbed(explorer.space, [each for each in examples if each[1]], max_elements)
 
 
-def _explorer(matcher: Matcher, kernel: Kernel | None, device: DeviceFacts | None, malformed: bool) -> Explorer:
+def _explorer(matcher: Matcher, kernel: Metadata | None, device: DeviceFacts | None, malformed: bool) -> Explorer:
     rule = Rule.of(matcher)
     setting = open_setting([rule], [kernel or {}], device or DeviceFacts())
     if setting.open_fields:

@@ -14,12 +14,15 @@ def _node(node: Node, graph: Graph) -> str:
     inputs, outputs = ([graph.tensors[uid].name for uid in side.values()] for side in (node.inputs, node.outputs))
     defaults = OPS[node.op].defaults
     settings = [f"{name}={show(value)}" for name, value in node.attributes.items() if value != defaults.get(name)]
-    settings += [f"compute_data_type={show(node.compute_data_type)}"] * (node.compute_data_type != "FLOAT")
+    if node.compute_data_type != "FLOAT":
+        settings.append(f"compute_data_type={show(node.compute_data_type)}")
     return f"{', '.join(outputs)} = {node.op}({', '.join(inputs + settings)})"
 
 
 def _tensor(tensor: Tensor) -> str:
     flags = [name for name in ("virtual", "ragged", "is_runtime_pass_by_value") if getattr(tensor, name)]
-    flags += [f"alignment {tensor.alignment}"] * (tensor.alignment != DEFAULT_ALIGNMENT)
-    flags += [f"constant {tensor.value_f32}"] * (tensor.value is not None)
+    if tensor.alignment != DEFAULT_ALIGNMENT:
+        flags.append(f"alignment {tensor.alignment}")
+    if tensor.value is not None:
+        flags.append(f"constant {tensor.value_f32}")
     return ", ".join([f"{tensor.name}: {tensor.dtype} {list(tensor.dims)}", f"strides {list(tensor.strides)}", *flags])
