@@ -10,8 +10,8 @@ from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.ranking import Offer, Ranking, kernel_at
 from ingestor.recipe import Recipe
-from ingestor.recipes import make_recipe
 from ingestor.sieve import Query, Sieve
+from ingestor.specialising import make_recipe
 from umd.errors import UkdError
 from umd.lazy import lazy
 

@@ -12,7 +12,7 @@ from ingestor.loading import archs
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.loading.promises import broken_promise
-from ingestor.recipes import built_natively
+from ingestor.specialising import built_natively
 from umd.expr import Binding, Expr, lower_filter, lower_predicate, lower_rows, lower_values
 from umd.expr.lowering import Classes, Predicate
 from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT

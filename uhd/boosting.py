@@ -8,6 +8,7 @@ from uhd.errors import TrainingError
 from uhd.forest import Floats, Tree
 from uhd.objective import Gradient
 from uhd.tree_model import from_splits
+from umd.errors import install_hint
 
 _SETTINGS: dict[str, Any] = {
     "learning_rate": 0.2,
@@ -37,7 +38,7 @@ def grow(rows: Floats, target: Floats, gradient: Gradient | None, count: int, le
     try:
         import lightgbm
     except ImportError:
-        raise TrainingError('training needs LightGBM: pip install "ukd[train]"') from None
+        raise TrainingError(f"training needs LightGBM; {install_hint('train')}") from None
     if not np.ptp(rows, axis=0).any():
         return Grown([], np.zeros(rows.shape[1]))
     settings = _SETTINGS | {"num_leaves": leaves, "seed": seed, "min_data_in_leaf": int(np.clip(len(rows) // 50, 1, 5))}

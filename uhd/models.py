@@ -17,6 +17,7 @@ from uhd.format import CustomLibrary, Uhd
 from uhd.table_model import TableModel
 from uhd.tree_model import TreeModel
 from umd.diagnostics import quoted
+from umd.errors import install_hint
 from umd.expr import Binding, Metadata
 
 MOST_MODEL_BYTES = 256 << 20
@@ -130,7 +131,7 @@ def _from_onnx(uhd: Uhd, data: bytes) -> Callable[[Floats], Floats]:
     try:
         import onnxruntime
     except ImportError:
-        raise ModelError('an ONNX model needs onnxruntime: pip install "ukd[onnx]"') from None
+        raise ModelError(f"an ONNX model needs onnxruntime; {install_hint('onnx')}") from None
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:

@@ -10,6 +10,7 @@ import numpy as np
 from uhd.errors import TrainingError
 from uhd.forest import Floats
 from uhd.report import Report
+from umd.errors import install_hint
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -72,7 +73,7 @@ def _chart(efficiencies: Mapping[str, Floats]) -> str:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
     except ImportError:
-        raise TrainingError('the report needs matplotlib: pip install "ukd[train]"') from None
+        raise TrainingError(f"the report needs matplotlib; {install_hint('train')}") from None
     # The salt and the missing date make equal reports equal files. Names are text, never TeX.
     with rc_context({"svg.hashsalt": "ukd", "svg.fonttype": "none", "text.parse_math": False}):
         figure = Figure(figsize=(8, 3.6), layout="constrained")

@@ -23,3 +23,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The end of a message that offers the nearest choice, or nothing when none is near."""
     choice = nearest(word, choices)
     return f'; did you mean "{choice}"?' if choice else ""
+
+
+def install_hint(extra: str) -> str:
+    """By path, since a package index may give someone else's package of this name."""
+    return f'install the {extra} extra: pip install ".[{extra}]" in a checkout of ukd'

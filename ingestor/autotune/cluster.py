@@ -19,13 +19,13 @@ from ingestor.autotune.station import Job, LocalStation, StationLost
 from ingestor.backends import DeviceError, find_device, list_devices
 from ingestor.backends.program import BUILT_IN_HEADERS, SUPPORT
 from ingestor.trial import Outcome
-from umd.errors import UkdError
+from umd.errors import UkdError, install_hint
 from umd.files import write_atomically
 
 try:
     import ray
 except ImportError:
-    raise UkdError('--ray needs Ray: pip install "ukd[ray]"') from None
+    raise UkdError(f"--ray needs Ray; {install_hint('ray')}") from None
 
 # How long a station may take to start, or to come back after it was lost.
 _START_SECONDS = 60

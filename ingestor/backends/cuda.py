@@ -15,9 +15,10 @@ from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
 from ingestor.child import Lost, call_apart
+from umd.errors import install_hint
 
 _COMPILE_SECONDS = 600
-_INSTALL = 'install the cuda extra: pip install ".[cuda]" in a checkout of ukd'
+_INSTALL = install_hint("cuda")
 
 
 def compiler_identity() -> str:

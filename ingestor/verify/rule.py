@@ -9,8 +9,8 @@ from ingestor.declines import pack_declines
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.recipe import Recipe
-from ingestor.recipes import make_recipe
 from ingestor.sieve import Query, Sieve
+from ingestor.specialising import make_recipe
 from umd.expr import Binding, Expr
 from umd.graph import Graph
 from umd.testing.choices import Constants

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from umd.errors import UkdError
+from umd.errors import UkdError, install_hint
 from umd.testing.comparing import assert_agrees
 from umd.testing.sketch import Sketch, generator
 
@@ -17,7 +17,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if not find_spec("hypothesis"):
-        raise UkdError("the strategies need Hypothesis; install ukd[verify]")
+        raise UkdError(f"the strategies need Hypothesis; {install_hint('verify')}")
     from umd.testing import strategies
 
     return getattr(strategies, name)
