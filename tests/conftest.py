@@ -1,9 +1,14 @@
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ingestor import natives
+from ingestor.reference import evaluation
+from umd.testing import space
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -21,6 +26,13 @@ def pytest_configure(config):
     os.environ["UKD_DEVICE"] = "cpu"
     if (REPOSITORY / ".rocm").is_dir():
         os.environ.setdefault("ROCM_PATH", str(REPOSITORY / ".rocm"))
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    """No test sees the references, generators or native symbols that another registered."""
+    with patch.dict(evaluation._references), patch.dict(space.GENERATORS), patch.dict(natives._registered):
+        yield
 
 
 @pytest.fixture(scope="session")

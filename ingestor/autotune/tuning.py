@@ -63,10 +63,10 @@ def open_stations(
 ) -> Iterator[Sequence[Station]]:
     """Here, one for each kind of device. With no names: `UKD_DEVICE`, or else every GPU, or else the cpu."""
     if ray is not None:
-        from ingestor.autotune.cluster import cluster_stations
-
         if set(names) - {"cpu"}:
             raise UkdError("--ray uses every GPU of the cluster; the only --device that it takes is cpu")
+        from ingestor.autotune.cluster import cluster_stations
+
         with cluster_stations(ray, bool(names), cores, timeout) as stations:
             yield stations
         return

@@ -208,8 +208,7 @@ def test_a_pointwise_node_with_no_right_result():
         evaluate(lambda b, x: b.pointwise("ADD", x), np.ones(2))
 
 
-def test_an_author_registers_a_reference(monkeypatch):
-    monkeypatch.setattr(evaluation, "_references", dict(evaluation._references))
+def test_an_author_registers_a_reference():
 
     def sum_rows(builder, x):
         y = builder.tensor("y", (2, 1))
@@ -241,6 +240,5 @@ def test_references_of_installed_packages_are_found(monkeypatch, tmp_path):
     (tmp_path / "counting-1.dist-info").mkdir()
     (tmp_path / "counting-1.dist-info" / "entry_points.txt").write_text("[ukd.references]\ncounting = counting")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(evaluation, "_references", dict(evaluation._references))
     evaluation._import_installed_references.cache_clear()
     assert evaluate(lambda b, x: b.pointwise("GEN_INDEX", x), [9, 9]).values.tolist() == [0, 1]

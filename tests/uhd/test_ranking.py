@@ -133,8 +133,7 @@ def test_a_key_that_a_table_lacks_ranks_last(engine, objective, expected):
     assert engine.scores() == expected
 
 
-def test_a_native_scorer_serves_once_it_is_registered(engine, monkeypatch):
-    monkeypatch.setattr(natives, "_registered", {})
+def test_a_native_scorer_serves_once_it_is_registered(engine):
     engine.rank_by("native", {"symbol": "test.score"})
     library = engine.library()
     assert names(library.select(negation())) == STATIC

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from ingestor.reference import evaluation
 from tests.ingestor.authoring import Authored
 from tests.verify.engines import starter
 from tests.verify.test_strategies import matcher_of
@@ -76,8 +75,7 @@ def test_descriptors_that_did_not_load_do_not_pass(ukd):
     assert "did not load" in printed
 
 
-def test_an_imported_file_gives_the_reference(ukd, monkeypatch):
-    monkeypatch.setattr(evaluation, "_references", dict(evaluation._references))
+def test_an_imported_file_gives_the_reference(ukd):
     Path("mine.py").write_text(
         "from ingestor.reference import reference\n"
         "reference('pointwise', 'MUL')(lambda node, in_0, in_1: {'out_0': in_0.values * in_1.values + 1})\n"

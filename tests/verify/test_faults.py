@@ -5,13 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
-from ingestor import Library, native, natives
-from ingestor.reference import evaluation, reference
+from ingestor import Library, native
+from ingestor.reference import reference
 from ingestor.verify import Options, verify
 from tests.ingestor.authoring import Authored, scalar
 from tests.ingestor.test_natives import CONVOLUTION
 from tests.verify.engines import engine_of, matmul, starter, verified
-from umd.testing import generator, sketch
+from umd.testing import generator
 
 
 def sizes(graph):
@@ -116,9 +116,7 @@ def test_an_interrupted_run_keeps_what_it_found_and_does_not_pass(tmp_path):
     assert (report.ok, report.is_interrupted, report.packs[0].ok) == (False, True, True)
 
 
-def test_an_op_of_ones_own_passes_only_with_a_reference(tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "_references", dict(evaluation._references))
-    monkeypatch.setitem(sketch.GENERATORS, "custom_op", None)
+def test_an_op_of_ones_own_passes_only_with_a_reference(tmp_path):
     source = """extern "C" __global__ void negate(const float* x, float* y, int rows, int columns) {
         const int row = blockIdx.x * blockDim.x + threadIdx.x;
         float sum = 0;
@@ -143,8 +141,7 @@ def test_an_op_of_ones_own_passes_only_with_a_reference(tmp_path, monkeypatch):
     assert [tensor.dims for tensor in failure.graph.tensors.values()] == [(1, 21), (1,)]
 
 
-def test_a_pack_with_a_native_graph_match_is_reached_by_chance(tmp_path, monkeypatch):
-    monkeypatch.setattr(natives, "_registered", {})
+def test_a_pack_with_a_native_graph_match_is_reached_by_chance(tmp_path):
 
     @native("test.match")
     def match(graph, device):
@@ -161,12 +158,11 @@ def test_a_pack_with_a_native_graph_match_is_reached_by_chance(tmp_path, monkeyp
     assert max(sizes(failure.graph).values()) <= 4
 
 
-def test_hipdnns_declarative_convolution_accepts_more_than_it_computes(shared_data, tmp_path, monkeypatch):
+def test_hipdnns_declarative_convolution_accepts_more_than_it_computes(shared_data, tmp_path):
     folder = shutil.copytree(shared_data / "descriptor-sets" / "conv_fwd_declarative", tmp_path / "set")
     folder.chmod(0o755)
     (folder / "kernels").mkdir()
     (folder / "kernels" / "ConvFwd.cpp").write_text(CONVOLUTION)
-    monkeypatch.setattr(natives, "_registered", {})
     library = Library(folder, builtin=False, device="cpu")
     assert "is not registered" in verify(library).packs[0].unexercised
 
