@@ -108,10 +108,16 @@ def _unbound(sieve: Sieve, query: Query) -> Decline:
     pack, search = sieve.pack, sieve.search(query)
     if sieve.native_symbols(query) is None:
         return Decline(f'the native graph match "{pack.native_graph_match}" said no')
+    key = _unbound, pack.pattern
+    if key in query.shared:
+        return Decline(query.shared[key])
     assignments = list(sieve.assignments(query, search))
     if search.is_capped or not assignments:
         if not search.is_capped and any(True for _ in sieve.search(query)):
             return Decline("the graph lacks the node that a run-time knob sets")
+        if not search.is_capped:
+            # Packs with this pattern miss alike, and on a large graph the search is most of the work.
+            query.shared[key] = search.miss
         return Decline(search.miss)
     clauses = [clause for clause in pack.clauses if not clause.kernel_fields]
     native = Decline(f'the native matcher "{sieve.native_refusal(assignments[0], None)}" said no')

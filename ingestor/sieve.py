@@ -76,6 +76,8 @@ class Sieve:
 
     def bind(self, query: Query) -> Binding | None:
         """The first assignment that covers the graph and satisfies every clause that does not read `$kernel`."""
+        if 0 < len(self.pack.pattern.steps) < len(query.graph.nodes):
+            return None
         shared, key = query.shared, (self.pack.pattern, self.pack.engine)
         if key not in shared:
             # Each copy of a tee starts from the first assignment, and the search runs only as far as any has read.
@@ -141,15 +143,14 @@ class Sieve:
 
     def classes(self, fields: frozenset[str]) -> Classes:
         if fields not in self._classes:
-            keys = [tuple(map(kernel.metadata.get, fields)) for kernel in self.pack.kernels]
+            metadata = [kernel.metadata for kernel in self.pack.kernels]
+            keys = list(zip(*([each.get(field) for each in metadata] for field in fields), strict=True))
+            keys = keys or [()] * len(metadata)
             members: dict[tuple[Any, ...], int] = {}
             for position, key in enumerate(keys):
                 members[key] = members.get(key, 0) | 1 << position
             everyone = (1 << len(keys)) - 1
-            by_key = {
-                key: (self.pack.kernels[bits.bit_length() - 1].metadata, everyone ^ bits)
-                for key, bits in members.items()
-            }
+            by_key = {key: (metadata[bits.bit_length() - 1], everyone ^ bits) for key, bits in members.items()}
             self._classes[fields] = [by_key[key] for key in keys]
         return self._classes[fields]
 

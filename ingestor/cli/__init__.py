@@ -1,5 +1,6 @@
 """The `ukd` command. Each subcommand is a module that parses, calls and renders."""
 
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -61,6 +62,8 @@ def _ukd() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Loading makes many objects and little garbage.
+    gc.set_threshold(100_000)
     logging.basicConfig(format="%(message)s")
     try:
         _ukd(arguments, "ukd", help_option_names=["-h", "--help"], terminal_width=120, show_default=True)
