@@ -10,7 +10,12 @@ from umd.testing.sketch import Dims, Shapes, Sketch, generator
 MOST_AXES = 12
 
 _TWO_OPERANDS = ("ADD", "SUB", "MUL", "DIV", "MIN_OP", "MAX_OP", "CMP_", "LOGICAL_AND", "LOGICAL_OR")
-_WINDOW = {"pre_padding": (0, 1, 1, 2, 3), "post_padding": (0, 1, 2), "stride": (1, 2, 2, 3), "dilation": (1, 2, 3)}
+_WINDOW = {
+    "pre_padding": (0, 1, 1, 2, 3),
+    "post_padding": (0, 1, 2),
+    "stride": (1, 2, 2, 3),
+    "dilation": (1, 2, 3, 2, 3, 100),
+}
 _ROW_STATISTICS = ("stats", "max", "sum_exp")
 
 
