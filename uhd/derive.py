@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import combinations, islice, product
 from typing import Any
 
+from uhd.features import literal
 from uhd.format import Encoding, Span
 from uhd.timings import Timings
 from umd.documents import Expression
@@ -35,7 +36,7 @@ def candidates(timings: Timings, has_tilings: bool = False) -> tuple[list[Expres
                 features.append(reference)
                 encoding[reference] = {category: code for code, category in enumerate(sorted(known))}
             common = Counter(filter(None, timings.columns[name])).most_common(MOST_CATEGORIES)
-            tests = ({"==": [reference, "$" + text if text[0] == "$" else text]} for text, _ in common)
+            tests = ({"==": [reference, literal(text)]} for text, _ in common)
             features += [_or(test, False) for test in tests]
         else:
             features.append(reference if is_certain else _or(reference, False if _all(known, bool) else _ABSENT))

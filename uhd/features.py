@@ -40,6 +40,13 @@ def check_feature(checker: Checker, written: Expression, place: Place, encoding:
     return checker.check(written, place, NUMBER | BOOL)
 
 
+def literal(value: Any) -> Expression:
+    """A value as an expression writes it, so that text is never read as a reference."""
+    if isinstance(value, tuple):
+        return list(value)
+    return "$" + value if isinstance(value, str) and value.startswith("$") else value
+
+
 def default_of(written: Expression) -> float | None:
     match written:
         case {"value_or_default": [_, int() | float() as default]}:

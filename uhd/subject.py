@@ -10,7 +10,7 @@ import numpy as np
 
 from uhd.columns import feature_matrix, with_lets
 from uhd.errors import TrainingError
-from uhd.features import check_feature
+from uhd.features import check_feature, literal
 from uhd.forest import Floats
 from uhd.format import Encoding, TrainedAgainst, Uhd
 from uhd.timings import Timings
@@ -45,12 +45,12 @@ class Subject:
 
     def with_lets(self, timings: Timings) -> Timings:
         """Leaves out the rows of kernels that the engine does not have, since they can never be picked."""
-        rows = [row for row, position in enumerate(self._positions(timings)) if position is not None]
-        if not rows:
+        positions = enumerate(self._positions(timings))
+        kernel_of = {row: self._kernels[position] for row, position in positions if position is not None}
+        if not kernel_of:
             raise TrainingError(f"{self.name} has none of the table's kernels, such as {quoted(timings.kernel[0])}")
-        timings = timings.only(rows, f"not a kernel of {self.name}")
-        kernels = [self._kernels[position or 0] for position in self._positions(timings)]
-        return with_lets(timings, [(kernel.pack, kernel.metadata) for kernel in kernels])
+        timings = timings.only(kernel_of, f"not a kernel of {self.name}")
+        return with_lets(timings, [(kernel.pack, kernel.metadata) for kernel in kernel_of.values()])
 
     def formula(self, timings: Timings, arch: str) -> tuple[Uhd, Floats] | None:
         """The engine's first formula that the table's columns suffice for, and its score in each row."""
@@ -75,8 +75,7 @@ class Subject:
         def has(field: str, value: Any) -> Expression:
             if value is None:
                 return {"not_present": f"$kernel.{field}"}
-            literal = list(value) if isinstance(value, tuple) else "$" + value if str(value)[:1] == "$" else value
-            return {"value_or_default": [{"==": [f"$kernel.{field}", literal]}, False]}
+            return {"value_or_default": [{"==": [f"$kernel.{field}", literal(value)]}, False]}
 
         tests = [{"and": [True, *(has(field, each.metadata.get(field)) for field in fields)]} for each in kernels]
         return {"or": [False, *tests]}
