@@ -31,6 +31,9 @@ def above_zero(_: click.Context, option: click.Parameter, value: float | None) -
     return value
 
 
+graph_argument = click.argument(
+    "graph_file", type=PATH, metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 device_option = click.option(
     "--device", metavar="NAME", help="One that `ukd devices` lists. Default: the best one present."
@@ -62,10 +65,6 @@ special_values_option = click.option(
 
 _MOST_LISTED = 10
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def graph_argument(name: str) -> Callable[[Command], Command]:
-    return click.argument(name, type=PATH, metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer.")
 
 
 def library_options(command: Command) -> Command:

@@ -30,7 +30,7 @@ from umd.graph import Graph
 
 
 @click.command()
-@graph_argument("graph")
+@graph_argument
 @click.option(
     "--output", "-o", type=PATH, metavar="FILE", help="Write the binary here; a second launch's goes to FILE.2."
 )
@@ -40,7 +40,7 @@ from umd.graph import Graph
 @device_option
 @json_option
 def command(
-    graph: Path,
+    graph_file: Path,
     output: Path | None,
     knobs: Sequence[str],
     engine: str | None,
@@ -51,7 +51,7 @@ def command(
 ) -> None:
     """Compile the best kernel for a graph, and show its registers and shared memory. Needs no GPU."""
     library = open_library(roots, no_builtin, device)
-    selection = library.select(Graph.load(graph), knobs=parse_settings(knobs), engine=engine)
+    selection = library.select(Graph.load(graph_file), knobs=parse_settings(knobs), engine=engine)
     arch = selection.target.arch
     try:
         recipe = selection.best.recipe()
@@ -60,7 +60,7 @@ def command(
         if as_json:
             say_json({"kernel": None, "arch": arch, "file": None})
         sys.exit(NO)
-    refuse_overwriting(output, graph, *(launch.code.path for launch in recipe.launches))
+    refuse_overwriting(output, graph_file, *(launch.code.path for launch in recipe.launches))
     binaries = [compile_launch(launch, selection.target) for launch in recipe.launches]
     launches = []
     for number, (launch, binary) in enumerate(zip(recipe.launches, binaries, strict=True), 1):

@@ -23,18 +23,18 @@ _ALWAYS_SHOWN = ("dtype", "dims", "strides")
 
 @click.command()
 @click.argument("umd", type=PATH, metavar="MATCHER", help="A *.umd.json file.")
-@graph_argument("graph")
+@graph_argument
 @click.option("--kernel", multiple=True, metavar="NAME=VALUE", help="Set $kernel.NAME; may be repeated.")
 @device_option
 @json_option
-def command(umd: Path, graph: Path, kernel: Sequence[str], device: str | None, as_json: bool) -> None:
+def command(umd: Path, graph_file: Path, kernel: Sequence[str], device: str | None, as_json: bool) -> None:
     """Run one matcher on one graph: show the bindings, or the clause that declined."""
     matcher = Matcher.load(umd)
     for warning in matcher.diagnostics:
         say(warning, to_stderr=True)
     settings = parse_settings(kernel)
     needs_device = device or any(symbol.startswith("$device.") for symbol in matcher.symbols)
-    match = matcher.match(Graph.load(graph), settings, find_target(device) if needs_device else None)
+    match = matcher.match(Graph.load(graph_file), settings, find_target(device) if needs_device else None)
     if as_json:
         say_json({"matched": bool(match), "reason": match.reason, "bindings": match.bindings})
     elif decline := match.decline:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@graph_argument("graph_file")
+@graph_argument
 @click.option("--inputs", type=PATH, metavar="F.npz", help="Arrays by uid or name. Missing ones are random.")
 @click.option("--outputs", type=PATH, metavar="F.npz", help="Write the outputs here, by uid.")
 @knobs_option

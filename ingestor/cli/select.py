@@ -28,7 +28,7 @@ _MOST_SHOWN = 10
 
 
 @click.command()
-@graph_argument("graph")
+@graph_argument
 @knobs_option
 @engine_option
 @click.option("--explain", is_flag=True, help="Show every score, and why the rest declined.")
@@ -39,7 +39,7 @@ _MOST_SHOWN = 10
 @device_option
 @json_option
 def command(
-    graph: Path,
+    graph_file: Path,
     knobs: Sequence[str],
     engine: str | None,
     explain: bool,
@@ -54,7 +54,7 @@ def command(
     """Rank the kernels that apply to a graph. Compiles nothing."""
     library = open_library(roots, no_builtin, device, trusted)
     order: EngineOrder | None = "score" if by_score else None
-    selection = library.select(Graph.load(graph), None, parse_settings(knobs), engine, max_workspace, order)
+    selection = library.select(Graph.load(graph_file), None, parse_settings(knobs), engine, max_workspace, order)
     if as_json:
         say_json(_as_json(selection))
     else:
