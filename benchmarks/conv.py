@@ -11,20 +11,18 @@ import argparse
 import csv
 import gzip
 import math
-import multiprocessing
 import os
 import statistics
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise, product, repeat
+from itertools import chain, pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.compiling import compile_all
 from benchmarks.measure import print_table
 from benchmarks.networks import NETWORKS, Layer
 from ingestor import Library
 from ingestor.backends import find_device
-from ingestor.launches import compile_launch
 from ingestor.plan import Plan
 from umd.graph import GraphBuilder
 
@@ -152,10 +150,7 @@ def measure(problems, library, pick_only):
 
     device = find_device("cuda")
     work = [entrants(library.select(problem.graph(), device=device.name), pick_only) for problem in problems]
-    # Everything is compiled first: on a busy host, cuDNN's own timing picks worse kernels.
-    launches = {launch for recipes in work for recipe in recipes for launch in recipe.launches}
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_launch, launches, repeat(device.target), chunksize=4))
+    compile_all(chain.from_iterable(work), device.target)
     # The default stream cannot be captured.
     torch.cuda.set_stream(torch.cuda.Stream())
     for problem, recipes in zip(problems, work, strict=True):

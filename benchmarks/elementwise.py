@@ -1,16 +1,14 @@
 """ReLU and add on a GPU beside PyTorch, by graph replay, and the host's time for a call of `ingestor.ops`."""
 
 import argparse
-import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
+from benchmarks.compiling import compile_all
 from benchmarks.measure import print_table, side_by_side
 from ingestor import Library, Plan, ops
 from ingestor.backends import find_device
-from ingestor.launches import compile_launch
 from umd.graph import GraphBuilder
 
 LARGE, MEDIUM, SMALL = (128, 256, 56, 56), (32, 256, 28, 28), (1, 256, 28, 28)
@@ -102,9 +100,7 @@ def main():
         ]
         for key in product(CASES, options.dtype)
     }
-    launches = {recipe.launches[0].code: recipe.launches[0] for found in recipes.values() for recipe in found}
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(partial(compile_launch, target=device.target), launches.values()))
+    compile_all(chain.from_iterable(recipes.values()), device.target)
 
     rows = (
         (case, DTYPES[dtype], kernel, theirs, time, theirs / time)
