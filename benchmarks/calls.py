@@ -12,11 +12,11 @@ from benchmarks import catalogs
 from benchmarks.decode import fused_layers
 from benchmarks.measure import print_table, side_by_side
 from ingestor import Library, ops
-from ingestor.autotune.problems import Problems
 from ingestor.checking import check
+from ingestor.problems.reading import Problems
 from ingestor.trial import Problem
-from uhd.sheets import write_sheet
-from uhd.timings import read_timings
+from uhd.timings.csv_files import write_sheet
+from uhd.timings.table import read_timings
 from umd import Graph, GraphBuilder, Matcher
 
 

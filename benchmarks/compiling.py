@@ -4,7 +4,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
 
-from ingestor.launches import compile_launch
+from ingestor.runtime.launches import compile_launch
 
 
 def compile_all(recipes, target):

@@ -23,7 +23,7 @@ from benchmarks.measure import print_table
 from benchmarks.networks import NETWORKS, Layer
 from ingestor import Library
 from ingestor.backends import find_device
-from ingestor.plan import Plan
+from ingestor.runtime.plan import Plan
 from umd.graph import GraphBuilder
 
 # The largest relative distance from PyTorch's result that counts as the same.

@@ -10,7 +10,7 @@ from json_logic import jsonLogic
 from benchmarks.measure import print_table, side_by_side
 from umd import Graph, GraphBuilder, Match, Matcher
 from umd.expr import lower_predicate
-from umd.search import Search
+from umd.matching.search import Search
 
 NODES = [
     {"id": "conv", "op": "convolution_fwd", "operands": {"x": "$x", "w": "$w"}, "results": {"y": "$acc"}},

@@ -23,7 +23,7 @@ from ingestor.verify import Options, PackReport
 from ingestor.verify.hunt import Hunt
 from ingestor.verify.lab import Lab
 from ingestor.verify.rule import PackRule
-from umd import jsonc
+from umd.files import jsonc
 
 DESCRIPTORS = Path(__file__).parents[1] / "descriptors"
 ANOTHER = {"ADD": "SUB", "RELU_FWD": "ABS", "FLOAT": "HALF"}

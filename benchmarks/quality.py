@@ -12,10 +12,10 @@ import lightgbm
 import numpy as np
 
 from benchmarks.measure import SHARED_DATA, print_table
-from uhd.fitting import folds
-from uhd.quality import Quality, picks
-from uhd.timings import numbered, read_timings
-from uhd.training import train
+from uhd.timings.table import numbered, read_timings
+from uhd.training.fitting import folds
+from uhd.training.quality import Quality, picks
+from uhd.training.train import train
 
 
 def plain_lightgbm(timings):

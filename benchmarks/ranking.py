@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.measure import print_table, side_by_side
 from ingestor.backends.cache import cache_folder
-from uhd.boosting import trees_of
-from uhd.forest import Scorer
-from uhd.tree_model import TreeModel, write_trees
+from uhd.models.forest import Scorer
+from uhd.models.tree_model import TreeModel, write_trees
+from uhd.training.boosting import trees_of
 
 PROBLEM, KERNEL, MIXED = range(16), range(16, 24), range(24, 28)
 ONE_THREAD = {"num_threads": 1, "verbose": -1}

@@ -15,9 +15,9 @@ from benchmarks.decode import flatc_decoder
 from benchmarks.measure import print_table, side_by_side
 from benchmarks.ranking import ONE_THREAD, compiled
 from ingestor import Library
-from uhd.boosting import trees_of
-from uhd.format import features_hash
-from uhd.tree_model import write_trees
+from uhd.models.format import features_hash
+from uhd.models.tree_model import write_trees
+from uhd.training.boosting import trees_of
 from umd import Graph
 
 PROBLEM_FEATURES = [f"${tensor}.dims[{axis}]" for tensor in "xwy" for axis in range(4)]

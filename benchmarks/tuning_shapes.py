@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.networks import NETWORKS
-from uhd.sheets import write_sheet
+from uhd.timings.csv_files import write_sheet
 from umd.graph import GraphBuilder
 
 # Each choice with its weight. Most of the weight is on what benchmarks/conv.py measures.

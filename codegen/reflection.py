@@ -8,7 +8,7 @@ from pathlib import Path
 from flatbuffers.table import Table
 from msgspec import Struct
 
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 # flatc's BaseType, in order, with scalars as `struct` formats.
 BASE_TYPES = ("none", "B", *"?bBhHiIqQfd", "string", "vector", "object", "union", "array")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from codegen.reflection import Enum, Field, Object, Schema, SchemaError
-from umd import jsonc
+from umd.files import jsonc
 from umd.graph.spec import Attribute, Commutation, Edge, Kind, Op
 
 # An edge becomes a variable of a flops formula, so it cannot be named like a root of the language.

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ingestor.library import Library
-    from ingestor.natives import Launches, Problem, native
-    from ingestor.plan import Plan
-    from ingestor.selection import Candidate, NoKernelError, Selection
+    from ingestor.runtime.plan import Plan
+    from ingestor.selection.catalog import Candidate, NoKernelError, Selection
+    from ingestor.selection.natives import Launches, Problem, native
 
 __all__ = ["Candidate", "Launches", "Library", "NoKernelError", "Plan", "Problem", "Selection", "native"]
 
 _MODULES = {
     "Library": "library",
-    "Plan": "plan",
-    **dict.fromkeys(("Launches", "Problem", "native"), "natives"),
-    **dict.fromkeys(("Candidate", "NoKernelError", "Selection"), "selection"),
+    "Plan": "runtime.plan",
+    **dict.fromkeys(("Launches", "Problem", "native"), "selection.natives"),
+    **dict.fromkeys(("Candidate", "NoKernelError", "Selection"), "selection.catalog"),
 }
 
 

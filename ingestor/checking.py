@@ -6,17 +6,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ingestor import natives
 from ingestor.library import StrPath, default_roots
 from ingestor.loading.files import Entry, Root, find_files
 from ingestor.loading.formats import Udd, Ued
 from ingestor.loading.linker import Linked
-from ingestor.ranking import heuristic_of
-from uhd.format import Uhd
-from umd.diagnostics import Diagnostic, Place, in_order
-from umd.errors import UkdError
+from ingestor.selection import natives
+from ingestor.selection.ranking import heuristic_of
+from uhd.models.format import Uhd
 from umd.expr import Checker, Scope
-from umd.format import Umd
+from umd.files.diagnostics import Diagnostic, Place, in_order
+from umd.files.errors import UkdError
+from umd.matching.format import Umd
 
 
 def check(

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
-from ingestor import natives
 from ingestor.backends import find_device, find_target
 from ingestor.loading.engine import Engine
 from ingestor.loading.files import Root
 from ingestor.loading.linker import Linked, link
-from ingestor.selection import EngineOrder, Selection, Sieves
-from ingestor.sieve import Query
-from umd.diagnostics import Diagnostic, quoted
-from umd.errors import UkdError, did_you_mean
+from ingestor.selection import natives
+from ingestor.selection.catalog import EngineOrder, Selection, Sieves
+from ingestor.selection.filtering import Query
+from umd.files.diagnostics import Diagnostic, quoted
+from umd.files.errors import UkdError, did_you_mean
 from umd.graph import Graph
 from umd.graph.numbers import plain_values
 
 if TYPE_CHECKING:
-    from ingestor.plan import Plan
+    from ingestor.runtime.plan import Plan
 
 StrPath = str | os.PathLike[str]
 
@@ -124,12 +124,12 @@ class Library:
 
         With `measure`, that many of the top kernels are checked and timed, and the winner is remembered on disk.
         """
-        from ingestor.plan import Plan
+        from ingestor.runtime.plan import Plan
 
         where = find_device(device or self.device)
         selection = self.select(graph, device, knobs, engine, max_workspace, order)
         if measure and selection:
-            from ingestor.autotune.winners import fastest
+            from ingestor.trial.winners import fastest
 
             return Plan(fastest(selection.candidates, measure, where), where)
         return Plan(selection.best.recipe(), where)

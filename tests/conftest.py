@@ -6,8 +6,8 @@ from unittest.mock import patch
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ingestor import natives
 from ingestor.reference import evaluation
+from ingestor.selection import natives
 from umd.testing import space
 
 REPOSITORY = Path(__file__).parents[1]

@@ -1,6 +1,6 @@
 """What can go wrong with a model or a timing table."""
 
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 
 class ModelError(UkdError):

@@ -1,10 +1,10 @@
 """What is asked, and whether it matches: hipDNN's graphs, and matchers over them."""
 
-from umd.device import DeviceFacts
-from umd.diagnostics import DescriptorError, Diagnostic
-from umd.errors import GraphError, UkdError
+from umd.files.diagnostics import DescriptorError, Diagnostic
+from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph, GraphBuilder, Node, Tensor
-from umd.matcher import Match, Matcher
+from umd.matching.device import DeviceFacts
+from umd.matching.matcher import Match, Matcher
 
 __all__ = [
     "DescriptorError",

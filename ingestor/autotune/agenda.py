@@ -4,17 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
 
-from ingestor.autotune.fingerprints import Fingerprints, Rig
-from ingestor.autotune.problems import Benchmark
 from ingestor.autotune.station import Job
 from ingestor.autotune.table import Row, Table, mark, measured, problem_of, time_us
+from ingestor.autotune.training import table_row
 from ingestor.loading.engine import Engine
+from ingestor.problems.reading import Benchmark
 from ingestor.recipe import Recipe
-from ingestor.selection import Candidate, Selection, Sieves
-from ingestor.sieve import Query
-from ingestor.training import table_row
+from ingestor.selection.catalog import Candidate, Selection, Sieves
+from ingestor.selection.filtering import Query
 from ingestor.trial import Outcome
-from umd.errors import UkdError
+from ingestor.trial.fingerprints import Fingerprints, Rig
+from umd.files.errors import UkdError
 
 _UNBUILDABLE = "unbuildable"
 

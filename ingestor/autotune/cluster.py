@@ -14,13 +14,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ingestor.autotune.fingerprints import Rig
 from ingestor.autotune.station import Job, LocalStation, StationLost
 from ingestor.backends import DeviceError, find_device, list_devices
 from ingestor.backends.program import BUILT_IN_HEADERS, SUPPORT
 from ingestor.trial import Outcome
-from umd.errors import UkdError, install_hint
-from umd.files import write_atomically
+from ingestor.trial.fingerprints import Rig
+from umd.files.disk import write_atomically
+from umd.files.errors import UkdError, install_hint
 
 try:
     import ray

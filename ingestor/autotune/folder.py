@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 
 class Folder:

@@ -11,7 +11,7 @@ from ingestor.autotune.agenda import Agenda, Task
 from ingestor.autotune.station import Job, Station, StationLost
 from ingestor.autotune.table import Table
 from ingestor.trial import Outcome
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 _MOST_LOSSES = 3
 _TICK_SECONDS = 0.5

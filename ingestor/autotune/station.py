@@ -13,16 +13,16 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
-from ingestor.autotune.fingerprints import Rig
-from ingestor.autotune.race import race
 from ingestor.backends import DeviceError, find_device
+from ingestor.backends.child import Lost
 from ingestor.backends.targets import CPU
-from ingestor.child import Lost
-from ingestor.crew import COMPILE_SECONDS, Crew, compile_ahead
 from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Problem
-from ingestor.worker import Worker
-from umd.errors import UkdError
+from ingestor.trial.comparing import race
+from ingestor.trial.fingerprints import Rig
+from ingestor.trial.pool import COMPILE_SECONDS, Crew, compile_ahead
+from ingestor.trial.worker import Worker
+from umd.files.errors import UkdError
 from umd.graph import Graph
 
 _REFERENCE_SECONDS = 3600

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ingestor.autotune.fingerprints import graph_id
 from ingestor.autotune.folder import Folder
-from ingestor.autotune.problems import Benchmark
+from ingestor.problems.reading import Benchmark
 from ingestor.trial import Outcome
-from uhd.sheets import Sheet, write_sheet
-from uhd.timings import TIME
-from umd.errors import GraphError, UkdError
+from ingestor.trial.fingerprints import graph_id
+from uhd.timings.csv_files import Sheet, write_sheet
+from uhd.timings.table import TIME
+from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph
 
 Row = dict[str, Any]

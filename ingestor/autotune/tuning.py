@@ -12,20 +12,20 @@ from msgspec import Struct, field
 
 from ingestor.autotune.agenda import Agenda
 from ingestor.autotune.folder import Folder
-from ingestor.autotune.problems import Benchmark
 from ingestor.autotune.run import Run
 from ingestor.autotune.station import LocalStation, Station
 from ingestor.autotune.table import STALE, Row, Table, time_us
+from ingestor.autotune.training import subject_of
 from ingestor.backends import find_device, list_devices
-from ingestor.child import usable_cores
+from ingestor.backends.child import usable_cores
 from ingestor.loading.engine import Engine
-from ingestor.training import subject_of
+from ingestor.problems.reading import Benchmark
 from uhd.errors import TrainingError
-from uhd.report import Report
-from uhd.timings import Timings, read_timings
-from uhd.training import train
-from umd.diagnostics import DescriptorError
-from umd.errors import UkdError
+from uhd.timings.table import Timings, read_timings
+from uhd.training.report import Report
+from uhd.training.train import train
+from umd.files.diagnostics import DescriptorError
+from umd.files.errors import UkdError
 
 
 class Failure(Struct, frozen=True):

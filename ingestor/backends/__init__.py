@@ -11,7 +11,7 @@ from pathlib import Path
 from ingestor.backends.device import Device
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.targets import CPU, PUBLISHED, Target, named_target
-from umd.errors import did_you_mean
+from umd.files.errors import did_you_mean
 
 __all__ = ["CompileError", "Device", "DeviceError", "Target", "find_device", "find_target", "list_devices"]
 

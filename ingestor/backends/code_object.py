@@ -14,7 +14,7 @@ from ingestor.backends.binary import Binary, Parameter, recorded_parameters
 from ingestor.backends.errors import CompileError
 from ingestor.backends.program import read_bounded
 from ingestor.backends.targets import Target, arch_runs
-from umd.errors import did_you_mean
+from umd.files.errors import did_you_mean
 
 if TYPE_CHECKING:
     from ingestor.recipe import CodeObject

@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import Any
 
 from ingestor.backends.binary import Binary, recorded_parameters
+from ingestor.backends.child import Lost, call_apart
 from ingestor.backends.compiler import Rejected
 from ingestor.backends.device import Device, Dim3, Enqueue
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
-from ingestor.child import Lost, call_apart
-from umd.errors import install_hint
+from umd.files.errors import install_hint
 
 _COMPILE_SECONDS = 600
 _INSTALL = install_hint("cuda")

@@ -1,6 +1,6 @@
 """What compiling and launching raise."""
 
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 
 class CompileError(UkdError):

@@ -23,7 +23,7 @@ from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
-from umd.errors import install_hint
+from umd.files.errors import install_hint
 
 _NEEDS_BINDINGS = f"needs hip-python; {install_hint('hip')}"
 _NEEDS_ROCM = "needs ROCm 6 or later; install it (conda-forge's hip-runtime-amd is enough to compile) and set ROCM_PATH"

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ingestor.backends.errors import CompileError
 from ingestor.recipe import SAFE_TEXT_RULE, Define, Source, is_safe_text
-from umd.files import as_text
+from umd.files.disk import as_text
 from umd.graph.numbers import round_to_float32
 
 SUPPORT = Path(__file__).parent / "support"

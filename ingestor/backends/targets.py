@@ -4,7 +4,7 @@ import os
 import re
 from typing import Literal
 
-from umd.device import DeviceFacts
+from umd.matching.device import DeviceFacts
 
 Backend = Literal["cpu", "hip", "cuda"]
 

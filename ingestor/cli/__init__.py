@@ -9,7 +9,7 @@ from importlib import import_module
 import click
 
 from ingestor.cli.common import UNUSABLE_INPUT, say
-from umd.errors import UkdError, did_you_mean
+from umd.files.errors import UkdError, did_you_mean
 
 # Each is the module of that name, whose click command is `command`.
 COMMANDS = (

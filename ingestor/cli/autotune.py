@@ -23,8 +23,8 @@ from ingestor.cli.common import (
     timeout_option,
 )
 from ingestor.cli.train import hold_out_option, say_report, training_seed_option
-from umd.diagnostics import counted, quoted
-from umd.errors import UkdError
+from umd.files.diagnostics import counted, quoted
+from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
     from ingestor.autotune.run import Run
@@ -83,10 +83,10 @@ def command(
     from fnmatch import filter as matching
 
     from ingestor.autotune.folder import Folder
-    from ingestor.autotune.problems import Problems
     from ingestor.autotune.table import Table
     from ingestor.autotune.tuning import measure, open_stations, train_engines
     from ingestor.cli.progress import Display
+    from ingestor.problems.reading import Problems
 
     found = Problems(problems, dtype or ["float"], layout or ["nchw"], avoid=output)
     for reason, count in found.skipped.items():

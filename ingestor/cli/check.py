@@ -7,7 +7,7 @@ import click
 
 from ingestor.checking import check
 from ingestor.cli.common import NO, PATH, json_option, library_options, say, say_json
-from umd.diagnostics import counted, has_errors
+from umd.files.diagnostics import counted, has_errors
 
 _MOST_SHOWN = 200
 _JSON_KEYS = ("severity", "file", "line", "path", "message")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from umd.diagnostics import errors_in
-from umd.errors import UkdError
+from umd.files.diagnostics import errors_in
+from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
     from ingestor.library import Library

@@ -22,10 +22,10 @@ from ingestor.cli.common import (
     say_json,
     say_table,
 )
-from ingestor.launches import compile_launch
 from ingestor.recipe import Launch, Source
-from ingestor.selection import NoKernelError
-from umd.files import write_atomically
+from ingestor.runtime.launches import compile_launch
+from ingestor.selection.catalog import NoKernelError
+from umd.files.disk import write_atomically
 from umd.graph import Graph
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from ingestor.cli.common import PATH, graph_argument, json_option, refuse_overwriting, say, say_json
-from umd.errors import GraphError
+from umd.files.errors import GraphError
 from umd.graph import Graph
 
 FORMS = {".json": "json", ".fb": "flatbuffer", ".bin": "flatbuffer"}

@@ -7,7 +7,7 @@ import click
 from ingestor.cli.common import json_option, library_options, say, say_json
 from ingestor.library import Library
 from ingestor.loading.engine import Engine
-from umd.diagnostics import counted, errors_in
+from umd.files.diagnostics import counted, errors_in
 
 
 @click.command()

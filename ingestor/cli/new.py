@@ -10,7 +10,7 @@ import click
 
 from ingestor.cli.common import PATH, json_option, say, say_json
 from umd import Graph, GraphBuilder, UkdError
-from umd.files import write_atomically
+from umd.files.disk import write_atomically
 
 _PLACEHOLDER_ID = re.compile(r"00000000-0000-4000-8000-[0-9]{12}")
 

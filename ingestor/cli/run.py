@@ -24,8 +24,8 @@ from ingestor.cli.common import (
     special_values_option,
     timeout_option,
 )
-from umd.diagnostics import quoted
-from umd.errors import UkdError, did_you_mean
+from umd.files.diagnostics import quoted
+from umd.files.errors import UkdError, did_you_mean
 
 if TYPE_CHECKING:
     from ingestor import Candidate, Library, Selection
@@ -65,10 +65,10 @@ def command(
     """Select a kernel, compile and launch it, check it against the reference, and time it."""
     from ingestor.backends import find_device
     from ingestor.reference import Malformed
-    from ingestor.selection import NoKernelError
+    from ingestor.selection.catalog import NoKernelError
     from ingestor.trial import Problem
     from ingestor.trial.archive import read_inputs, write_outputs
-    from ingestor.worker import Worker
+    from ingestor.trial.worker import Worker
     from umd.graph import Graph
 
     run_imports(imports)
@@ -108,7 +108,7 @@ def command(
 
 
 def _named(name: str, selection: "Selection", library: "Library") -> "Candidate":
-    from ingestor.selection import NoKernelError
+    from ingestor.selection.catalog import NoKernelError
 
     for candidate in selection.candidates:
         if name in (candidate.kernel, str(candidate.id)):

@@ -2,7 +2,7 @@ import click
 
 from ingestor.cli.common import json_option, say_json
 from ingestor.loading.formats import KINDS
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 
 @click.command()
@@ -10,7 +10,7 @@ from umd.errors import UkdError
 @json_option
 def command(kind: str, as_json: bool) -> None:
     """Print a descriptor's JSON Schema, for an editor."""
-    from umd.schema import json_schema
+    from umd.files.schema import json_schema
 
     if kind.lower() not in KINDS:
         raise UkdError(f"{kind!r} is not a kind of descriptor; the kinds are {', '.join(KINDS)}")

@@ -20,7 +20,7 @@ from ingestor.cli.common import (
     say_json,
     say_table,
 )
-from ingestor.selection import Candidate, Catalog, EngineOrder, Knob, Selection
+from ingestor.selection.catalog import Candidate, Catalog, EngineOrder, Knob, Selection
 from umd import Graph
 from umd.expr import show
 
@@ -116,7 +116,7 @@ def _legal(knob: Knob) -> str:
 
 
 def _say_declines(selection: Selection, all_of_them: bool) -> None:
-    from ingestor.declines import briefly
+    from ingestor.selection.declines import briefly
 
     declined = briefly(selection.declined, all_of_them)
     for (name, where), group in groupby(declined, lambda each: (each.name, each.decline.where)):

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 import click
 
 from ingestor.cli.common import PATH, json_option, library_options, open_library, say, say_json, say_table
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
     from ingestor.library import Library
     from ingestor.loading.engine import Engine
-    from uhd.format import Uhd
-    from uhd.report import Report
-    from umd.diagnostics import Place
+    from uhd.models.format import Uhd
+    from uhd.training.report import Report
+    from umd.files.diagnostics import Place
 
 hold_out_option = click.option(
     "--hold-out",
@@ -58,9 +58,9 @@ def command(
     as_json: bool,
 ) -> None:
     """Train a model that ranks kernels, from timing tables."""
-    from ingestor.training import subject_of
-    from uhd.timings import read_timings
-    from uhd.training import train
+    from ingestor.autotune.training import subject_of
+    from uhd.timings.table import read_timings
+    from uhd.training.train import train
 
     timings = read_timings(tables, engine)
     found = _find_engine(open_library(roots, no_builtin), engine, timings.engine)
@@ -99,9 +99,9 @@ def _find_engine(library: "Library", name: str | None, in_table: str) -> "Engine
 
 
 def _read_uhd(path: Path) -> "tuple[Uhd, Place]":
-    from uhd.format import Uhd
-    from umd import documents
-    from umd.diagnostics import DescriptorError, Diagnostic, Place, has_errors
+    from uhd.models.format import Uhd
+    from umd.files import documents
+    from umd.files.diagnostics import DescriptorError, Diagnostic, Place, has_errors
 
     document, faults = documents.read(path), list[Diagnostic]()
     uhd = documents.decode(documents.parse(document), Uhd, Place(document), faults)

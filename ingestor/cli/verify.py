@@ -26,7 +26,7 @@ from ingestor.cli.common import (
     special_values_option,
     timeout_option,
 )
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
     from ingestor.cli.progress import Display

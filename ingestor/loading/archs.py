@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from umd.diagnostics import Diagnostic, Place, quoted
+from umd.files.diagnostics import Diagnostic, Place, quoted
 
 _GENERICS = {
     "gfx11-generic": ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),

@@ -17,11 +17,11 @@ from ingestor.loading.formats import (
     WorkspaceArgument,
 )
 from ingestor.loading.kernel import SOLE_LAUNCH
-from umd.diagnostics import Place
-from umd.documents import Expression
 from umd.expr import ARRAY, BOOL, INT, NUMBER, TENSOR, Checker, Expr, Interpreter
 from umd.expr.operators import MAX_INT, MIN_INT
 from umd.expr.tree import constant, make
+from umd.files.diagnostics import Place
+from umd.files.documents import Expression
 from umd.graph import Tensor
 
 INT_RANGES = {"i32": (-(2**31), 2**31 - 1), "u32": (0, 2**32 - 1), "i64": (MIN_INT, MAX_INT)}

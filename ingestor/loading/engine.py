@@ -10,14 +10,14 @@ from ingestor.loading.files import Entry
 from ingestor.loading.formats import Kmd, RuntimeKnob, Ued
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.metadata import MetadataSchema
-from uhd.format import Uhd
-from umd.diagnostics import Diagnostic, quoted
-from umd.errors import did_you_mean
+from uhd.models.format import Uhd
 from umd.expr import Expr
+from umd.files.diagnostics import Diagnostic, quoted
+from umd.files.errors import did_you_mean
 
 if TYPE_CHECKING:
     from ingestor.loading.pack import Pack
-    from ingestor.ranking import Ranker
+    from ingestor.selection.ranking import Ranker
 
 Lowered = TypeVar("Lowered")
 
@@ -57,7 +57,7 @@ class Engine:
 
     @cached_property
     def ranker(self) -> "Ranker":
-        from ingestor.ranking import Ranker
+        from ingestor.selection.ranking import Ranker
 
         return Ranker(self)
 

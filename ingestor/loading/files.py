@@ -10,11 +10,11 @@ import msgspec
 from msgspec import Struct
 
 from ingestor.loading.formats import KINDS, Kdp, Ukd
-from umd import documents
-from umd.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
-from umd.documents import Header
-from umd.errors import UkdError
-from umd.files import walk_files
+from umd.files import documents
+from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
+from umd.files.disk import walk_files
+from umd.files.documents import Header
+from umd.files.errors import UkdError
 
 Descriptor = TypeVar("Descriptor", bound=Header, covariant=True)
 

@@ -9,11 +9,11 @@ from uuid import UUID
 from msgspec import UNSET, Meta, Struct
 
 from ingestor.recipe import ScalarType
-from uhd.format import Uhd
-from umd.diagnostics import Diagnostic, Place
-from umd.documents import Expression, Header, Identifier, Strict, Version, check_ceiling
-from umd.format import SDK_VERSION, Lets, Umd
-from umd.pattern import PatternNodes
+from uhd.models.format import Uhd
+from umd.files.diagnostics import Diagnostic, Place
+from umd.files.documents import Expression, Header, Identifier, Strict, Version, check_ceiling
+from umd.matching.format import SDK_VERSION, Lets, Umd
+from umd.matching.pattern import PatternNodes
 
 Defines = dict[Identifier, Expression]
 ByArch = dict[str, UUID | list[UUID]]

@@ -14,9 +14,9 @@ from ingestor.loading.files import Entry
 from ingestor.loading.formats import Ukd
 from ingestor.loading.metadata import MetadataSchema
 from ingestor.loading.sources import Code, SourceFinder
-from umd.diagnostics import Diagnostic, Place, has_errors
 from umd.expr import BOOL, Checker, lower_predicate
 from umd.expr.scope import Fault
+from umd.files.diagnostics import Diagnostic, Place, has_errors
 
 MAX_VARIANTS = 100_000
 

@@ -12,12 +12,12 @@ from ingestor.loading.files import Descriptor, DescriptorTable, Entry, Root
 from ingestor.loading.formats import Kdp, Kmd, Udd, Ued, Ukd
 from ingestor.loading.kernel import MAX_VARIANTS, Kernel, variant_count
 from ingestor.loading.pack import Pack
-from uhd.format import Role, Uhd
+from uhd.models.format import Role, Uhd
 from umd import Matcher
-from umd.diagnostics import Diagnostic, Place, Severity, has_errors, in_order, quoted
-from umd.errors import did_you_mean
-from umd.format import Umd
-from umd.pattern import PatternBuilder
+from umd.files.diagnostics import Diagnostic, Place, Severity, has_errors, in_order, quoted
+from umd.files.errors import did_you_mean
+from umd.matching.format import Umd
+from umd.matching.pattern import PatternBuilder
 
 MAX_VARIANTS_IN_ALL = 1_000_000
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 
 from ingestor.loading.formats import FieldType, Int64, Kmd
-from umd.diagnostics import Diagnostic, Place, quoted
 from umd.expr import ARRAY, BOOL, FLOAT, INT, STRING, Type
 from umd.expr.scope import Fault, require
+from umd.files.diagnostics import Diagnostic, Place, quoted
 
 # Each field type in expressions, and for msgspec, which widens int to float and converts nothing else.
 _TYPES: dict[FieldType, tuple[Type, Any]] = {

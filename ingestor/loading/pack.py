@@ -9,15 +9,15 @@ from ingestor.loading.engine import Engine
 from ingestor.loading.files import Entry
 from ingestor.loading.formats import Kdp, RuntimeKnob, Udd, Ukd
 from ingestor.loading.kernel import Kernel, KernelReader
-from umd.criteria import Gate, check_criteria, criteria_cost
-from umd.diagnostics import Diagnostic, has_errors
 from umd.expr import NUMBER, Checker, references
 from umd.expr.literals import check_enum_value
 from umd.expr.scope import Fault, split_reference
 from umd.expr.tree import walk
-from umd.format import Umd
+from umd.files.diagnostics import Diagnostic, has_errors
 from umd.graph import ENUMS
-from umd.pattern import PatternBuilder
+from umd.matching.criteria import Gate, check_criteria, criteria_cost
+from umd.matching.format import Umd
+from umd.matching.pattern import PatternBuilder
 
 
 class Pack:

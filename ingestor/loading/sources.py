@@ -10,9 +10,9 @@ from msgspec import Struct
 from ingestor.loading.files import Entry, Root
 from ingestor.loading.formats import Defines, EmbeddedSource, HipSource, Hsaco, KernelSource, Ukd
 from ingestor.recipe import SAFE_TEXT_RULE, is_safe_text
-from umd.diagnostics import Diagnostic, Document, Place, quoted
 from umd.expr import STRING, Checker, Expr
 from umd.expr.tree import walk
+from umd.files.diagnostics import Diagnostic, Document, Place, quoted
 
 
 class Code(Struct, frozen=True):

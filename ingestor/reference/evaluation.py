@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ingestor.arrays import numpy_dtype
-from umd.errors import UkdError
+from ingestor.runtime.arrays import numpy_dtype
+from umd.files.errors import UkdError
 from umd.graph import Graph, Node, Tensor
 from umd.graph.registry import require_op
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ingestor.arrays import numpy_dtype
 from ingestor.reference.evaluation import Array
+from ingestor.runtime.arrays import numpy_dtype
 from umd.graph import Graph, Tensor
 
 _SPECIAL_VALUES = (math.nan, math.inf, -math.inf, 0.0, -0.0)

@@ -9,9 +9,9 @@ import numpy as np
 
 from ingestor.reference.evaluation import Array
 from ingestor.trial.problem import MAX_ELEMENTS, label, supplied
-from umd.diagnostics import quoted
-from umd.errors import UkdError, did_you_mean
-from umd.files import write_atomically
+from umd.files.diagnostics import quoted
+from umd.files.disk import write_atomically
+from umd.files.errors import UkdError, did_you_mean
 from umd.graph import Graph, Tensor
 
 _WIDEST_ELEMENT_BYTES = 16

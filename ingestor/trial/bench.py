@@ -9,15 +9,15 @@ from itertools import product
 import numpy as np
 
 from ingestor.backends import Device, DeviceError
-from ingestor.operands import WORKSPACE_ALIGNMENT, may_coincide
-from ingestor.plan import Plan
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
+from ingestor.runtime.operands import WORKSPACE_ALIGNMENT, may_coincide
+from ingestor.runtime.plan import Plan
 from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, Guarded
 from ingestor.trial.outcome import Outcome, Timing
 from ingestor.trial.probes import Probes, Standard, Tally
 from ingestor.trial.problem import Problem, coordinates, label, logical
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
 
 # A kernel is hopeless when its first launch takes this many times the best, and a cold start's worth more.
@@ -33,7 +33,7 @@ _LONG_LAUNCH_US = 200_000
 
 
 class Bench:
-    """A fault in a kernel raises `DeviceError` here, or ends the process; `ingestor.worker` survives both."""
+    """A fault in a kernel raises `DeviceError` here, or ends the process; `ingestor.trial.worker` survives both."""
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.problem, self.device = problem, device

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ingestor.arrays import numpy_dtype
 from ingestor.reference.evaluation import Array
+from ingestor.runtime.arrays import numpy_dtype
 from ingestor.trial.probes import Probes, Walk, uploaded
 from ingestor.trial.problem import label
 from umd.graph import Tensor

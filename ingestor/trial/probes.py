@@ -8,13 +8,13 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ingestor.arrays import numpy_dtype
 from ingestor.backends import Device
 from ingestor.backends.compiler import compile_source
 from ingestor.backends.device import LoadedKernel, Memory
 from ingestor.backends.program import BUILT_IN_HEADERS
 from ingestor.recipe import Source
 from ingestor.reference.evaluation import Array
+from ingestor.runtime.arrays import numpy_dtype
 
 _BLOCK = 256
 _ITEMS = 32

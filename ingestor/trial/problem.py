@@ -8,11 +8,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from ingestor.arrays import numpy_dtype
 from ingestor.reference import Uncovered, expected
 from ingestor.reference.evaluation import Array
 from ingestor.reference.inputs import random_values
-from umd.errors import UkdError
+from ingestor.runtime.arrays import numpy_dtype
+from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
 from umd.graph.layout import may_overlap_itself
 

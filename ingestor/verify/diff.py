@@ -9,11 +9,11 @@ from ingestor.library import Library
 from ingestor.loading.files import Entry
 from ingestor.loading.pack import Pack
 from ingestor.verify.rule import PackRule
-from umd.diagnostics import DescriptorError, Diagnostic, has_errors
-from umd.errors import UkdError
 from umd.expr import Metadata
-from umd.format import Umd
-from umd.matcher import Matcher
+from umd.files.diagnostics import DescriptorError, Diagnostic, has_errors
+from umd.files.errors import UkdError
+from umd.matching.format import Umd
+from umd.matching.matcher import Matcher
 from umd.testing.comparing import Comparison, compare
 from umd.testing.rule import Rule
 

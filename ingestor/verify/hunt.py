@@ -22,7 +22,7 @@ from ingestor.verify.report import PackReport
 from ingestor.verify.rule import PackRule
 from ingestor.verify.sizes import rooms
 from ingestor.verify.witness import Witness
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 from umd.graph import Graph
 from umd.testing.space import Case
 

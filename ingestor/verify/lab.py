@@ -7,11 +7,11 @@ from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from ingestor.backends import Device, DeviceError
-from ingestor.crew import COMPILE_SECONDS, Crew, compile_ahead
 from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Problem
-from ingestor.worker import Worker
-from umd.errors import UkdError
+from ingestor.trial.pool import COMPILE_SECONDS, Crew, compile_ahead
+from ingestor.trial.worker import Worker
+from umd.files.errors import UkdError
 
 # Ample for a small graph.
 HASTY_SECONDS = 1.5

@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec import Struct, field
 
-from umd.diagnostics import Diagnostic
+from umd.files.diagnostics import Diagnostic
 from umd.graph import Graph
 
 

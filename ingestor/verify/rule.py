@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from ingestor import natives
 from ingestor.backends import Target
-from ingestor.declines import pack_declines
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.recipe import Recipe
-from ingestor.sieve import Query, Sieve
-from ingestor.specialising import make_recipe
+from ingestor.selection import natives
+from ingestor.selection.declines import pack_declines
+from ingestor.selection.filtering import Query, Sieve
+from ingestor.selection.specialising import make_recipe
 from umd.expr import Binding, Expr
 from umd.graph import Graph
 from umd.testing.choices import Constants

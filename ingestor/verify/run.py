@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ingestor.backends import find_device
-from ingestor.child import usable_cores
+from ingestor.backends.child import usable_cores
 from ingestor.library import Library
 from ingestor.loading.pack import Pack
 from ingestor.verify.clauses import undecided_clauses
@@ -20,8 +20,8 @@ from ingestor.verify.lab import Lab
 from ingestor.verify.options import Options
 from ingestor.verify.report import PackReport, Report
 from ingestor.verify.rule import PackRule
-from umd.diagnostics import errors_in
-from umd.errors import UkdError
+from umd.files.diagnostics import errors_in
+from umd.files.errors import UkdError
 from umd.graph import Graph
 
 _PACKS_AT_ONCE = 16

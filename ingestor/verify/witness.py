@@ -12,7 +12,7 @@ from ingestor.verify.lab import HASTY_SECONDS, Lab
 from ingestor.verify.options import Options
 from ingestor.verify.report import Failure
 from ingestor.verify.rule import PackRule
-from umd.errors import UkdError
+from umd.files.errors import UkdError
 from umd.graph import Graph
 from umd.testing.shrinking import shrink
 from umd.testing.space import Case

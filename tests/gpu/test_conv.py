@@ -9,10 +9,10 @@ from itertools import repeat
 
 import pytest
 
-from ingestor.launches import compile_launch
-from tests.conv.cases import CASES, FAR_CASES, assert_right, kernel_ids, one_of_each_family, share_out
-from tests.conv.like_any_device import *  # noqa: F403
-from tests.conv.like_any_device import LIBRARY
+from ingestor.runtime.launches import compile_launch
+from tests.kernels.conv.cases import CASES, FAR_CASES, assert_right, kernel_ids, one_of_each_family, share_out
+from tests.kernels.conv.like_any_device import *  # noqa: F403
+from tests.kernels.conv.like_any_device import LIBRARY
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import pytest
 
 from ingestor import Library
 from ingestor.trial import Bench, Problem
-from ingestor.worker import Worker
-from tests.elementwise.cases import CASES, MORE_CASES, check_every_kernel, operand, relu_graph
-from tests.running.faulty import FINDINGS, copy_graph, recipe
+from ingestor.trial.worker import Worker
+from tests.ingestor.trial.faulty import FINDINGS, copy_graph, recipe
+from tests.kernels.elementwise.cases import CASES, MORE_CASES, check_every_kernel, operand, relu_graph
 
 LIBRARY = Library()
 

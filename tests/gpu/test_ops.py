@@ -1,8 +1,8 @@
 import pytest
 
 from ingestor import ops
-from ingestor.arrays import ArrayError
-from tests.elementwise.like_pytorch import LikePyTorch
+from ingestor.runtime.arrays import ArrayError
+from tests.ingestor.ops.like_pytorch import LikePyTorch
 
 
 class TestOnAGpu(LikePyTorch):

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ingestor.arrays import ArrayError
 from ingestor.backends import DeviceError, list_devices
-from ingestor.launches import LaunchError
-from ingestor.plan import MAX_STREAM_WORKSPACES, Plan
-from tests.backends.dialect import Dialect
-from tests.backends.launching import run, write_source
-from tests.backends.plans import SCALE, X, Y, scaled, scaling_recipe
+from ingestor.runtime.arrays import ArrayError
+from ingestor.runtime.launches import LaunchError
+from ingestor.runtime.plan import MAX_STREAM_WORKSPACES, Plan
+from tests.ingestor.backends.dialect import Dialect
+from tests.ingestor.backends.launching import run, write_source
+from tests.ingestor.runtime.plans import SCALE, X, Y, scaled, scaling_recipe
 
 COUNT = 1 << 22
 
@@ -178,7 +178,7 @@ def test_a_kernel_that_faults_is_one_clean_error(device, tmp_path):
 import numpy, pathlib
 from ingestor.backends import DeviceError, find_device
 from ingestor.recipe import Source
-from tests.backends.launching import run
+from tests.ingestor.backends.launching import run
 try:
     run(find_device("cuda"), Source(pathlib.Path({str(source.path)!r}), "kernel"), numpy.zeros(1))
 except DeviceError as error:

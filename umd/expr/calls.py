@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from umd.diagnostics import Place
 from umd.expr import literals
 from umd.expr.explain import infix
 from umd.expr.operators import MANY, OPERATORS
 from umd.expr.scope import Fault, rank_test
 from umd.expr.tree import ARRAY, BOOL, FLOAT, INT, MAX_LOOP_LENGTH, NUMBER, Expr, Type, constant, make, type_name
+from umd.files.diagnostics import Place
 from umd.graph import ENUMS
 from umd.graph.numbers import round_to_float32
 

@@ -9,14 +9,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from umd.diagnostics import MAX_FAULTS, DescriptorError, Diagnostic, Document, Place, has_errors, quoted, shortened
-from umd.documents import Expression
-from umd.errors import did_you_mean
 from umd.expr.calls import WHOLE_ORDERS_ONLY, Call, listed
 from umd.expr.explain import infix
 from umd.expr.operators import MAX_INT, MIN_INT, OPERATORS
 from umd.expr.scope import Fault, Scope, indexed, narrowed, require, split_reference
 from umd.expr.tree import ANY, INT, VALUE, Expr, Type, constant, make, type_name
+from umd.files.diagnostics import (
+    MAX_FAULTS,
+    DescriptorError,
+    Diagnostic,
+    Document,
+    Place,
+    has_errors,
+    quoted,
+    shortened,
+)
+from umd.files.documents import Expression
+from umd.files.errors import did_you_mean
 
 MAX_DEPTH = 64
 MAX_NODES = 20_000

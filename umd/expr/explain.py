@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from umd.diagnostics import quoted, shortened
 from umd.expr.interpreter import Interpreter
 from umd.expr.operators import OPERATORS
 from umd.expr.tree import ARRAY, Expr, make
+from umd.files.diagnostics import quoted, shortened
 from umd.graph import Node, Tensor
 
 _UNSEEN = ("narrowed", "as_float", "as_whole", "bounded")

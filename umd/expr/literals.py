@@ -1,8 +1,8 @@
 """Reading a literal in the light of what it is compared with: an enum, a 32-bit float or a layout."""
 
-from umd.diagnostics import quoted
-from umd.errors import did_you_mean
 from umd.expr.scope import Fault, Rank
+from umd.files.diagnostics import quoted
+from umd.files.errors import did_you_mean
 from umd.graph import ENUMS
 from umd.graph.layout import LAYOUTS
 from umd.graph.registry import suggest_enum_value

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, NoReturn
 
-from umd.diagnostics import quoted, shortened
-from umd.errors import did_you_mean
 from umd.expr.tree import (
     ANY,
     ARRAY,
@@ -28,6 +26,8 @@ from umd.expr.tree import (
     slot,
     type_name,
 )
+from umd.files.diagnostics import quoted, shortened
+from umd.files.errors import did_you_mean
 from umd.graph.model import MAX_RANK
 from umd.graph.spec import Attribute
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from umd.diagnostics import Place
+from umd.files.diagnostics import Place
 from umd.graph import Node, Tensor
 
 # A type is the set of Python classes that a known value may have. Unknown is None.

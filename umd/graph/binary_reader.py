@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from umd.errors import GraphError
+from umd.files.errors import GraphError
 from umd.graph.model import MAX_BYTES, Graph, Node, check_counts, node_label, repeated_uid
 from umd.graph.registry import ENUMS, MAX_VECTOR, OPS, TABLES, VALUE_ARMS, flatten_edge
 from umd.graph.spec import Attribute, Edge, Op

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from umd.errors import GraphError, did_you_mean
+from umd.files.errors import GraphError, did_you_mean
 from umd.graph.layout import LAYOUTS, Ints, dense_strides, is_order
 from umd.graph.model import Graph, Node, repeated_uid
 from umd.graph.numbers import DTYPE_BITS, GRAPH_DTYPES

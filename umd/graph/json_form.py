@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Mapping, Set
 from typing import Any
 
-from umd import jsonc
-from umd.errors import GraphError, did_you_mean
+from umd.files import jsonc
+from umd.files.errors import GraphError, did_you_mean
 from umd.graph.model import Graph, Node, check_counts, node_label, repeated_uid
 from umd.graph.registry import (
     ENUMS,

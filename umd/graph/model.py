@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import Struct, msgpack, structs
 
-from umd import jsonc
-from umd.errors import GraphError
-from umd.files import read_past, write_atomically
+from umd.files import jsonc
+from umd.files.disk import read_past, write_atomically
+from umd.files.errors import GraphError
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import OPS, checked_attributes
 from umd.graph.spec import Op
@@ -199,7 +199,7 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
     @lazy
     def flops(self) -> int | None:
         """None if any node has no formula."""
-        from umd.flops import node_flops
+        from umd.matching.flops import node_flops
 
         counts = [node_flops(self, node) for node in self.nodes]
         return None if None in counts else sum(filter(None, counts))

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from umd.errors import UkdError, install_hint
+from umd.files.errors import UkdError, install_hint
 from umd.testing.comparing import assert_agrees
 from umd.testing.sketch import Sketch, generator
 

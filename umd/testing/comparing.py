@@ -7,9 +7,9 @@ from random import Random
 from types import CodeType
 from typing import Any, NamedTuple
 
-from umd.device import DeviceFacts
 from umd.expr import Expr, Metadata
-from umd.matcher import Matcher
+from umd.matching.device import DeviceFacts
+from umd.matching.matcher import Matcher
 from umd.testing.choices import Constants
 from umd.testing.distance import Gap, all_of
 from umd.testing.explorer import HASTY, Explorer

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, pairwise
 
-from umd.criteria import Gate, nearest_miss
-from umd.device import DeviceFacts
-from umd.errors import UkdError
 from umd.expr import BOOL, INT, NUMBER, Binding, Expr, Metadata, lower_values
 from umd.expr.lowering import Values
 from umd.expr.tree import DEVICE_SLOT, conjuncts, constant, make, walk
-from umd.matcher import Matcher
-from umd.pattern import Pattern
-from umd.search import Search
+from umd.files.errors import UkdError
+from umd.matching.criteria import Gate, nearest_miss
+from umd.matching.device import DeviceFacts
+from umd.matching.matcher import Matcher
+from umd.matching.pattern import Pattern
+from umd.matching.search import Search
 from umd.testing.distance import Gap, Miss, Ruler, all_of, any_of
 from umd.testing.space import Case, Setting
 

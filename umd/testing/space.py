@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from umd.device import DeviceFacts
-from umd.errors import GraphError
 from umd.expr import Metadata
 from umd.expr.operators import MAX_INT
 from umd.expr.tree import FIRST_PATTERN_SLOT
+from umd.files.errors import GraphError
 from umd.graph import OPS, Graph, Node, Tensor
 from umd.graph.layout import Ints
 from umd.graph.spec import Edge
-from umd.pattern import Link, Pattern, Step
+from umd.matching.device import DeviceFacts
+from umd.matching.pattern import Link, Pattern, Step
 from umd.testing.choices import ALWAYS, OFTEN, RARELY, Choice, Chooser, Constants
 from umd.testing.generators import from_registry
 from umd.testing.sketch import GENERATORS, Sketch

@@ -7,12 +7,12 @@ from random import Random
 from hypothesis import reject
 from hypothesis import strategies as st
 
-from umd.device import DeviceFacts
-from umd.errors import UkdError
 from umd.expr import Metadata
+from umd.files.errors import UkdError
 from umd.graph import OPS, Graph
 from umd.graph.registry import require_op
-from umd.matcher import Matcher
+from umd.matching.device import DeviceFacts
+from umd.matching.matcher import Matcher
 from umd.testing.choices import Constants
 from umd.testing.climbing import Climber, Goal
 from umd.testing.distance import Gap, all_of, to_at_most

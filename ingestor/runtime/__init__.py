@@ -1,0 +1,1 @@
+"""Running a recipe on a caller's arrays."""

@@ -1,0 +1,134 @@
+"""A recipe's launches, compiled, checked against the real kernels, and loaded with their arguments."""
+
+import ctypes
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ingestor.backends import CompileError, Device, Target
+from ingestor.backends.binary import Binary, Parameter
+from ingestor.backends.compiler import compile_source
+from ingestor.backends.device import Enqueue
+from ingestor.recipe import Argument, CodeObject, Launch, Pointer, RuntimeScalar, Scalar, ScalarType
+from umd.files.errors import UkdError
+
+_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "f32": "f"}
+_WORD = 8
+
+
+class LaunchError(UkdError):
+    """A launch does not fit the kernel that it names."""
+
+
+def compile_launch(launch: Launch, target: Target) -> Binary:
+    """Needs no device. Raises unless the launch fits the kernel as it was compiled."""
+    if isinstance(launch.code, CodeObject):
+        if target.backend != "hip":
+            raise CompileError(f"{launch.code.path} is an AMD code object, and cannot run on {target.arch}")
+        from ingestor.backends.code_object import read_code_object
+
+        binary = read_code_object(launch.code, target)
+    else:
+        binary = compile_source(launch.code, target)
+    if fault := _signature_fault(launch, binary) or _resource_fault(launch, binary, target):
+        raise LaunchError(f"{launch.code.path}: {launch.code.entry} {fault}")
+    return binary
+
+
+class LoadedLaunches:
+    """What changes between calls sits in one array, into which every launch's arguments point.
+
+    `set_addresses` takes an address for each of `uids`, in order, and then the workspace's.
+    """
+
+    def __init__(self, launches: Sequence[Launch], device: Device, uids: list[int]) -> None:
+        self._slots = (ctypes.c_uint64 * (len(uids) + 1))()
+        self.set_addresses = partial(struct.Struct(f"{len(self._slots)}Q").pack_into, self._slots, 0)
+        self.scalars: list[tuple[RuntimeScalar, memoryview]] = []
+        self._uids = uids
+        # All that the launchers point to.
+        self._held: list[object] = []
+        self.launchers = [self._load(launch, device) for launch in launches]
+
+    def _load(self, launch: Launch, device: Device) -> Enqueue:
+        kernel = device.load(compile_launch(launch, device.target))
+        if fault := _thread_fault(launch, kernel.max_threads_per_block):
+            raise LaunchError(f"{launch.code.path}: {launch.code.entry} {fault}")
+        pointers = (ctypes.c_void_p * (len(launch.arguments) + 1))(*map(self._place, launch.arguments))
+        self._held += [kernel, pointers]
+        return kernel.launcher(launch.grid, launch.block, launch.shared_mem_bytes, ctypes.addressof(pointers))
+
+    def _place(self, argument: Argument) -> int:
+        """The address of the argument's value."""
+        match argument:
+            case Scalar():
+                numbers = argument.value if isinstance(argument.value, tuple) else [argument.value]
+                value = pack_scalar(argument.type, numbers, f"the argument {argument.name}")
+            case RuntimeScalar() | Pointer(uid=None):
+                value = bytes(_declared(argument).nbytes)
+            case Pointer(uid=int(uid)):
+                return ctypes.addressof(self._slots) + _WORD * self._uids.index(uid)
+            case _:
+                return ctypes.addressof(self._slots) + _WORD * len(self._uids)
+        storage = ctypes.create_string_buffer(value, len(value))
+        self._held.append(storage)
+        if isinstance(argument, RuntimeScalar):
+            self.scalars.append((argument, memoryview(storage).cast("B")))
+        return ctypes.addressof(storage)
+
+
+def pack_scalar(scalar_type: ScalarType, values: Sequence[Any], label: str) -> bytes:
+    try:
+        numbers = values if scalar_type == "f32" else [_whole(number) for number in values]
+        return struct.pack(f"={len(values)}{_FORMATS[scalar_type]}", *numbers)
+    except (OverflowError, TypeError, struct.error):
+        found = ", ".join(map(repr, values))
+        raise LaunchError(f"{label} must be a number that fits {scalar_type}, not {found:.60}") from None
+
+
+def _whole(number: Any) -> int:
+    return int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
+
+
+def _declared(argument: Argument) -> Parameter:
+    if not isinstance(argument, Scalar | RuntimeScalar):
+        return Parameter("pointer", _WORD)
+    nbytes = struct.calcsize(_FORMATS[argument.type])
+    if isinstance(argument, Scalar) and isinstance(argument.value, tuple) and len(argument.value) != 1:
+        return Parameter("value", nbytes * len(argument.value))
+    return Parameter("float" if argument.type == "f32" else "integer", nbytes)
+
+
+def _signature_fault(launch: Launch, binary: Binary) -> str | None:
+    if len(launch.arguments) != len(binary.parameters):
+        return f"takes {len(binary.parameters)} parameters, but args_signature lists {len(launch.arguments)}"
+    for number, (argument, real) in enumerate(zip(launch.arguments, binary.parameters, strict=True), 1):
+        given = _declared(argument)
+        kind_fits = given.kind == real.kind or (real.kind == "value" and given.kind != "pointer")
+        if not kind_fits or given.nbytes != real.nbytes:
+            return f"takes {real} as parameter {number}, but args_signature passes {argument.name}, {given}"
+    return None
+
+
+def _resource_fault(launch: Launch, binary: Binary, target: Target) -> str | None:
+    shared = binary.shared_mem_bytes + launch.shared_mem_bytes
+    if target.lds_size is not None and shared > target.lds_size:
+        return (
+            f"needs {shared} bytes of shared memory ({binary.shared_mem_bytes} of them static), and "
+            f"{target.arch} has {target.lds_size}; use smaller tiles, or test $device.lds_size in a criterion"
+        )
+    limits = (target.max_threads_per_block, binary.max_threads_per_block)
+    return _thread_fault(launch, min(filter(None, limits), default=None))
+
+
+def _thread_fault(launch: Launch, limit: int | None) -> str | None:
+    threads = math.prod(launch.block)
+    if limit is not None and threads > limit:
+        return (
+            f"is launched with {threads} threads in a block, and can have {limit}; "
+            "use a smaller block, or give its size in __launch_bounds__"
+        )
+    return None

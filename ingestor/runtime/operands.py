@@ -1,0 +1,198 @@
+"""The checks that stand between a caller's arrays and a launch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import combinations
+from math import lcm, prod
+from operator import call, itemgetter, mod
+from typing import TYPE_CHECKING, Any
+
+from ingestor.recipe import Pointer, Recipe
+from ingestor.runtime.arrays import ArrayError, ArrayView, describe
+from umd.files.errors import did_you_mean
+
+if TYPE_CHECKING:
+    from umd.graph import Graph, Tensor
+
+WORKSPACE_ALIGNMENT = 16
+
+# Keyed by tensor name or uid.
+Buffers = Mapping[Any, Any]
+
+
+class Operand:
+    """One tensor that the caller supplies."""
+
+    def __init__(self, tensor: Tensor, graph: Graph) -> None:
+        self.tensor = tensor
+        self.written = tensor in graph.outputs
+        namesakes = sum(other.name == tensor.name for other in (*graph.inputs, *graph.outputs))
+        # A name that several tensors share identifies none of them.
+        self.keys = (tensor.name, tensor.uid) if tensor.name and namesakes <= 1 else (tensor.uid,)
+        self.nbytes = tensor.span * (tensor.element_bytes or 1)
+        self.alignment = lcm(tensor.alignment, tensor.element_bytes or 1) if tensor.numel else 1
+
+    def key_in(self, buffers: Buffers) -> str | int:
+        for key in self.keys:
+            if buffers.get(key) is not None:
+                return key
+        if self.tensor.name in buffers and len(self.keys) == 1:
+            raise ArrayError(f"{self.tensor.label} is missing; its name is not unique, so give it by uid")
+        strangers = [key for key in buffers if isinstance(key, str) and key not in self.keys]
+        hint = did_you_mean(self.tensor.name, strangers).replace("did you mean", "is it misspelt as")
+        raise ArrayError(f"{self.tensor.label} is missing{hint}")
+
+    def check(self, array: Any, device: str, stream: int) -> ArrayView:
+        view = _describe(self.tensor.label, array, stream)
+        if fault := _placement_fault(view, device, self.alignment, self.written) or self._layout_fault(view):
+            raise ArrayError(f"{self.tensor.label} {fault}")
+        return view
+
+    def _layout_fault(self, view: ArrayView) -> str | None:
+        tensor = self.tensor
+        if view.dtype != tensor.dtype:
+            return f"has dtype {view.dtype}; the plan needs {tensor.dtype}"
+        if view.dims != tensor.dims:
+            return f"has shape {view.dims}; the plan needs {tensor.dims}"
+        if tensor.numel and _steps(view) != _steps(tensor):
+            return f"has strides {view.strides}; the plan needs {tensor.strides}, in elements"
+        return None
+
+
+class Operands:
+    """The tensors of a recipe that live in memory, outputs first."""
+
+    def __init__(self, recipe: Recipe, device: str) -> None:
+        graph = recipe.graph
+        supplied = [tensor.uid for tensor in (*graph.outputs, *graph.inputs) if not tensor.is_runtime_pass_by_value]
+        pointers = [each for launch in recipe.launches for each in launch.arguments if isinstance(each, Pointer)]
+        self.uids = list(dict.fromkeys(supplied + [each.uid for each in pointers if each.uid is not None]))
+        self._device = device
+        self._operands = [Operand(graph.tensors[uid], graph) for uid in self.uids]
+        self._alignments = [operand.alignment for operand in self._operands]
+        # Each output against each other operand: their places, their sizes, and whether they may be one.
+        self._hazards = [
+            (i, j, output.nbytes, other.nbytes, may_coincide(output.tensor, other.tensor, recipe))
+            for (i, output), (j, other) in combinations(enumerate(self._operands), 2)
+            if output.written and output.nbytes and other.nbytes
+        ]
+        self._familiar: tuple[Callable[[Buffers], Any], Callable[..., bool], Callable[[Any], int]] | None = None
+        self._familiar_workspace: Callable[..., bool] | None = None
+
+    def keys_in(self, buffers: Buffers) -> list[str | int]:
+        if not isinstance(buffers, Mapping):
+            raise ArrayError(f"expected a dict from tensor names to arrays, found {type(buffers).__name__}")
+        return [operand.key_in(buffers) for operand in self._operands]
+
+    def check(self, arrays: Sequence[Any], stream: int) -> list[ArrayView]:
+        views = [each.check(array, self._device, stream) for each, array in zip(self._operands, arrays, strict=True)]
+        for output, other in self._close_pairs([view.address for view in views]):
+            self._refuse_overlap(self._operands[output].tensor.label, views[output], other, views[other])
+        return views
+
+    def check_workspace(self, array: Any, nbytes: int, views: Sequence[ArrayView], stream: int) -> ArrayView:
+        view = _describe("the workspace", array, stream)
+        if fault := _placement_fault(view, self._device, WORKSPACE_ALIGNMENT, written=True):
+            raise ArrayError(f"the workspace {fault}")
+        if (size := prod(view.dims) * view.element_bytes) < nbytes:
+            raise ArrayError(f"the workspace has {size} bytes; the plan needs {nbytes}")
+        if _steps(view) != [(dim, prod(view.dims[axis + 1 :])) for axis, dim in enumerate(view.dims) if dim > 1]:
+            raise ArrayError("the workspace is not contiguous")
+        used = ArrayView(view.address, "UINT8", 1, (nbytes,), (1,), view.device, True, view.owner)
+        for place, other in enumerate(views):
+            self._refuse_overlap("the workspace", used, place, other)
+        self._familiar_workspace = _likeness([array])
+        return used
+
+    def remember(self, keys: Sequence[str | int], tensors: Sequence[Any]) -> None:
+        """Takes arrays that have passed `check`, so that PyTorch tensors like them can skip most of it."""
+        if len(keys) > 1 and (alike := _likeness(tensors)):
+            self._familiar = (itemgetter(*keys), alike, sys.modules["torch"].Tensor.data_ptr)
+
+    def familiar_addresses(self, buffers: Buffers) -> list[int] | None:
+        """None unless the buffers are like those remembered, and are plainly aligned and apart."""
+        if self._familiar is None:
+            return None
+        fetch, alike, address_of = self._familiar
+        try:
+            tensors = fetch(buffers)
+        except (LookupError, TypeError):
+            return None
+        if not alike(*tensors):
+            return None
+        addresses = [*map(address_of, tensors)]
+        if 0 in addresses or any(map(mod, addresses, self._alignments)) or self._close_pairs(addresses):
+            return None
+        return addresses
+
+    def familiar_workspace(self, array: Any, nbytes: int, addresses: Sequence[int]) -> int | None:
+        """Its address, if it is like the last that passed, and is plainly aligned and apart."""
+        alike = self._familiar_workspace
+        if alike is None or not alike(array):
+            return None
+        start: int = array.data_ptr()
+        for operand, address in zip(self._operands, addresses, strict=True):
+            if -operand.nbytes < address - start < nbytes:
+                return None
+        return start if start and start % WORKSPACE_ALIGNMENT == 0 else None
+
+    def _close_pairs(self, addresses: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        """The outputs and other operands whose ranges of addresses meet."""
+        pairs: tuple[tuple[int, int], ...] = ()
+        for output, other, output_bytes, other_bytes, in_place in self._hazards:
+            distance = addresses[other] - addresses[output]
+            if -other_bytes < distance < output_bytes and (distance or not in_place):
+                pairs += ((output, other),)
+        return pairs
+
+    def _refuse_overlap(self, label: str, view: ArrayView, place: int, other: ArrayView) -> None:
+        if view.overlaps(other):
+            raise ArrayError(f"{label} overlaps {self._operands[place].tensor.label}, which this kernel does not allow")
+
+
+def _likeness(arrays: Sequence[Any]) -> Callable[..., bool] | None:
+    """For PyTorch tensors, one call that compares the type, dtype, device, shape and strides of others."""
+    torch = sys.modules.get("torch")
+    if torch is None or any(type(array) not in (torch.Tensor, torch.nn.Parameter) for array in arrays):
+        return None
+    # What torch.compile guards its inputs with.
+    guard = partial(torch._C._dynamo.guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len(set(map(id, arrays))) < len(arrays):
+        # One guard says no to any tensor that it is shown twice, as it is in a call that works in place.
+        checks = [guard(array).check for array in arrays]
+        return lambda *others: all(map(call, checks, others))
+    alike: Callable[..., bool] = guard(*arrays).check
+    return alike
+
+
+def may_coincide(output: Tensor, other: Tensor, recipe: Recipe) -> bool:
+    """From one address, each element of the output must lie exactly on that element of the input."""
+    same_elements = output.element_bytes == other.element_bytes and _steps(output) == _steps(other)
+    return same_elements and (output.uid, other.uid) in recipe.in_place
+
+
+def _describe(label: str, array: Any, stream: int) -> ArrayView:
+    try:
+        return describe(array, stream)
+    except ArrayError as error:
+        raise ArrayError(f"{label}: {error}") from None
+
+
+def _placement_fault(view: ArrayView, device: str, alignment: int, written: bool) -> str | None:
+    if view.device != device:
+        return f"is on {view.device}; the plan runs on {device}"
+    if not view.address and all(view.dims):
+        return "has no memory"
+    if view.address % alignment:
+        return f"is aligned to {view.address & -view.address} bytes; the plan needs {alignment}"
+    if written and not view.writable:
+        return "is read-only, and the plan writes to it"
+    return None
+
+
+def _steps(layout: ArrayView | Tensor) -> list[tuple[int, int]]:
+    """The stride of an axis of size 1 is never used, and libraries choose it differently."""
+    return [(dim, stride) for dim, stride in zip(layout.dims, layout.strides, strict=True) if dim > 1]

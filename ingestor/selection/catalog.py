@@ -1,0 +1,203 @@
+"""The kernels that apply to a graph, best first."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from uuid import UUID
+
+from ingestor.loading.engine import Engine
+from ingestor.loading.kernel import Kernel
+from ingestor.loading.pack import Pack
+from ingestor.recipe import Recipe
+from ingestor.selection.filtering import Query, Sieve
+from ingestor.selection.ranking import Offer, Ranking, kernel_at
+from ingestor.selection.specialising import make_recipe
+from umd.files.errors import UkdError
+from umd.lazy import lazy
+
+if TYPE_CHECKING:
+    from ingestor.selection.declines import Declined
+
+EngineOrder = Literal["estimate", "score"]
+
+
+class NoKernelError(UkdError):
+    """Nothing applies to the graph. The message says why each pack declined."""
+
+
+class Knob(NamedTuple):
+    """What a caller may set for this graph: one of `values`, or for a run-time knob a number in `range`."""
+
+    default: Any
+    values: tuple[Any, ...] = ()
+    range: tuple[float, float] | None = None
+
+
+class Candidate:
+    """One kernel, bound to the graph."""
+
+    def __init__(self, catalog: "Catalog", offer: Offer, kernel: Kernel, score: float | None) -> None:
+        self.catalog, self.offer, self.definition, self.score = catalog, offer, kernel, score
+
+    def __repr__(self) -> str:
+        return f"<{self.kernel} of {self.engine}>"
+
+    @property
+    def engine(self) -> str:
+        return self.catalog.engine.name
+
+    @property
+    def kernel(self) -> str:
+        return self.definition.name
+
+    @property
+    def id(self) -> UUID:
+        return self.definition.id
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return MappingProxyType(self.definition.metadata)
+
+    @property
+    def workspace_bytes(self) -> int:
+        if self.catalog.query.launches_nothing:
+            return 0
+        return self.catalog.sieves[self.offer.pack].workspace_bytes(self.offer.binding, [self.definition])[0]
+
+    def recipe(self) -> Recipe:
+        return make_recipe(self.offer.pack, self.offer.binding, self.definition, self.catalog.query.launches_nothing)
+
+
+class Catalog:
+    """The kernels of one engine that apply. They are ranked when first asked for, and then filtered by the knobs."""
+
+    def __init__(self, engine: Engine, offers: list[Offer], sieves: Mapping[Pack, Sieve], query: Query) -> None:
+        self.engine, self.offers, self.sieves, self.query = engine, offers, sieves, query
+
+    @lazy
+    def ranking(self) -> Ranking:
+        return self.engine.ranker.rank(self.offers, self.query.target)
+
+    @lazy
+    def unfiltered(self) -> list[Candidate]:
+        return list(map(self._candidate, self.ranking.order))
+
+    @lazy
+    def candidates(self) -> list[Candidate]:
+        return [candidate for candidate in self.unfiltered if self._admits(candidate.definition)]
+
+    @lazy
+    def best(self) -> Candidate | None:
+        if self.query.knobs:
+            return self.candidates[0] if self.candidates else None
+        return self._candidate(self.ranking.order[0])
+
+    @lazy
+    def knobs(self) -> dict[str, Knob]:
+        top, knobs = self.unfiltered[0], {}
+        for name in self.engine.field_knobs:
+            values = {candidate.metadata[name] for candidate in self.unfiltered if name in candidate.metadata}
+            knobs[name] = Knob(top.metadata.get(name), tuple(sorted(values)))
+        for name, (slot, attribute) in top.offer.pack.knob_targets.items():
+            if node := top.offer.binding[slot]:
+                knobs[name] = Knob(node.attributes[attribute], range=self.engine.runtime_knobs[name].range)
+        return knobs
+
+    def _admits(self, kernel: Kernel) -> bool:
+        settings = self.query.knobs.items()
+        return all(
+            name in self.engine.runtime_knobs or _same(kernel.metadata.get(name), value) for name, value in settings
+        )
+
+    def _candidate(self, position: int) -> Candidate:
+        offer, kernel = kernel_at(self.offers, position)
+        return Candidate(self, offer, kernel, self.ranking.score(position))
+
+
+class Selection:
+    """Falsy when nothing applies. `catalogs` has one for each engine that applies, in order."""
+
+    def __init__(self, query: Query, catalogs: list[Catalog], sieves: "Sieves") -> None:
+        self.graph, self.target = query.graph, query.target
+        self.catalogs = [catalog for catalog in catalogs if catalog.best] if query.knobs else catalogs
+        self._query, self._unfiltered, self._sieves = query, catalogs, sieves
+
+    def __bool__(self) -> bool:
+        return bool(self.catalogs)
+
+    def __repr__(self) -> str:
+        return f"<selection of {len(self.candidates)} kernels>"
+
+    @lazy
+    def best(self) -> Candidate:
+        """Raises NoKernelError when there is none."""
+        if self.catalogs and (best := self.catalogs[0].best):
+            return best
+        from ingestor.selection.declines import briefly
+
+        nearest = briefly(self.declined)
+        reasons = "".join(f"\n  {each.name}: {each.reason}" for each in nearest[:20]) or " no engine is loaded"
+        raise NoKernelError(f"no kernel applies to this graph on {self.target.arch}:{reasons}")
+
+    @lazy
+    def candidates(self) -> Sequence[Candidate]:
+        return tuple(candidate for catalog in self.catalogs for candidate in catalog.candidates)
+
+    @property
+    def knobs(self) -> Mapping[str, Knob]:
+        """Those of the leading engine."""
+        return MappingProxyType(self.catalogs[0].knobs if self.catalogs else {})
+
+    @lazy
+    def declined(self) -> "Sequence[Declined]":
+        """Why each other pack, or group of kernels, does not apply. It is worked out only when asked for."""
+        from ingestor.selection.declines import explain_declines
+
+        return tuple(explain_declines(self._query, self._sieves, self._unfiltered))
+
+
+class Sieves(dict[Pack, Sieve]):
+    """The packs of some engines on one arch, indexed by the op at the root of their patterns."""
+
+    def __init__(self, engines: Sequence[Engine], arch: str) -> None:
+        self.engines, self._arch = engines, arch
+        self._by_opcode: dict[str | None, dict[Engine, None]] = {}
+        for engine in engines:
+            for pack in engine.packs:
+                for opcode in (pack.pattern.steps[0].opcodes or ()) if pack.pattern.steps else (None,):
+                    self._by_opcode.setdefault(opcode, {})[engine] = None
+
+    def __missing__(self, pack: Pack) -> Sieve:
+        return self.setdefault(pack, Sieve(pack, self._arch))
+
+    def select(self, query: Query, preferred: str | int | None, order: EngineOrder) -> Selection:
+        engines = dict(self._by_opcode.get(None, ()))
+        for node in query.graph.nodes:
+            engines.update(self._by_opcode.get(node.op, ()))
+        catalogs = []
+        for engine in engines:
+            if query.knobs and not query.knobs.keys() <= set(engine.knob_names):
+                continue
+            offers = []
+            for pack in engine.packs:
+                sieve = self[pack]
+                if applied := sieve.apply(query):
+                    offers.append(Offer(pack, *applied, sieve.kernels(applied[1])))
+            if offers:
+                catalogs.append(Catalog(engine, offers, self, query))
+        query.shared = {}
+        if len(catalogs) > 1:
+            preferred = query.graph.preferred_engine_id if preferred is None else preferred
+            catalogs.sort(key=lambda catalog: _precedence(catalog, preferred, order))
+        return Selection(query, catalogs, self)
+
+
+def _precedence(catalog: Catalog, preferred: str | int | None, order: EngineOrder) -> tuple[Any, ...]:
+    engine, ranker, target = catalog.engine, catalog.engine.ranker, catalog.query.target
+    tflops = ranker.top_speed(catalog.ranking, target) if order == "score" else ranker.estimate(catalog.offers, target)
+    return preferred not in (engine.name, engine.id), engine.ued.root.rank, tflops is None, -(tflops or 0), engine.name
+
+
+def _same(value: Any, setting: Any) -> bool:
+    """Python takes True for 1, and a knob does not."""
+    return bool(value == setting) and isinstance(value, bool) == isinstance(setting, bool)

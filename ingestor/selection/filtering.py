@@ -1,0 +1,194 @@
+"""Which of a pack's kernels apply to a graph. Kernels are bits of an integer, in the pack's order."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import cached_property, lru_cache
+from itertools import compress, tee
+from typing import Any
+
+from ingestor.backends.targets import Target
+from ingestor.loading import archs
+from ingestor.loading.kernel import Kernel
+from ingestor.loading.pack import Pack
+from ingestor.loading.promises import broken_promise
+from ingestor.selection import natives
+from ingestor.selection.specialising import built_natively
+from umd.expr import Binding, Expr, lower_filter, lower_predicate, lower_rows, lower_values
+from umd.expr.lowering import Classes, Predicate
+from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT
+from umd.graph import Graph
+from umd.matching.search import Search
+
+
+class Query:
+    """One graph on one target. It keeps the work that packs with the same pattern or matcher can share."""
+
+    def __init__(self, graph: Graph, target: Target, knobs: Mapping[str, Any], max_workspace: int | None) -> None:
+        self.graph, self.target, self.knobs, self.max_workspace = graph, target, knobs, max_workspace
+        results = map(graph.tensors.__getitem__, graph.producers)
+        self.launches_nothing = not [tensor for tensor in results if not tensor.virtual and 0 not in tensor.dims]
+        self.shared: dict[Any, Any] = {}
+
+
+class Sieve:
+    """A pack on one arch. Everything is lowered on first use."""
+
+    def __init__(self, pack: Pack, arch: str) -> None:
+        self.pack = pack
+        outranked = pack.engine.outranked_on(arch)
+        fits = {entries: archs.closeness(entries, arch) for entries in {kernel.arch for kernel in pack.kernels}}
+        self.for_arch = self.bits(lambda kernel: bool(fits[kernel.arch]) and kernel not in outranked)
+        self.with_code = self.bits(lambda kernel: bool(kernel.code))
+        self.kernels = lru_cache(maxsize=256)(self._kernels)
+        self._classes: dict[frozenset[str], Classes] = {}
+        self._filters: dict[bool, Callable[[Binding, int], int]] = {}
+
+    def bits(self, holds: Callable[[Kernel], bool]) -> int:
+        return int("0" + "".join(["01"[holds(kernel)] for kernel in reversed(self.pack.kernels)]), 2)
+
+    def _kernels(self, alive: int) -> tuple[Kernel, ...]:
+        first = max((alive & -alive).bit_length() - 1, 0)
+        chosen = map("1".__eq__, reversed(bin(alive >> first)))
+        return tuple(compress(self.pack.kernels[first : alive.bit_length()], chosen))
+
+    def apply(self, query: Query) -> tuple[Binding, int] | None:
+        """The binding, and the kernels that can be launched on it, if there are any."""
+        pack, alive = self.pack, self.for_arch & self.with_code
+        if not alive or pack.gate.refusal(query.graph) or not all(map(natives.is_registered, pack.symbols)):
+            return None
+        binding = self.bind(query)
+        if binding is None:
+            return None
+        alive = self._filter(not query.launches_nothing)(binding, alive)
+        if not alive or self.broken_promise(binding):
+            return None
+        if pack.native_matchers:
+            alive = self.keep(alive, (not self.native_refusal(binding, kernel) for kernel in self.kernels(alive)))
+        if query.max_workspace is not None and not query.launches_nothing:
+            sizes = self.workspace_bytes(binding, self.kernels(alive))
+            alive = self.keep(alive, (size <= query.max_workspace for size in sizes))
+        return (binding, alive) if alive else None
+
+    def keep(self, alive: int, verdicts: Iterable[bool]) -> int:
+        """`verdicts` has one for each kernel that is alive."""
+        kept = {kernel for kernel, verdict in zip(self.kernels(alive), verdicts, strict=True) if verdict}
+        return self.bits(kept.__contains__)
+
+    def bind(self, query: Query) -> Binding | None:
+        """The first assignment that covers the graph and satisfies every clause that does not read `$kernel`."""
+        if 0 < len(self.pack.pattern.steps) < len(query.graph.nodes):
+            return None
+        shared, key = query.shared, (self.pack.pattern, self.pack.engine)
+        if key not in shared:
+            # Each copy of a tee starts from the first assignment, and the search runs only as far as any has read.
+            (shared[key],) = tee(self.assignments(query, self.search(query)), 1)
+        bindings: Iterator[Binding] = copy(shared[key])
+        for binding in bindings:
+            for predicate in self._predicates:
+                verdict = predicate, id(binding)
+                if verdict not in shared:
+                    shared[verdict] = predicate(binding, {})
+                if not shared[verdict]:
+                    break
+            else:
+                if not self.pack.native_matchers or not self.native_refusal(binding, None):
+                    return binding
+        return None
+
+    def search(self, query: Query) -> Search:
+        pack = self.pack
+        return Search(pack.pattern, query.graph, query.target, whole=bool(pack.pattern.steps), criteria_cost=pack.cost)
+
+    def assignments(self, query: Query, search: Search) -> Iterator[Binding]:
+        symbols = self.native_symbols(query)
+        if symbols is None:
+            return
+        for binding in search:
+            binding[SYMBOLS_SLOT] = symbols
+            if not query.knobs or self._set_knobs(binding, query.knobs):
+                yield binding
+
+    def native_symbols(self, query: Query) -> Mapping[str, Any] | None:
+        """None when the engine's native graph match declines."""
+        if not (symbol := self.pack.native_graph_match):
+            return {}
+        if symbol not in query.shared:
+            bound = natives.call(symbol, query.graph, query.target)
+            if not isinstance(bound, Mapping):
+                bound = {} if bound else None
+            query.shared[symbol] = bound
+        return query.shared[symbol]  # type: ignore[no-any-return]
+
+    def native_refusal(self, binding: Binding, kernel: Kernel | None) -> str | None:
+        """The first native matcher of that scope, graph or kernel, to say no."""
+        for umd in self.pack.native_matchers:
+            if (umd.scope == "graph") == (kernel is None):
+                problem = natives.Problem(self.pack.checker, binding, kernel.metadata if kernel else None)
+                if not natives.call(str(umd.match_symbol), problem):
+                    return umd.match_symbol
+        return None
+
+    def broken_promise(self, binding: Binding) -> str | None:
+        if self.pack.udd.descriptor.dispatch_symbol:
+            return None
+        tensors = self._launch_tensors(binding, {})
+        return broken_promise(binding[GRAPH_SLOT], self.pack.dispatch.tensors, tensors, self.pack.criteria_read)
+
+    def workspace_bytes(self, binding: Binding, kernels: Sequence[Kernel]) -> list[int]:
+        pack = self.pack
+        if pack.udd.descriptor.dispatch_symbol:
+            return [built_natively(pack, binding, kernel).workspace_bytes for kernel in kernels]
+        sizes = pack.engine.lowered(lower_rows, [pack.dispatch.workspace_bytes])
+        return [size for (size,) in sizes(binding, [kernel.metadata for kernel in kernels])]
+
+    def classes(self, fields: frozenset[str]) -> Classes:
+        if fields not in self._classes:
+            metadata = [kernel.metadata for kernel in self.pack.kernels]
+            keys = list(zip(*([each.get(field) for each in metadata] for field in fields), strict=True))
+            keys = keys or [()] * len(metadata)
+            members: dict[tuple[Any, ...], int] = {}
+            for position, key in enumerate(keys):
+                members[key] = members.get(key, 0) | 1 << position
+            everyone = (1 << len(keys)) - 1
+            by_key = {key: (metadata[bits.bit_length() - 1], everyone ^ bits) for key, bits in members.items()}
+            self._classes[fields] = [by_key[key] for key in keys]
+        return self._classes[fields]
+
+    @cached_property
+    def _predicates(self) -> list[Predicate]:
+        by_matcher = ([each for each in clauses if not each.kernel_fields] for clauses in self.pack.clauses_by_matcher)
+        return [self.pack.engine.lowered(lower_predicate, clauses) for clauses in by_matcher if clauses]
+
+    @cached_property
+    def _launch_tensors(self) -> Callable[..., tuple[Any, ...]]:
+        return self.pack.engine.lowered(lower_values, [use.tensor for use in self.pack.dispatch.tensors])
+
+    def _filter(self, launches: bool) -> Callable[[Binding, int], int]:
+        if launches not in self._filters:
+            limits = [limit.test for limit in self.pack.dispatch.limits] if launches else []
+            groups = [
+                group
+                for clauses in ([each for each in self.pack.clauses if each.kernel_fields], limits)
+                for group in sorted(_by_fields(clauses), key=lambda group: len(group[0].kernel_fields))
+            ]
+            lowered, classes = lower_filter(groups), [self.classes(group[0].kernel_fields) for group in groups]
+            self._filters[launches] = lambda binding, alive: lowered(binding, classes, alive)
+        return self._filters[launches]
+
+    def _set_knobs(self, binding: Binding, knobs: Mapping[str, Any]) -> bool:
+        """Replaces the attributes that run-time knobs set. False if the node of one was skipped."""
+        for name in knobs.keys() & self.pack.knob_targets.keys():
+            slot, attribute = self.pack.knob_targets[name]
+            if binding[slot] is None:
+                return False
+            index = next(index for index, node in enumerate(binding[GRAPH_SLOT].nodes) if node is binding[slot])
+            binding[GRAPH_SLOT] = binding[GRAPH_SLOT].with_attribute(index, attribute, knobs[name])
+            binding[slot] = binding[GRAPH_SLOT].nodes[index]
+        return True
+
+
+def _by_fields(clauses: Iterable[Expr]) -> Iterable[list[Expr]]:
+    groups: dict[frozenset[str], list[Expr]] = {}
+    for clause in clauses:
+        groups.setdefault(clause.kernel_fields, []).append(clause)
+    return groups.values()

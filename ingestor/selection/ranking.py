@@ -1,0 +1,209 @@
+"""Ordering the kernels of one engine that apply to a graph, by the first of its heuristics that can."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from ingestor.backends.targets import Target
+from ingestor.loading.engine import Engine
+from ingestor.loading.files import Entry
+from ingestor.loading.kernel import Kernel
+from ingestor.loading.pack import Pack
+from ingestor.selection import natives
+from uhd.errors import ModelError
+from uhd.models.format import Dependency, StaticOrder, TrainedAgainst, Uhd
+from uhd.models.heuristic import Heuristic, Share
+from umd.expr import Binding, Checker, Metadata
+from umd.expr.tree import GRAPH_SLOT
+from umd.files.diagnostics import Diagnostic
+from umd.files.errors import UkdError
+
+Kept = TypeVar("Kept")
+
+_SORT, _PREDICT = "sort_kernel_catalog", "predict_engine"
+_MOST_CATALOGS = 256
+_MOST_CAUSES = 6
+
+_log = logging.getLogger("ukd")
+
+
+class Offer(NamedTuple):
+    """The kernels of one pack that apply, by priority and id. `alive` is their bitset, a key to cache them by."""
+
+    pack: Pack
+    binding: Binding
+    alive: int
+    kernels: tuple[Kernel, ...]
+
+
+class Ranking(NamedTuple):
+    """`order` holds positions in the offers' kernels laid end to end, the best first. `raw` is by position."""
+
+    offers: Sequence[Offer]
+    order: Sequence[int]
+    by: Heuristic | None = None
+    raw: Sequence[float] | None = None
+    fallbacks: tuple[str, ...] = ()
+
+    @property
+    def heuristic(self) -> str | None:
+        """The name of the UHD that ranked, if one did."""
+        return self.by.uhd.name if self.by else None
+
+    @property
+    def notes(self) -> list[str]:
+        """For `--explain`: the heuristics that were passed over, and whether the model had to extrapolate."""
+        by = self.by
+        found = [by.outside_training(offer.pack.checker, offer.binding) for offer in self.offers if by]
+        outside = ", ".join(islice(dict.fromkeys(cause for causes in found for cause in causes), _MOST_CAUSES))
+        notes = list(self.fallbacks)
+        if outside:
+            notes.append(f"the problem is outside the training range: {outside}")
+        return notes
+
+    def score(self, position: int) -> float | None:
+        return self.by.score(self.raw[position]) if self.by and self.raw else None
+
+
+class Ranker:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._chains: dict[tuple[str, str], list[Heuristic]] = {}
+        self._shares: dict[tuple[Heuristic, Pack, str, int], Share] = {}
+        self._orders: dict[tuple[Any, ...], Sequence[int]] = {}
+        self._logged: set[Heuristic] = set()
+
+    @cached_property
+    def revisions(self) -> TrainedAgainst:
+        engine = self._engine
+        matchers = {umd.descriptor.id: umd for pack in engine.sound_packs for umd in pack.matchers}
+        umds = [_dependency(matchers[id]) for id in sorted(matchers)]
+        return TrainedAgainst(ued=_dependency(engine.ued), kmd=_dependency(engine.kmd), umd=umds)
+
+    def rank(self, offers: Sequence[Offer], target: Target) -> Ranking:
+        if len(offers) == 1 and len(offers[0].kernels) == 1:
+            return Ranking(offers, (0,))
+        return self._first_to_rank(self._chain(_SORT, target.arch), offers, target.arch)
+
+    def estimate(self, offers: Sequence[Offer], target: Target) -> float | None:
+        """The engine's best TFLOPS, by `predict_engine`."""
+        return self._tflops(_PREDICT, offers, 0, target.arch)
+
+    def top_speed(self, ranking: Ranking, target: Target) -> float | None:
+        """The top kernel's TFLOPS by a calibrated score, or failing that the engine's estimate."""
+        speed = self._tflops(_SORT, ranking.offers, ranking.order[0], target.arch)
+        return self.estimate(ranking.offers, target) if speed is None else speed
+
+    def check(self, faults: list[Diagnostic]) -> None:
+        """Loads every heuristic of the engine, and reports what is wrong with each."""
+        for heuristic in self._heuristics.values():
+            faults += heuristic.check()
+        for _, entry in self._engine.heuristics.get(_PREDICT, ()):
+            if not entry.descriptor.score.calibrated:
+                cause = 'an estimate orders engines only if its "score" has a "metric" and is "calibrated"'
+                faults.append((entry.place / "score").report("warning", cause))
+
+    @cached_property
+    def _heuristics(self) -> dict[Any, Heuristic]:
+        engine, packs = self._engine, [pack.checker for pack in self._engine.sound_packs]
+        return {
+            entry.descriptor.id: heuristic_of(entry, packs, self.revisions, engine.trusted)
+            for listed in engine.heuristics.values()
+            for _, entry in listed
+        }
+
+    def _chain(self, role: str, arch: str) -> list[Heuristic]:
+        if (role, arch) not in self._chains:
+            ids = dict.fromkeys(entry.descriptor.id for entry in self._engine.heuristics_for(role, arch))
+            self._chains[role, arch] = [self._heuristics[id] for id in ids]
+        return self._chains[role, arch]
+
+    def _first_to_rank(self, chain: Sequence[Heuristic], offers: Sequence[Offer], arch: str) -> Ranking:
+        fallbacks: tuple[str, ...] = ()
+        for heuristic in chain:
+            if listed := heuristic.uhd.static_order:
+                order = self._static_order(offers, arch, heuristic if listed.order else None)
+                return Ranking(offers, order, heuristic, None, fallbacks)
+            try:
+                shares: list[Any] = []
+                for offer in offers:
+                    share = self._shares.get((heuristic, offer.pack, arch, offer.alive))
+                    shares += (share or self._share(heuristic, offer, arch))(offer.binding)
+                order, raw = heuristic.rank(shares, self._static_order(offers, arch))
+                return Ranking(offers, order, heuristic, raw, fallbacks)
+            except ModelError as error:
+                fallbacks += (self._pass_over(heuristic, error),)
+        return Ranking(offers, self._static_order(offers, arch), None, None, fallbacks)
+
+    def _tflops(self, role: str, offers: Sequence[Offer], position: int, arch: str) -> float | None:
+        chain = [each for each in self._chain(role, arch) if each.uhd.score.calibrated]
+        if not chain:
+            return None
+        offer, kernel = kernel_at(offers, position)
+        # No bitset is negative, so this key is the kernel's alone.
+        ranking = self._first_to_rank(chain, [Offer(offer.pack, offer.binding, ~kernel.id.int, (kernel,))], arch)
+        if not (ranking.by and ranking.raw):
+            return None
+        return ranking.by.tflops(ranking.raw[0], offer.binding[GRAPH_SLOT].flops)
+
+    def _share(self, heuristic: Heuristic, offer: Offer, arch: str) -> Share:
+        share = heuristic.share(offer.pack.checker, [kernel.metadata for kernel in offer.kernels])
+        return _keep(self._shares, (heuristic, offer.pack, arch, offer.alive), share)
+
+    def _static_order(self, offers: Sequence[Offer], arch: str, by: Heuristic | None = None) -> Sequence[int]:
+        if len(offers) == 1 and not by:
+            return range(len(offers[0].kernels))
+        key = (by, arch, *[(offer.pack, offer.alive) for offer in offers])
+        if order := self._orders.get(key):
+            return order
+        standing = (by.uhd.static_order if by else None) or StaticOrder()
+        keys = standing.keys([(kernel.id, kernel.priority) for offer in offers for kernel in offer.kernels])
+        return _keep(self._orders, key, tuple(sorted(range(len(keys)), key=keys.__getitem__)))
+
+    def _pass_over(self, heuristic: Heuristic, error: ModelError) -> str:
+        cause = f'"{heuristic.uhd.name}" is passed over: {error}'
+        if heuristic not in self._logged:
+            self._logged.add(heuristic)
+            message = f"{heuristic.place.document.file}: error: for {self._engine.name}, {cause}"
+            _log.error("%s", "".join(filter(str.isprintable, message)))
+        return cause
+
+
+def kernel_at(offers: Sequence[Offer], position: int) -> tuple[Offer, Kernel]:
+    """`position` counts through the offers' kernels laid end to end."""
+    for offer in offers:
+        if position < len(offer.kernels):
+            break
+        position -= len(offer.kernels)
+    return offer, offer.kernels[position]
+
+
+def heuristic_of(
+    entry: Entry[Uhd], packs: Sequence[Checker], revisions: TrainedAgainst | None = None, trusted: bool = False
+) -> Heuristic:
+    uhd = entry.descriptor
+    native = partial(_native_score, uhd.native.symbol) if uhd.native else None
+    return Heuristic(uhd, entry.place, packs, revisions, native=native, trusted=trusted)
+
+
+def _native_score(symbol: str, pack: Checker, binding: Binding, kernel: Metadata) -> object:
+    if not natives.is_registered(symbol):
+        raise ModelError(f'the native symbol "{symbol}" is not registered')
+    try:
+        return natives.call(symbol, natives.Problem(pack, binding, kernel))
+    except UkdError as error:
+        raise ModelError(str(error)) from error
+
+
+def _dependency(entry: Entry[Any]) -> Dependency:
+    return Dependency(id=entry.descriptor.id, revision=entry.descriptor.revision)
+
+
+def _keep(cache: dict[Any, Kept], key: object, value: Kept) -> Kept:
+    # Emptying it is one step, and so needs no lock.
+    if len(cache) >= _MOST_CATALOGS:
+        cache.clear()
+    cache[key] = value
+    return value

@@ -1,0 +1,59 @@
+"""`Library.plan(measure=k)`: the fastest of a few candidates, remembered on disk."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from ingestor.backends import Device
+from ingestor.backends.cache import DiskCache
+from ingestor.recipe import Recipe
+from ingestor.selection.catalog import Candidate
+from ingestor.trial.fingerprints import Fingerprints, Rig, graph_id
+from umd.files.errors import UkdError
+
+_WINNERS = DiskCache("winners", max_bytes=4 << 20)
+
+
+def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Recipe:
+    """A winner is stored under all who took part, so a change to any of them, or to who applies, is a miss."""
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise UkdError(f"measure is how many kernels to time, and cannot be {count!r:.60}")
+    recipes = [candidate.recipe() for candidate in candidates[:count]]
+    if len(recipes) == 1 or not recipes[0].launches:
+        return recipes[0]
+    fingerprint = Fingerprints(Rig.of(device))
+    entrants: dict[str, Recipe] = {}
+    for recipe in recipes:
+        entrants.setdefault(fingerprint(recipe), recipe)
+    key = " ".join((graph_id(recipes[0].graph), device.product, *sorted(entrants)))
+    if winner := entrants.get((_WINNERS.get(key) or b"").decode()):
+        return winner
+    winner = _measure(list(entrants.values()), device)
+    _WINNERS.put(key, fingerprint(winner).encode())
+    return winner
+
+
+def _measure(recipes: list[Recipe], device: Device) -> Recipe:
+    from ingestor.trial import Outcome, Problem
+    from ingestor.trial.comparing import race
+    from ingestor.trial.pool import compile_ahead
+    from ingestor.trial.worker import Worker
+
+    def build(recipe: Recipe) -> None:
+        # The worker reports it.
+        with suppress(UkdError):
+            compile_ahead(recipe.launches, device.target)
+
+    def attempt(recipe: Recipe, best_us: float | None) -> Outcome:
+        return worker.attempt(recipe, timed=True, best_us=best_us, in_place=False)
+
+    with Worker(device.name) as worker:
+        with ThreadPoolExecutor() as pool:
+            pool.map(build, recipes)
+            worker.load(Problem.prepare(recipes[0].graph))
+        outcomes = dict(race(attempt, dict(enumerate(recipes))))
+    times = {index: outcome.timing.time_us for index, outcome in outcomes.items() if outcome.timing}
+    if not times:
+        reasons = "".join(f"\n  {recipes[i].kernel}: {each.status}: {each.message}" for i, each in outcomes.items())
+        raise UkdError(f"every kernel that was measured failed:{reasons}")
+    return recipes[min(times, key=times.__getitem__)]

@@ -1,0 +1,148 @@
+"""The order of the work, the budget, lost stations and cold devices, on clocks and devices that are pretended."""
+
+import threading
+from collections import Counter, namedtuple
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from ingestor.autotune import run, tuning
+from ingestor.autotune.station import Job, LocalStation, StationLost, _Allowance
+from ingestor.backends import find_device
+from ingestor.cli import autotune, progress
+from ingestor.trial import Outcome, Timing
+from ingestor.trial.comparing import race
+from tests.ingestor.authoring import negation
+from tests.ingestor.autotune.tunable import Tunable
+
+Device = namedtuple("Device", "name product")
+
+
+def test_the_budget_ends_the_run_after_whole_problems(engine, tune, station, monkeypatch):
+    engine.offer("right", "slow_if_odd", "slow_if_even")
+    engine.pose(*range(10, 60))
+    clock = SimpleNamespace(now=run.time.monotonic())
+    started, record = clock.now, run.Run._record
+
+    def record_slowly(*arguments):
+        clock.now += 0.7
+        record(*arguments)
+
+    monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(run.Run, "_record", record_slowly)
+    station.slots = 1
+    summary = tune("--no-train", "--budget", 60)
+    assert 57 <= clock.now - started <= 60
+    assert (summary["measured"], summary["left"]) == (28, 22)
+    sizes = Counter(int(row["x.numel"]) for row in engine.rows())
+    assert set(sizes.values()) == {3}
+    # Each fifth of the list has its share.
+    assert len({size // 10 for size in sizes}) == 5
+    assert tune("--no-train")["measured"] == 22
+
+
+def test_the_budget_does_not_wait_for_a_kernel_that_hangs(engine, tune):
+    engine.offer("hangs")
+    engine.pose(10)
+    summary = tune("--no-train", "--budget", 1.5, "--timeout", 3600, status=1)
+    assert (summary["left"], summary["failures"]) == (1, [])
+
+
+def test_engines_take_turns(engine, tune, station, tmp_path):
+    other = Tunable(tmp_path / "other", "test:abs")
+    other.clauses[1] = {"==": ["$neg.operation", "ABS"]}
+    for each in (engine, other):
+        each.offer("right")
+    engine.pose(*range(10, 30))
+    for size in (1, 2):
+        negation((size,), operation="ABS").save(engine.problems / f"abs{size}.json")
+    station.slots = 1
+    tune("--no-train", "-d", other.write())
+    assert Counter(job.recipes[0].engine for job in station.jobs[:4]) == {"test:neg": 2, "test:abs": 2}
+
+
+@pytest.mark.parametrize(("losses", "skipped"), [(2, {}), (3, {"problems/10": "gone"})])
+def test_a_lost_job_is_tried_again_but_not_for_ever(engine, tune, station, monkeypatch, losses, skipped):
+    engine.offer("right")
+    engine.pose(10)
+    calls, measure = count(), station.measure
+
+    def unreliable(job):
+        if next(calls) < losses:
+            raise StationLost("gone")
+        return measure(job)
+
+    monkeypatch.setattr(station, "measure", unreliable)
+    assert tune("--no-train", status=len(skipped))["skipped"] == skipped
+
+
+def test_every_gpu_is_used_and_each_kind_gets_a_station(monkeypatch, tmp_path):
+    devices = [Device(f"cuda:{number}", product) for number, product in enumerate(("A100", "H100", "A100"))]
+    monkeypatch.delenv("UKD_DEVICE")
+    monkeypatch.setattr(tuning, "list_devices", lambda: [*devices, find_device("cpu")])
+    monkeypatch.setattr(tuning, "LocalStation", lambda *given: SimpleNamespace(given=given[:2], close=list))
+    with tuning.open_stations([], None, 16, None, tmp_path) as stations:
+        assert [station.given for station in stations] == [(["cuda:0", "cuda:2"], 8), (["cuda:1"], 8)]
+
+
+def test_a_kernel_that_hangs_holds_up_only_its_own_device(engine, tmp_path):
+    engine.offer("hangs", "right")
+    hangs, right = (candidate.recipe() for candidate in engine.library().select(negation()).candidates)
+    station = LocalStation(["cpu", "cpu"], 1, tmp_path, timeout=3600)
+    stuck = station.measure(Job({0: right, 1: hangs}))
+    assert next(stuck)[1].timing
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(next, stuck)
+        try:
+            assert dict(station.measure(Job({0: right})))[0].timing
+        finally:
+            station.close()
+    assert isinstance(waiting.exception(), StationLost)
+    assert not list(tmp_path.glob("ukd-*"))
+
+
+def test_problems_wait_for_room_and_a_huge_one_goes_alone():
+    allowance, entered = _Allowance(10), threading.Event()
+
+    def huge():
+        with allowance.taken(1000):
+            entered.set()
+
+    with allowance.taken(6), allowance.taken(4):
+        threading.Thread(target=huge).start()
+        assert not entered.wait(0.05)
+    assert entered.wait(30)
+
+
+@pytest.mark.parametrize("cold", [(), (3,), (3, 2, 1.1)])
+def test_one_kernel_timed_first_and_last_gets_one_time(cold):
+    slowdowns, attempts = iter(cold), []
+
+    def attempt(time_us, best_us):
+        attempts.append(time_us)
+        return Outcome("verified", timing=Timing(time_us * next(slowdowns, 1), time_us, 0.1, 50))
+
+    kernels = dict(enumerate((10, 14, 12, 20, 10)))
+    assert {key: outcome.timing.time_us for key, outcome in race(attempt, kernels)} == kernels
+    assert len(attempts) == len(kernels) + len(cold) + 1
+
+
+def test_a_kernel_that_fails_when_it_is_timed_again_has_failed():
+    passed = Outcome("verified", timing=Timing(10, 10, 0.1, 50))
+    outcomes = iter([passed, replace(passed, status="wrong", timing=None)])
+    assert dict(race(lambda *_: next(outcomes), {0: None}))[0].status == "wrong"
+
+
+def test_progress_shows_the_time_left(monkeypatch, capsys):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    for module in (autotune, progress):
+        monkeypatch.setattr(module, "time", clock)
+    counts = {"problems_measured": 5, "problems_left": 45, "kernels_measured": 100, "kernels_left": 900}
+    with progress.Display() as display:
+        for clock.now in (20, 21, 590):
+            autotune.show_progress(display, 600, SimpleNamespace(**counts, kernels_failed=2, skipped={}))
+    line = "5 of 50 problems, 100 of 1,000 kernels, 2 failed, {} left\n"
+    assert capsys.readouterr().err == line.format("0:03:00") + line.format("0:00:10")

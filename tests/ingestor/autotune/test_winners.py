@@ -1,0 +1,88 @@
+"""`Library.plan(graph, measure=k)`"""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from ingestor import NoKernelError
+from ingestor.backends.cache import cache_folder
+from ingestor.trial import winners
+from tests.ingestor.authoring import negation
+from tests.ingestor.autotune.tunable import MODES
+from umd.files.errors import UkdError
+
+ODD = negation((11,))
+
+
+@pytest.fixture(autouse=True)
+def store(monkeypatch, request):
+    """Winners of this test alone, beside the binaries that all tests share."""
+    name = f"winners-{request.node.name}"
+    monkeypatch.setattr(winners, "_WINNERS", winners.DiskCache(name, 1 << 20))
+    yield cache_folder() / name
+    shutil.rmtree(cache_folder() / name, ignore_errors=True)
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """Who took part each time. The last always wins."""
+    entrants = []
+
+    def measure(recipes, device):
+        entrants.append([recipe.kernel for recipe in recipes])
+        return recipes[-1]
+
+    monkeypatch.setattr(winners, "_measure", measure)
+    return entrants
+
+
+def test_the_fastest_right_kernel_of_the_top_few_wins(engine):
+    engine.offer("first_half", "slow_if_odd", "crashes", "slow_if_even", "right")
+    plan = engine.library().plan(ODD, measure=4)
+    assert plan.kernel == "slow_if_even"
+    x, y = np.arange(11, dtype=np.float32), np.zeros(11, np.float32)
+    plan.execute({"x": x, "y": y})
+    np.testing.assert_array_equal(y, -x)
+
+
+def test_two_kernels_that_each_write_half_both_fail(engine):
+    engine.offer("first_half", "second_half")
+    with pytest.raises(UkdError, match=r"failed:\n  first_half: unwritten.*\n  second_half: unwritten"):
+        engine.library().plan(ODD, measure=2)
+
+
+def test_the_winner_is_kept_on_disk_for_that_graph(engine, races, store):
+    engine.offer("right", "slow_if_odd")
+    assert [engine.library().plan(ODD, measure=2).kernel for _ in range(2)] == ["slow_if_odd"] * 2
+    assert len(races) == 1
+    (entry,) = store.glob("*/*")
+    entry.write_bytes(entry.read_bytes()[:-3])
+    engine.library().plan(ODD, measure=2)
+    engine.library().plan(negation((11,), strides=(2,)), measure=2)
+    assert len(races) == 3
+
+
+def test_a_winner_is_matched_again(engine, races):
+    engine.offer("right", "slow_if_even", "slow_if_odd")
+    assert engine.library().plan(ODD, measure=3).kernel == "slow_if_odd"
+    engine.clauses.append({"!=": ["$kernel.mode", MODES.index("slow_if_odd")]})
+    assert engine.library().plan(ODD, measure=3).kernel == "slow_if_even"
+    engine.clauses.append({"<": ["$y.numel", 5]})
+    with pytest.raises(NoKernelError):
+        engine.library().plan(ODD, measure=3)
+
+
+def test_a_changed_source_is_measured_again(engine, races):
+    engine.offer("right", "slow_if_odd")
+    engine.library().plan(ODD, measure=2)
+    engine.source += "// faster\n"
+    engine.library().plan(ODD, measure=2)
+    assert races == [["right", "slow_if_odd"]] * 2
+
+
+@pytest.mark.parametrize("count", [-1, True, 2.5, "3"])
+def test_measure_is_a_count(engine, count):
+    engine.offer("right")
+    with pytest.raises(UkdError, match="how many kernels to time"):
+        engine.library().plan(ODD, measure=count)

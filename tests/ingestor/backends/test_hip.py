@@ -1,0 +1,91 @@
+"""AMD code objects from the real HIPRTC, and our driver over a stand-in for the HIP runtime."""
+
+import os
+import random
+import struct
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from ingestor.backends import CompileError, find_target
+from ingestor.backends.compiler import compile_source
+from ingestor.recipe import CodeObject, Scalar
+from ingestor.runtime.launches import LaunchError, compile_launch
+from tests.ingestor.runtime.plans import scaling_recipe
+
+pytestmark = pytest.mark.usefixtures("hiprtc")
+STAGE = scaling_recipe().launches[0]
+
+
+@pytest.fixture
+def code():
+    return compile_source(STAGE.code, find_target("gfx942")).code
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(data, arch="gfx942:sramecc+:xnack-", entry="stage", **changes):
+        (tmp_path / "k.hsaco").write_bytes(data)
+        launch = replace(STAGE, code=CodeObject(tmp_path / "k.hsaco", entry), **changes)
+        return compile_launch(launch, find_target(arch))
+
+    return load
+
+
+def bundle(**objects):
+    """Laid out as clang-offload-bundler's documentation says."""
+    names = {f"hipv4-amdgcn-amd-amdhsa--{arch}".encode(): code for arch, code in objects.items()}
+    names = {b"host-x86_64-unknown-linux-gnu-": b""} | names
+    header = b"__CLANG_OFFLOAD_BUNDLE__" + struct.pack("<Q", len(names))
+    body = b""
+    for name, code in names.items():
+        header += struct.pack("<3Q", 4096 + len(body), len(code), len(name)) + name
+        body += code
+    return header.ljust(4096, b"\0") + body
+
+
+def test_the_driver_over_a_stand_in_runtime():
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("hip_driver_cases.py")]
+    child = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert child.returncode == 0, child.stdout
+
+
+def test_a_code_object_s_notes_give_its_parameters(load, code):
+    assert list(map(str, load(code).parameters)) == ["a pointer"] * 2 + ["a 32-bit value"] * 3
+    with pytest.raises(LaunchError, match="takes a 32-bit value as parameter 5"):
+        load(code, arguments=(*STAGE.arguments[:4], Scalar("scale", "i64", 1)))
+
+
+def test_a_bundle_gives_the_code_for_the_device(load, code):
+    other = compile_source(STAGE.code, find_target("gfx1100")).code
+    assert load(bundle(gfx1100=other, gfx942=code)).code == code
+    with pytest.raises(CompileError, match="compiled for gfx1100, gfx942, and cannot run on gfx90a"):
+        load(bundle(gfx1100=other, gfx942=code), "gfx90a")
+
+
+def test_a_code_object_that_cannot_serve_says_why(load, code):
+    for data, options, message in [
+        (code, {"arch": "sm_90"}, "is an AMD code object, and cannot run on sm_90"),
+        (code, {"entry": "stag"}, "no kernel named 'stag'; did you mean \"stage\""),
+        (b"", {}, "not a whole"),
+        (code[:-1], {}, "not a whole"),
+        (bundle(gfx942=code)[:40], {}, "a damaged bundle"),
+    ]:
+        with pytest.raises(CompileError, match=rf"k\.hsaco.*{message}"):
+            load(data, **options)
+
+
+def test_a_damaged_code_object_raises_only_our_errors(load, code):
+    generator = random.Random(0)
+    # The file's header and notes come first, and its section headers last.
+    places = [*range(2000), *range(len(code) - 1000, len(code))]
+    for _ in range(int(os.environ.get("UKD_FUZZ_ROUNDS", 100))):
+        damaged = bytearray(code)
+        for place in generator.sample(places, 8):
+            damaged[place] = generator.choice([0, 255, generator.randrange(256)])
+        with suppress(CompileError, LaunchError):
+            assert load(bytes(damaged)).entry == "stage"

@@ -1,0 +1,131 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ingestor import NoKernelError, ops
+from ingestor.ops import eager
+from ingestor.runtime.arrays import ArrayError
+from tests.ingestor.ops.like_pytorch import LikePyTorch
+from umd.files.errors import UkdError
+
+
+class TestOnTheCpu(LikePyTorch):
+    @pytest.fixture
+    def where(self):
+        return "cpu"
+
+
+def numbers(*dims, dtype=np.float32):
+    return np.random.default_rng(dims).integers(-9, 10, dims).astype(dtype)
+
+
+VIEWS = {
+    "transposed": lambda x: x.T,
+    "reversed": lambda x: x[::-1, :, ::-1],
+    "byte-swapped": lambda x: x.astype(">f4"),
+    "off by a byte": lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+    "a field of a record": lambda x: np.rec.fromarrays([x, x.astype("i1")])["f0"],
+    "broadcast": lambda x: np.broadcast_to(x[0, :, :1], x.shape),
+    "empty": lambda x: x[:, :0],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_any_numpy_view(view):
+    x = VIEWS[view](numbers(2, 3, 4))
+    np.testing.assert_array_equal(ops.relu(x), np.maximum(x, 0), strict=True)
+
+
+def test_a_view_after_the_packed_tensor_of_the_same_dims():
+    whole = numbers(2, 8, 2, 2)
+    for x in (whole[:, :4].copy(), whole[:, :4]):
+        np.testing.assert_array_equal(ops.relu(x), np.maximum(x, 0))
+
+
+def test_relu_keeps_nan():
+    x = np.array([np.nan, -1, 2, np.inf, -np.inf], ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(ops.relu(x).astype(float), [np.nan, 0, 2, np.inf, 0])
+
+
+def test_broadcasting_is_not_ignored():
+    assert ops.add(np.float32([[[1, 2], [3, 4]]]), np.float32([[[10], [20]]])).tolist() == [[[11, 12], [23, 24]]]
+
+
+def test_a_new_number_needs_no_new_plan_and_old_plans_go(monkeypatch):
+    monkeypatch.setattr(eager, "_plans", {})
+    monkeypatch.setattr(eager, "MAX_PLANS", 2)
+    x = numbers(8)
+    assert ops.add(x, 1).tolist() == (x + 1).tolist()
+    assert ops.add(np.float32(0.5), x).tolist() == (x + 0.5).tolist()
+    assert len(eager._plans) == 1
+    for size in range(1, 5):
+        assert ops.relu(numbers(size)).shape == (size,)
+    assert len(eager._plans) == 2
+
+
+@pytest.mark.parametrize("out", [slice(0, 8), slice(4, 12), slice(7, None, -1), slice(16, 24)])
+def test_out_may_lie_anywhere(out):
+    whole, b = numbers(24), numbers(8)
+    right = whole.copy()
+    right[out] = whole[:8] + b
+    target = whole[out]
+    assert ops.add(whole[:8], b, out=target) is target
+    np.testing.assert_array_equal(whole, right)
+
+
+def test_relu_in_place_leaves_the_gaps():
+    whole = -np.ones((2, 8, 2, 2), np.float32)
+    ops.relu(whole[:, :4], inplace=True)
+    assert whole.sum((0, 2, 3)).tolist() == [0] * 4 + [-8] * 4
+
+
+def test_conv2d_pads_the_same_as_pytorch_and_takes_one_image():
+    x, w = np.float32([[[1, 2, 3]]]), np.ones((1, 1, 1, 2), np.float32)
+    assert ops.conv2d(x, w, padding="same").tolist() == [[[3, 5, 3]]]
+
+
+X, W = numbers(1, 4, 5, 5), numbers(2, 4, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.relu([1.0]), "input must be a NumPy array or a PyTorch tensor, not list"),
+        (lambda: ops.relu(np.zeros(3)), "DOUBLE"),
+        (lambda: ops.relu(np.zeros(3, np.int16)), "int16"),
+        (lambda: ops.add(1, 2), "input must be"),
+        (lambda: ops.add(numbers(2), numbers(3)), "do not broadcast"),
+        (lambda: ops.add(numbers(2), 1, out=numbers(3)), r"out has shape \(3,\), but the result has \(2,\)"),
+        (lambda: ops.conv2d(X[0, 0], W), "3 or 4 axes"),
+        (lambda: ops.conv2d(X, W, groups=2), "needs 8 input channels, not 4"),
+        (lambda: ops.conv2d(X, W[:, :2]), "needs 2 input channels, not 4"),
+        (lambda: ops.conv2d(X, W, numbers(1)), "bias has 1 elements, but there are 2"),
+        (lambda: ops.conv2d(X, W, numbers(2, 1)), "one axis"),
+        (lambda: ops.conv2d(X, W, stride=1.5), "stride must be one integer or two"),
+        (lambda: ops.conv2d(X, W, stride=0), "stride must be"),
+        (lambda: ops.conv2d(X, W, stride=2, padding="same"), "with a stride of 1"),
+        (lambda: ops.conv2d(X, W, dilation=3), "larger than the padded input"),
+    ],
+)
+def test_bad_calls(call, message):
+    with pytest.raises(UkdError, match=message):
+        call()
+
+
+def test_a_read_only_array_is_not_overwritten():
+    x = numbers(8)
+    x.flags.writeable = False
+    for view in (x, x[::-1]):
+        with pytest.raises(ArrayError, match="read-only"):
+            ops.relu(view, inplace=True)
+
+
+def test_a_number_beyond_float32_is_infinite():
+    assert (ops.add(numbers(8), -1e300) == -np.inf).all()
+
+
+def test_an_integer_out_is_refused_whatever_its_strides():
+    x, out = np.full(4, 0.75, np.float32), np.zeros(4, np.int32)
+    for view in (out, out[::-1]):
+        with pytest.raises(NoKernelError):
+            ops.add(x, x, out=view)

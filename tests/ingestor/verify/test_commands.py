@@ -1,0 +1,158 @@
+"""`ukd verify` and `ukd diff`."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.ingestor.authoring import Authored
+from tests.ingestor.verify.engines import starter
+from tests.umd.testing.test_strategies import matcher_of
+from umd import Graph, Matcher
+
+QUICK = ("--effort", 0.05, "-j", 1)
+RELU = Path(__file__).parents[3] / "descriptors" / "relu"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def report_of(printed):
+    return json.JSONDecoder().raw_decode(printed)[0]
+
+
+def test_a_new_engine_passes_and_its_coverage_is_shown(ukd):
+    ukd("new", "mine")
+    matcher = Path("mine/mine.umd.json")
+    matcher.write_text(matcher.read_text().replace('"$y.packed",', '"$y.packed", {">=": ["$y.numel", 0]},'))
+    status, printed = ukd("verify", "mine", *QUICK)
+    assert status == 0
+    assert "4 of 4" in printed
+    assert "1 of 1 packs passed" in printed
+    assert printed.count("mine.umd.json:") == printed.count("$y.numel >= 0") == 1
+    assert not Path("ukd-failures").exists()
+
+
+def test_a_failure_comes_with_the_command_that_shows_it(ukd):
+    starter(Path("my engine"), ("if (i < count) ", ""))
+    status, printed = ukd("verify", "my engine", "-o", "found", "--seed", 5, "--json", *QUICK)
+    report = report_of(printed)
+    (failure,) = report["failures"]
+    assert (status, report["ok"], failure["kernel"]) == (1, False, "starter[dtype=FLOAT,block_size=64]")
+    assert Graph.load(failure["graph"]).outputs[0].numel == 1
+    status, printed = ukd(*shlex.split(failure["command"])[1:])
+    assert status == 1
+    assert failure["problem"] in printed
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda engine: engine.clauses.append({"<": ["$x.rank", 0]}), "$x.rank < 0 is false"),
+        (lambda engine: engine.kdp.update(arch=["gfx942"]), "no kernel for cpu"),
+        (lambda engine: engine.clauses.append({"==": ["$y.numel", 0]}), "only graphs that are empty"),
+    ],
+    ids=["impossible", "another arch", "empty"],
+)
+def test_a_pack_that_was_never_exercised_does_not_pass(ukd, spoil, reason):
+    engine = Authored(Path("engine"))
+    del engine.kernels[1:]
+    spoil(engine)
+    status, printed = ukd("verify", engine.write(), *QUICK)
+    assert status == 1
+    assert "NOT EXERCISED" in printed
+    assert reason in printed
+
+
+def test_descriptors_that_did_not_load_do_not_pass(ukd):
+    folder = starter(Path("engine"))
+    (folder / "other.kdp.json").write_text("{")
+    status, printed = ukd("verify", folder, "--budget", 0.5, "-j", 1)
+    assert status == 1
+    assert "did not load" in printed
+
+
+def test_an_imported_file_gives_the_reference(ukd):
+    Path("mine.py").write_text(
+        "from ingestor.reference import reference\n"
+        "reference('pointwise', 'MUL')(lambda node, in_0, in_1: {'out_0': in_0.values * in_1.values + 1})\n"
+    )
+    status, printed = ukd("verify", starter(Path("engine")), "--import", "mine.py", *QUICK)
+    assert status == 1
+    assert "FAILED (wrong)" in printed
+    assert "--import mine.py" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing"], "no such file or folder"),
+        (["."], "has no usable pack"),
+        (["--pack", "nothing*"], "that fits nothing*"),
+        (["--budget", "0"], "--budget must be above 0"),
+        (["--device", "gfx942"], "a target to select and compile for"),
+        (["--import", "missing.py"], "missing.py: cannot be imported"),
+    ],
+)
+def test_unusable_input_is_refused(ukd, arguments, message):
+    status, printed = ukd("verify", *arguments)
+    assert status == 2
+    assert message in printed
+
+
+def written(name, *clauses):
+    Path(name).write_text(json.dumps(matcher_of(*clauses)))
+    return name
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"<=": ["$a.dims[-1]", 4096]}, {"<": ["$a.dims[-1]", 4096]}),
+        ("$a.packed", {"and": ["$a.packed", {"!=": [{"*": ["$c.dims[0]", 3]}, 370371]}]}),
+        ({"divisible": ["$b.dims[-1]", 64]}, {"divisible": ["$b.dims[-1]", 32]}),
+        ({"<": ["$c.numel", 2147483648]}, {"<": ["$c.span", 2147483648]}),
+        ({"in": ["$c.dtype", ["HALF", "BFLOAT16"]]}, {"==": ["$c.element_bytes", 1]}),
+        ({"has_layout": ["$b", [1, 0]]}, {"==": ["$b.stride_order", [1, 0]]}),
+    ],
+    ids=["a limit", "one value", "a multiple", "span", "types", "layout"],
+)
+def test_diff_writes_a_graph_on_which_they_differ(ukd, first, second):
+    files = written("a.umd.json", first), written("b.umd.json", second)
+    status, printed = ukd("diff", *files, "-o", "graph.json", "--json")
+    graph = Graph.load("graph.json")
+    assert (status, report_of(printed)["differ"]) == (1, True)
+    assert Graph.from_json(json.dumps(report_of(printed)["graph"])) == graph
+    assert sorted(bool(Matcher.load(file).match(graph)) for file in files) == [False, True]
+
+
+def test_diff_says_how_hard_it_looked(ukd):
+    first = written("a.umd.json", {"<": ["$a.rank", 4]})
+    status, printed = ukd("diff", first, written("b.umd.json", {"!": {">=": ["$a.rank", 4]}}), "--json")
+    report = report_of(printed)
+    assert (status, report["differ"], report["graph"]) == (0, False, None)
+    assert report["graphs"] > report["both_accepted"] > 500
+
+
+def test_diff_chooses_the_kernel_and_the_device_too(ukd):
+    first, second = (
+        written(name, {relation: ["$kernel.bytes", "$device.lds_size"]})
+        for name, relation in (("a.umd.json", "<"), ("b.umd.json", "<="))
+    )
+    status, printed = ukd("diff", first, second, "--device", "gfx942")
+    assert status == 1
+    assert "$kernel.bytes = 65536" in printed
+
+
+def test_diff_reads_a_matcher_without_nodes_in_its_pack(ukd):
+    changed = Path("dense.umd.json")
+    changed.write_text((RELU / changed).read_text().replace('"$x.alignment", 16', '"$x.alignment", 8'))
+    status, printed = ukd("diff", RELU / changed, changed)
+    assert status == 1
+    assert "alignment 8" in printed
+    status, printed = ukd("diff", RELU / changed, changed, "--no-builtin")
+    assert status == 2
+    assert "add its folder with -d" in printed

@@ -1,0 +1,175 @@
+"""Verify finds each kind of fault, and shrinks it."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from ingestor import Library, native
+from ingestor.reference import reference
+from ingestor.verify import Options, verify
+from tests.ingestor.authoring import Authored, scalar
+from tests.ingestor.selection.test_natives import CONVOLUTION
+from tests.ingestor.verify.engines import engine_of, matmul, starter, verified
+from umd.testing import generator
+
+
+def sizes(graph):
+    return {tensor.name: tensor.numel for tensor in graph.tensors.values()}
+
+
+@pytest.mark.parametrize(
+    ("edit", "statuses", "elements"),
+    [
+        (("if (i < count) ", ""), {"out_of_bounds"}, 1),
+        (("i < count", "i < count && i != 300"), {"unwritten"}, 301),
+        (("i < count", "i < count && (count % 64 != 1 || i < 64)"), {"unwritten"}, 65),
+        (("b[i]", "b[i % 32]"), {"wrong"}, 33),
+        (("    if (i <", "    if (i == 5 && count > 5) *(ukd::T*)a = 9;\n    if (i <"), {"input_changed", "wrong"}, 6),
+        (("    if (i <", "    if (count > 1) __builtin_trap();\n    if (i <"), {"crash"}, 2),
+        (("y[i] =", "y[i] = missing +"), {"refused"}, 1),
+    ],
+    ids=["no bounds check", "a skipped element", "one past a block", "wrong index", "spoilt input", "crash", "typo"],
+)
+def test_a_fault_in_a_kernel_is_shrunk_to_the_least_size(tmp_path, edit, statuses, elements):
+    (failure,) = verified(starter(tmp_path, edit), effort=1).failures
+    assert failure.status in statuses
+    assert sizes(failure.graph)["y"] == elements
+
+
+def test_a_hang_is_found(tmp_path):
+    folder = starter(tmp_path, ("    if (i <", "    for (volatile int spin = 1; spin;);\n    if (i <"))
+    (failure,) = verified(folder, timeout=0.3, effort=0.01).failures
+    assert (failure.status, sizes(failure.graph)["y"]) == ("hang", 1)
+
+
+@pytest.mark.parametrize(
+    ("clause", "shows_it"),
+    [
+        ({"has_layout": ["$b", "$y.stride_order"]}, lambda a, b, y, node: not (a.packed and a.strides == b.strides)),
+        ("$y.packed", lambda a, b, y, node: not y.packed),
+        ({"==": ["$b.dtype", "$y.dtype"]}, lambda a, b, y, node: a.dtype != b.dtype),
+        ({"==": ["$mul.operation", "MUL"]}, lambda a, b, y, node: node.attributes["operation"] != "MUL"),
+    ],
+    ids=["ignored strides", "gaps in the output", "another type", "another operation"],
+)
+def test_a_clause_that_is_left_out_is_found(tmp_path, clause, shows_it):
+    (failure,) = verified(starter(tmp_path, without=clause), effort=1).failures
+    graph = failure.graph
+    assert shows_it(*graph.tensors.values(), *graph.nodes)
+    assert sizes(graph)["y"] <= 4
+
+
+def test_a_tiled_matmul_fails_until_its_matcher_asks_for_whole_tiles(tmp_path):
+    (failure,) = verified(matmul(tmp_path).write()).failures
+    assert sizes(failure.graph) == {"a": 1, "b": 1, "c": 1}
+    mended = verified(matmul(tmp_path, {"divisible": ["$a.k", 16]}).write())
+    assert mended.ok
+    assert mended.verified > 20
+
+
+def test_a_narrow_matcher_is_reached_and_its_loose_clause_found(tmp_path):
+    narrow = [
+        {"==": ["$a.m", 128]},
+        {"divisible": ["$b.n", 192]},
+        {"==": [{"%": ["$a.k", 8]}, 0]},
+        {">": ["$a.k", 100]},
+    ]
+    (failure,) = verified(matmul(tmp_path, *narrow).write(), effort=1).failures
+    a, b, _ = failure.graph.tensors.values()
+    assert (a.dims[0], b.dims[1] % 192, a.dims[1] % 16) == (128, 0, 8)
+
+
+def test_a_pack_that_takes_only_large_graphs_gets_them(tmp_path):
+    assert verified(matmul(tmp_path, {"==": ["$a.k", 1 << 18]}).write(), effort=0.01).ok
+
+
+def test_a_malformed_graph_fails_only_a_strict_run(tmp_path):
+    folder = matmul(tmp_path, {"divisible": ["$a.k", 16]}).write()
+    lenient, strict = verified(folder, effort=0.15), verified(folder, effort=0.15, strict=True)
+    assert lenient.ok
+    assert [lenient.malformed] == strict.failures
+    assert "no right result" in lenient.malformed.problem
+
+
+def test_special_values_are_tried_on_request(tmp_path):
+    folder = starter(tmp_path, ("ukd::to_float(a[i])", "fmaxf(ukd::to_float(a[i]), -1e30f)"))
+    assert verified(folder).ok
+    assert "expected" in verified(folder, special_values=True).failures[0].problem
+
+
+def test_a_seed_gives_the_same_run_whatever_the_jobs(tmp_path):
+    library = Library(starter(tmp_path), builtin=False, device="cpu")
+    one, two, other = (
+        verify(library, Options(seed, 0.03), jobs=jobs, clauses=False).packs for seed, jobs in ((1, 1), (1, 2), (2, 1))
+    )
+    assert one == two != other
+
+
+def test_an_interrupted_run_keeps_what_it_found_and_does_not_pass(tmp_path):
+    def interrupt(packs):
+        if packs[0].verified:
+            raise KeyboardInterrupt
+
+    library = Library(starter(tmp_path), builtin=False, device="cpu")
+    report = verify(library, Options(budget=600), jobs=1, clauses=False, progress=interrupt)
+    assert (report.ok, report.is_interrupted, report.packs[0].ok) == (False, True, True)
+
+
+def test_an_op_of_ones_own_passes_only_with_a_reference(tmp_path):
+    source = """extern "C" __global__ void negate(const float* x, float* y, int rows, int columns) {
+        const int row = blockIdx.x * blockDim.x + threadIdx.x;
+        float sum = 0;
+        for (int i = 0; row < rows && i < columns && i < 20; ++i) sum += x[row * columns + i];
+        if (row < rows) y[row] = sum;
+    }"""
+    clauses = [{"==": ["$node.custom_op_id", "row_sum"]}, {"has_layout": ["$x", [0, 1]]}, "$y.packed"]
+    engine = engine_of(tmp_path, "custom_op", {"inputs[0]": "$x?"}, {"outputs[0]": "$y?"}, clauses, source)
+    engine.udd["args_signature"] += [scalar("rows", "i32", "$x.dims[0]"), scalar("columns", "i32", "$x.dims[1]")]
+
+    @generator("custom_op")
+    def shapes(node):
+        rows = node.size("rows")
+        return {"inputs[0]": (rows, node.size("columns")), "outputs[0]": (rows,)}
+
+    unchecked = verified(engine.write(), effort=0.01)
+    assert not unchecked.ok
+    assert unchecked.unexercised == "the reference does not cover custom_op"
+
+    reference("custom_op")(lambda node, **edges: {"outputs[0]": np.sum(edges["inputs[0]"].values, axis=1)})
+    (failure,) = verified(tmp_path, effort=1).failures
+    assert [tensor.dims for tensor in failure.graph.tensors.values()] == [(1, 21), (1,)]
+
+
+def test_a_pack_with_a_native_graph_match_is_reached_by_chance(tmp_path):
+
+    @native("test.match")
+    def match(graph, device):
+        tensors, (node, *others) = list(graph.tensors.values()), graph.nodes
+        if not others and node.attributes.get("operation") == "NEG" and len(tensors) == 2:
+            return {"x": tensors[0], "y": tensors[1], "neg": node}
+        return None
+
+    engine = Authored(tmp_path)
+    engine.ued["graph_match"] = {"native": "test.match"}
+    del engine.umd["nodes"]
+    (failure,) = verified(engine.write(), effort=1, most_failures=1).failures
+    assert failure.graph.nodes[0].attributes["operation"] == "NEG"
+    assert max(sizes(failure.graph).values()) <= 4
+
+
+def test_hipdnns_declarative_convolution_accepts_more_than_it_computes(shared_data, tmp_path):
+    folder = shutil.copytree(shared_data / "descriptor-sets" / "conv_fwd_declarative", tmp_path / "set")
+    folder.chmod(0o755)
+    (folder / "kernels").mkdir()
+    (folder / "kernels" / "ConvFwd.cpp").write_text(CONVOLUTION)
+    library = Library(folder, builtin=False, device="cpu")
+    assert "is not registered" in verify(library).packs[0].unexercised
+
+    @native("hipkernel.conv_fwd.kernel_match")
+    def takes_floats(problem):
+        return all(problem[f"${name}.dtype"] == "FLOAT" == problem.kernel["dtype"] for name in "xwy")
+
+    (pack,) = verify(library, Options(most_failures=1), jobs=1).packs
+    assert sum(sizes(pack.failures[0].graph).values()) <= 12
+    assert pack.unreached == ["conv_fwd_declarative.f16_block64"]

@@ -1,0 +1,79 @@
+"""Tests that hold on any device. A module that imports them defines the fixture `device`."""
+
+import math
+
+import numpy as np
+import pytest
+
+from ingestor import Library
+from tests.kernels.conv.cases import SAME, Case, assert_right, one_of_each_family, shared_graphs
+
+LIBRARY = Library()
+PLAIN = {"bias": None, "relu": None}
+
+
+def best_result(case, device, **inputs):
+    graph = case.graph()
+    uids = {tensor.name: tensor.uid for tensor in graph.inputs}
+    given = {uids[name]: np.asarray(values, np.float32) for name, values in inputs.items()}
+    return assert_right(LIBRARY.select(graph, device=device.name).best, device, inputs=given)
+
+
+def test_the_shared_graphs_run(device, shared_data):
+    graphs = shared_graphs(shared_data)
+    assert len(graphs) >= 13
+    for graph in graphs:
+        assert_right(LIBRARY.select(graph, device=device.name).best, device)
+
+
+@pytest.mark.parametrize(("before", "after", "result"), [(0, 1, [3, 5, 3]), (1, 0, [1, 3, 5])])
+def test_both_paddings_count(device, before, after, result):
+    case = Case((1, 1, 3), (1, 1, 2), conv={"padding": before, "post_padding": after}, **PLAIN)
+    assert best_result(case, device, x=[[[1, 2, 3]]], w=[[[1, 1]]]).ravel().tolist() == result
+
+
+def test_convolution_mode_flips_the_filter(device):
+    case = Case((1, 1, 3), (1, 1, 2), conv={"mode": "CONVOLUTION"}, **PLAIN)
+    assert best_result(case, device, x=[[[1, 2, 3]]], w=[[[10, 1]]]).ravel().tolist() == [21, 32]
+
+
+def test_an_empty_input_gives_zeros(device):
+    y = best_result(Case((2, 32, 0, 5), (32, 32, 2, 2), conv=SAME, **PLAIN), device)
+    assert y.shape == (2, 32, 1, 6)
+    assert not y.any()
+
+
+def test_no_input_channels_give_the_bias(device):
+    y = best_result(Case((1, 0, 2), (2, 0, 1), relu=None), device, bias=[[[3], [-4]]])
+    assert y.tolist() == [[[3, 3], [-4, -4]]]
+
+
+def test_the_fused_relu_keeps_nan(device):
+    x = [[[math.nan, -1, 2, math.inf, -math.inf]]]
+    y = best_result(Case((1, 1, 5), (1, 1, 1), bias=None), device, x=x, w=[[[1]]])
+    np.testing.assert_array_equal(y.ravel(), [math.nan, 0, 2, math.inf, 0])
+
+
+def test_the_bias_is_broadcast(device):
+    case = Case((1, 2, 2), (2, 1, 1), bias=(1, 2, 1), relu=None)
+    y = best_result(case, device, x=[[[1, 2], [3, 4]]], w=[[[1]], [[1]]], bias=[[[10], [20]]])
+    assert y.ravel().tolist() == [11, 12, 23, 24]
+
+
+def test_a_view_is_not_read_as_packed(device):
+    """The harness poisons the gaps of x, and checks that those of y stay untouched."""
+    view = (32, 4, 2, 1)
+    graph = Case((2, 4, 2, 2), (4, 4, 1, 1), layout=view, y_layout=view).graph()
+    for candidate in one_of_each_family(LIBRARY, graph, device.name).values():
+        assert_right(candidate, device)
+
+
+def test_infinities_and_nan_stay_in_their_windows(device):
+    case = Case((1, 16, 8, 8), (4, 16, 3, 3), conv=SAME, **PLAIN)
+    x = np.random.default_rng(0).normal(size=case.x)
+    x[0, 3, 1, 2], x[0, 9, 6, 5] = math.inf, math.nan
+    families = one_of_each_family(LIBRARY, case.graph(), device.name)
+    assert set(families) == {"direct", "gemm", "winograd"}
+    for candidate in families.values():
+        y = assert_right(candidate, device, inputs={0: x})
+        assert np.isinf(y).sum() == np.isnan(y).sum() == 4 * 9

@@ -1,0 +1,175 @@
+"""What the engine accepts and declines. Nothing here is compiled."""
+
+from statistics import geometric_mean
+
+import pytest
+from msgspec import structs
+
+from benchmarks.conv import Problem, replayed
+from benchmarks.networks import NETWORKS, Layer
+from ingestor import Library
+from ingestor.autotune.training import table_row
+from tests.conftest import REPOSITORY
+from tests.kernels.conv.cases import CASES, LAST, SAME, Case
+from umd.graph import Graph, GraphBuilder
+
+LIBRARY = Library()
+FUSED = Case((2, 8, 6, 6), (4, 4, 3, 3), conv=SAME).graph()
+X, W, SUM, BIAS, BIASED, Y = range(6)
+
+
+def families(graph, device="sm_90"):
+    return {candidate.metadata["family"] for candidate in LIBRARY.select(graph, device=device).candidates}
+
+
+def defines(candidate):
+    return dict(candidate.recipe().launches[0].code.defines)
+
+
+def with_tensors(*uids, **changes):
+    tensors = {uid: structs.replace(each, **changes) if uid in uids else each for uid, each in FUSED.tensors.items()}
+    return Graph("", tensors, FUSED.nodes)
+
+
+def with_compute(index, dtype):
+    nodes = [
+        structs.replace(node, compute_data_type=dtype) if i == index else node for i, node in enumerate(FUSED.nodes)
+    ]
+    return Graph("", FUSED.tensors, tuple(nodes))
+
+
+@pytest.mark.parametrize(
+    ("graph", "reason"),
+    [
+        (with_tensors(SUM, BIASED, Y, dims=(2, 4, 5, 6)), "output_dims"),
+        (with_tensors(BIASED, Y, dims=(2, 4, 6, 5)), "$biased.dims"),
+        (with_tensors(Y, dims=(2, 4, 6, 5)), "$y.dims"),
+        (with_tensors(SUM, virtual=False), "virtual"),
+        (with_tensors(BIASED, virtual=False), "virtual"),
+        (with_tensors(X, dims=(2, 9, 6, 6)), "$let.groups"),
+        (with_tensors(X, dims=(2, 12, 6, 6)), "divisible"),
+        (with_tensors(W, dims=(4, 4, 3, 3, 1), strides=(36, 9, 3, 1, 1)), "$w.rank"),
+        (with_tensors(W, dims=(4, 4, 0, 3)), "taps"),
+        (with_tensors(X, W, dtype="DOUBLE"), "$x.dtype"),
+        (with_tensors(W, dtype="HALF"), "$w.dtype"),
+        (with_tensors(SUM, dtype="INT8"), "$sum.dtype"),
+        (with_tensors(Y, dtype="INT8"), "$y.dtype"),
+        (with_tensors(BIAS, dtype="INT32"), "$bias.dtype"),
+        (with_tensors(BIAS, dims=(1, 2, 1, 1)), "$bias.dims"),
+        (with_tensors(BIAS, dims=(1, 1, 4, 1, 1), strides=(4, 4, 1, 1, 1)), "$bias.rank"),
+        (with_compute(0, "DOUBLE"), "compute_data_type"),
+        (FUSED.with_attribute(0, "conv_mode", "UNSET"), "conv_mode"),
+        (FUSED.with_attribute(0, "pre_padding", (-1, 1)), "pre_padding"),
+        (FUSED.with_attribute(0, "post_padding", (1, 1, 1)), "post_padding"),
+        (FUSED.with_attribute(0, "stride", (0, 1)), "stride"),
+        (FUSED.with_attribute(0, "dilation", (1,)), "output_dims"),
+        (FUSED.with_attribute(1, "operation", "MUL"), "operation"),
+        (FUSED.with_attribute(2, "operation", "SIGMOID_FWD"), "operation"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_no_kernel_serves_is_declined(graph, reason):
+    selection = LIBRARY.select(graph, device="cpu", engine="ukd:conv_fwd")
+    assert not selection
+    assert any(reason in each.reason for each in selection.declined), [each.reason for each in selection.declined]
+
+
+def test_a_relu_before_the_bias_is_declined():
+    builder = GraphBuilder()
+    y = builder.relu(builder.conv(builder.tensor("x", (1, 2, 3)), builder.tensor("w", (2, 2, 1))))
+    builder.output(builder.add(y, builder.tensor("bias", (2, 1))))
+    assert not LIBRARY.select(builder.build(), device="cpu")
+
+
+def test_an_empty_output_launches_nothing():
+    candidates = LIBRARY.select(Case((0, 3, 3, 3), (3, 3, 3, 3)).graph(), device="cpu").candidates
+    assert {candidate.recipe().launches for candidate in candidates} == {()}
+
+
+@pytest.mark.parametrize(
+    ("x", "strides", "w"), [((63, 1, 3, 3), (9, 1, 3, 1), (8, 1, 3, 3)), ((32, 3, 1, 1), (3, 1, 3, 3), (8, 3, 1, 1))]
+)
+def test_strides_of_axes_of_size_one_change_nothing(x, strides, w):
+    odd, packed = (LIBRARY.select(Case(x, w, layout=each).graph(), device="sm_90") for each in (strides, "contiguous"))
+    assert list(map(defines, odd.candidates)) == list(map(defines, packed.candidates))
+    assert "gemm" in families(odd.graph)
+
+
+@pytest.mark.parametrize(("batch", "wide"), [(1, False), (4, True)])
+def test_indices_widen_when_offsets_need_it(batch, wide):
+    graph = Case((batch, 512, 1024, 1024), (8, 512, 1, 1), "HALF", LAST).graph()
+    assert {defines(each)["WIDE_INDEX"] for each in LIBRARY.select(graph, device="sm_90").candidates} == {wide}
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((32768, 3, 14, 14), (1024, 3, 14, 14), conv={"stride": 14}),
+        Case((75, 1, 572, 572), (1, 1, 51, 51)),
+        Case((2, 1024, 1024, 1024), (4096, 1024, 1, 1), "HALF"),
+    ],
+)
+def test_large_problems_have_launches_that_fit(arch, case):
+    assert families(case.graph(), arch) > {"direct"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "expected"),
+    [
+        ("gfx942", {"direct", "gemm", "winograd"}),
+        ("sm_75", {"direct", "gemm", "winograd"}),
+        ("sm_89", {"direct", "mma"}),
+        ("sm_90", {"direct", "mma", "wgmma"}),
+    ],
+)
+def test_matrix_cores_are_used_where_they_exist(arch, expected):
+    assert families(CASES["half 3x3 last"].graph(), arch) == expected
+
+
+def test_float_never_reaches_matrix_cores():
+    assert not families(CASES["3x3 last"].graph()) & {"mma", "wgmma"}
+
+
+def test_block_size_is_a_knob():
+    best = LIBRARY.select(FUSED, device="gfx942", knobs={"block_size": 256}).best
+    assert best.metadata["family"] == "direct"
+    assert best.recipe().launches[0].block == (256, 1, 1)
+
+
+def test_a_split_needs_a_workspace_and_a_cap_avoids_it():
+    graph = Problem("", Layer(14, 512, 512, 3, 2), 1, "float").graph()
+    best = LIBRARY.select(graph, device="sm_90").best
+    assert [launch.code.entry for launch in best.recipe().launches] == ["conv_gemm", "conv_reduce"]
+    assert best.workspace_bytes == 4 * defines(best)["SPLITS"] * graph.outputs[0].numel
+    assert len(LIBRARY.select(graph, device="sm_90", max_workspace=0).best.recipe().launches) == 1
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx1100", "gfx1250"])
+def test_real_layers_get_a_short_catalog_led_by_a_fast_family(arch):
+    for layer in (*NETWORKS["resnet50"], *NETWORKS["convnext_tiny"]):
+        for batch, dtype in ((1, "float"), (32, "half")):
+            candidates = LIBRARY.select(Problem("", layer, batch, dtype).graph(), device=arch).candidates
+            assert len(candidates) <= 25
+            assert candidates[0].metadata["family"] != "direct"
+            assert candidates[0].catalog.ranking.heuristic == (
+                "ukd_conv_fwd-sm_90, trained" if arch == "sm_90" else "convolution by tile and wave fill"
+            )
+
+
+@pytest.mark.parametrize("name", ["3x3", "half 3x3 last", "depthwise last"])
+def test_every_pack_gives_a_model_the_same_features(name):
+    for candidate in LIBRARY.select(CASES[name].graph(), device="sm_90").candidates:
+        row = table_row(candidate)
+        assert 0 < row["let.tile_fill"] <= 1
+        assert 0 < row["let.wave_fill"] <= 1
+        assert (
+            row["let.blocks"] * row["let.block_work"] * 2.25
+            >= row["let.gemm_m"] * row["let.gemm_n"] * row["let.gemm_k"]
+        )
+
+
+def test_the_shipped_model_picks_well_on_stored_times_of_networks_that_it_never_saw():
+    results = list(replayed(REPOSITORY / "benchmarks" / "timings" / "networks_h200.csv.gz", LIBRARY))
+    assert len(results) > 300
+    assert geometric_mean(result.best / result.pick for result in results) > 0.95

@@ -1,0 +1,1 @@
+"""The heuristic descriptor, its features, its model files, and scoring kernels with them."""

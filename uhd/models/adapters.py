@@ -1,0 +1,177 @@
+"""The adapters that read a file: loading each, and scoring rows of features with it."""
+
+import ctypes
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uhd.errors import MissingModel, ModelError
+from uhd.models.features import Features, Row
+from uhd.models.forest import Floats, Forest, Scorer
+from uhd.models.format import CustomLibrary, Uhd
+from uhd.models.table_model import TableModel
+from uhd.models.tree_model import TreeModel
+from umd.expr import Binding, Metadata
+from umd.files.diagnostics import quoted
+from umd.files.errors import install_hint
+
+MOST_MODEL_BYTES = 256 << 20
+
+
+class Model:
+    """Scores whole rows. `for_kernels` gives one pack's share of a catalog, and `scores` joins the shares."""
+
+    def __init__(self, predict: Callable[[Floats], Floats]) -> None:
+        self._predict = predict
+
+    def for_kernels(self, features: Features, kernels: Sequence[Metadata]) -> Callable[[Binding], list[Any]]:
+        return lambda binding: features.every.rows(binding, kernels)
+
+    def scores(self, shares: list[Any]) -> tuple[list[float], list[bool] | None]:
+        """Also which candidates rank ahead of the others whatever their scores, if any do."""
+        scores = self._predict(_matrix(shares))
+        if np.isnan(scores).any():
+            raise ModelError("the model gave a score that is not a number")
+        return scores.tolist(), None
+
+
+class _Trees(Model):
+    def __init__(self, forest: Forest) -> None:
+        self._forest = forest
+
+    def for_kernels(self, features: Features, kernels: Sequence[Metadata]) -> Callable[[Binding], list[Any]]:
+        of_kernel, of_both = features.of_kernel, features.of_both
+        of_graph, of_pack = features.of_graph, features.of_pack
+        rows, of_problem = _matrix(of_kernel.rows([], kernels)), of_graph.positions + of_pack.positions
+        scorer = Scorer(self._forest, of_kernel.positions, rows, of_problem, of_both.positions)
+        examples, numbers = of_both.distinct(kernels)
+        example_of = np.array(numbers)
+
+        def score(binding: Binding) -> list[Any]:
+            problem = of_graph.values(binding)
+            if of_pack.positions:
+                problem += of_pack.values(binding)
+            mixed = _matrix(of_both.rows(binding, examples)).take(example_of, 0) if of_both.positions else None
+            scores: list[float] = scorer.score(problem, mixed).tolist()
+            return scores
+
+        return score
+
+    def scores(self, shares: list[Any]) -> tuple[list[float], None]:
+        return shares, None
+
+
+class _GroupedTrees(Model):
+    def __init__(self, model: TreeModel, prefers_low: bool) -> None:
+        self._model, self._best_of = model, np.min if prefers_low else np.max
+
+    def scores(self, shares: list[Any]) -> tuple[list[float], list[bool]]:
+        scores, ahead = self._model.score_groups(_matrix(shares), self._best_of)
+        return scores.tolist(), ahead.tolist()
+
+
+def load_model(uhd: Uhd, folder: Path, trusted: bool) -> Model:
+    path, data = read_artifact(uhd, folder)
+    if uhd.custom_library:
+        if not trusted:
+            raise ModelError(f"{path.name} is machine code, which runs only with --trust or Library(trusted=True)")
+        return Model(_from_library(path, data, uhd.custom_library))
+    try:
+        return _parse(uhd, data)
+    except ModelError as error:
+        raise ModelError(f"{path.name}: {error}") from None
+
+
+def read_artifact(uhd: Uhd, folder: Path) -> tuple[Path, bytes]:
+    """The model's file, which must lie in the UHD's folder and have the hash that the UHD gives."""
+    body = getattr(uhd, uhd.adapter)
+    name = body.library if uhd.custom_library else body.artifact
+    try:
+        path = (folder / name).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise ModelError(f"{quoted(name)} is outside the folder of its UHD")
+        if not path.is_file():
+            raise MissingModel(f"the model file {quoted(name)} is missing")
+        if path.stat().st_size > MOST_MODEL_BYTES:
+            raise ModelError(f"{quoted(name)} is larger than the limit of {MOST_MODEL_BYTES >> 20} MiB")
+        data = path.read_bytes()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ModelError(f"{quoted(name)} cannot be read: {getattr(error, 'strerror', error)}") from None
+    if body.hash and (actual := hashlib.sha256(data).hexdigest()) != body.hash.lower():
+        raise ModelError(f'{quoted(name)} has the SHA-256 {actual}, which is not the "hash" in its UHD')
+    return path, data
+
+
+def _parse(uhd: Uhd, data: bytes) -> Model:
+    if uhd.onnx:
+        return Model(_from_onnx(uhd, data))
+    if uhd.table:
+        # A time of 0 would put the kernels that the table lacks first.
+        table = TableModel(data, missing=math.inf if uhd.prefers_low else 0.0)
+        _check_contract(uhd, table.feature_count, table.features_hash)
+        return Model(table.predict)
+    trees = TreeModel(data)
+    _check_contract(uhd, trees.feature_count, trees.features_hash)
+    return _GroupedTrees(trees, uhd.prefers_low) if trees.groups else _Trees(trees.forest)
+
+
+def _check_contract(uhd: Uhd, feature_count: object, features_hash: str | None) -> None:
+    if features_hash != uhd.features_hash:
+        raise ModelError(f"trained on the features {quoted(features_hash)}, but the UHD has {uhd.features_hash}")
+    if feature_count != len(uhd.features_signature):
+        raise ModelError(f"takes {feature_count} features, but the signature has {len(uhd.features_signature)}")
+
+
+def _from_onnx(uhd: Uhd, data: bytes) -> Callable[[Floats], Floats]:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ModelError(f"an ONNX model needs onnxruntime; {install_hint('onnx')}") from None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise ModelError(f"not a usable ONNX model: {error}") from None
+    inputs = session.get_inputs()
+    if len(inputs) != 1 or len(inputs[0].shape) != 2:
+        raise ModelError("an ONNX model must have one input, of candidates by features")
+    metadata = session.get_modelmeta().custom_metadata_map
+    height, width = inputs[0].shape
+    width = width if isinstance(width, int) else len(uhd.features_signature)
+    _check_contract(uhd, width, metadata.get("features_hash", uhd.features_hash))
+    dtype = np.float64 if inputs[0].type == "tensor(double)" else np.float32
+
+    def predict(rows: Floats) -> Floats:
+        batches = np.split(rows.astype(dtype), len(rows) if height == 1 else 1)
+        try:
+            scores = [session.run(None, {inputs[0].name: batch})[0] for batch in batches]
+            return np.array(scores, np.float64).reshape(len(rows))
+        except Exception as error:
+            raise ModelError(f"the ONNX model did not give one score for each candidate: {error}") from None
+
+    return predict
+
+
+def _from_library(path: Path, data: bytes, body: CustomLibrary) -> Callable[[Floats], Floats]:
+    """hipDNN's interface: `double symbol(const double* features, size_t count)`."""
+    from tempfile import TemporaryDirectory
+
+    try:
+        # A copy, since loading one path twice gives the first library again, whatever the file now holds.
+        with TemporaryDirectory(prefix="ukd-") as folder:
+            (copy := Path(folder, path.name)).write_bytes(data)
+            score = ctypes.CDLL(str(copy))[body.symbol]
+    except (OSError, AttributeError, TypeError, ValueError) as error:
+        raise ModelError(f"{path.name} cannot be loaded: {error}") from None
+    score.argtypes, score.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_double
+    return lambda rows: np.array([score(row.ctypes.data, len(row)) for row in rows], np.float64)
+
+
+def _matrix(rows: list[Row]) -> Floats:
+    return np.fromiter(chain.from_iterable(rows), np.float64).reshape(len(rows), -1 if rows[0] else 0)

@@ -1,0 +1,196 @@
+"""One UHD at work for one engine. Nothing is checked, read or lowered until a ranking needs it."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from uhd.errors import MissingModel, ModelError
+from uhd.models.features import Features, Lowered, check_feature, default_of
+from uhd.models.format import Span, TrainedAgainst, Uhd
+from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, show
+from umd.expr.tree import constant
+from umd.files.diagnostics import DescriptorError, Diagnostic, Place, errors_in, has_errors
+
+if TYPE_CHECKING:
+    from uhd.models.adapters import Model
+
+NativeScore = Callable[[Checker, Binding, Metadata], object]
+# What one pack adds to a ranking, for any problem: an item for each of its kernels.
+Share = Callable[[Binding], list[Any]]
+
+_UNDO: dict[str, Callable[[float], float]] = {
+    "identity": float,
+    "log": math.exp,
+    "log1p": math.expm1,
+    "exp": math.log,
+    "sqrt": lambda root: root * root if root >= 0 else math.nan,
+}
+
+
+class Heuristic:
+    """`packs` holds the checker of each pack of the engine, and `loaded` the revisions of its descriptors.
+
+    Methods raise ModelError when the heuristic cannot be used. `static_order` scores nothing, and has no use for this.
+    """
+
+    def __init__(
+        self,
+        uhd: Uhd,
+        place: Place,
+        packs: Sequence[Checker],
+        loaded: TrainedAgainst | None = None,
+        *,
+        native: NativeScore | None = None,
+        trusted: bool = False,
+    ) -> None:
+        self.uhd, self.place = uhd, place
+        self._packs, self._loaded, self._native = packs, loaded, native
+        self._trusted = trusted
+        self._prefers_high = not uhd.prefers_low
+        self._features: dict[Checker, Features | str] = {}
+        self._lowered: Lowered = {}
+        self._checked: dict[tuple[object, ...], tuple[Expr, list[Diagnostic]]] = {}
+        self._lets = cache(Checker.lets)
+        self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))
+
+    def share(self, pack: Checker, kernels: Sequence[Metadata]) -> Share:
+        """Does all the work that needs no problem. Keep the result for as long as these kernels are the catalog."""
+        if isinstance(model := self._model, str):
+            raise ModelError(model)
+        if native := self._native:
+            return lambda binding: [_as_score(native(pack, binding, kernel)) for kernel in kernels]
+        if isinstance(features := self._features_in(pack), str):
+            raise ModelError(features)
+        if model:
+            return model.for_kernels(features, kernels)
+        return lambda binding: [score for (score,) in features.every.rows(binding, kernels)]
+
+    def rank(self, shares: list[Any], static_order: Sequence[int]) -> tuple[list[int], list[float]]:
+        """The candidates' positions, best first, and by position their raw scores. Ties keep their `static_order`.
+
+        `shares` is what each pack's share gave, end to end.
+        """
+        model = self._model
+        assert not isinstance(model, str)
+        raw, ahead = model.scores(shares) if model else (shares, None)
+        order = sorted(static_order, key=raw.__getitem__, reverse=self._prefers_high)
+        if ahead:
+            order.sort(key=ahead.__getitem__, reverse=True)
+        return order, raw
+
+    def score(self, raw: float) -> float | None:
+        """In the units of the metric. None if the transform cannot give that value."""
+        try:
+            score = _UNDO[self.uhd.score.transform](raw)
+        except (OverflowError, ValueError):
+            return None
+        return score if math.isfinite(score) else None
+
+    def tflops(self, raw: float, flops: float | None) -> float | None:
+        """A calibrated score as a speed, which can be compared across engines."""
+        score = self.score(raw) if self.uhd.score.calibrated else None
+        if score is None or score <= 0:
+            return None
+        if self.uhd.score.quantity == "tflops":
+            return score
+        return flops / score * 1e-9 if flops else None
+
+    def outside_training(self, pack: Checker, binding: Binding) -> list[str]:
+        """Each way in which the problem is unlike all those that the model was trained on."""
+        found, evaluate = [], Interpreter(binding, {})
+        for reference, seen in self.uhd.training_range.items():
+            try:
+                value = evaluate(pack.check_alone(reference))
+            except DescriptorError:
+                continue
+            if isinstance(seen, Span) and isinstance(value, int | float) and not seen.min <= value <= seen.max:
+                found.append(f"{reference} = {value} (trained on {seen.min} to {seen.max})")
+            elif isinstance(seen, list) and isinstance(value, str) and value not in seen:
+                found.append(f"{reference} = {show(value)} (trained on {', '.join(seen)})")
+        return found
+
+    def check(self) -> list[Diagnostic]:
+        """All that would keep it from ranking. Reads the model's file, and never runs foreign code."""
+        faults: list[Diagnostic] = []
+        for pack in self._packs:
+            self._check_inputs(pack, faults)
+        if mismatch := self._mismatch():
+            faults.append((self.place / "trained_against").error(mismatch))
+        body = self.place / self.uhd.adapter
+        if self.uhd.reads_features:
+            from uhd.models.adapters import load_model, read_artifact
+
+            try:
+                if self.uhd.custom_library:
+                    read_artifact(self.uhd, self.place.document.folder)
+                else:
+                    load_model(self.uhd, self.place.document.folder, trusted=False)
+            except ModelError as error:
+                faults.append(body.report("warning" if isinstance(error, MissingModel) else "error", str(error)))
+        return list(dict.fromkeys(faults))
+
+    @cached_property
+    def _model(self) -> "Model | str | None":
+        """Text says why there is none, so that a broken file is read only once."""
+        if (mismatch := self._mismatch()) or not self.uhd.reads_features:
+            return mismatch
+        from uhd.models.adapters import load_model
+
+        try:
+            return load_model(self.uhd, self.place.document.folder, self._trusted)
+        except ModelError as error:
+            return str(error)
+
+    def _mismatch(self) -> str | None:
+        return self.uhd.trained_against.mismatch(self._loaded) if self.uhd.trained_against and self._loaded else None
+
+    def _features_in(self, pack: Checker) -> Features | str:
+        if pack not in self._features:
+            faults: list[Diagnostic] = []
+            exprs = self._check_inputs(pack, faults)
+            errors = errors_in(faults)
+            self._features[pack] = errors[0].message if errors else Features(exprs, self._lowered)
+        return self._features[pack]
+
+    def _check_inputs(self, pack: Checker, faults: list[Diagnostic]) -> list[Expr]:
+        if self.uhd.formula:
+            checker = pack.fork()
+            score = checker.check(self.uhd.formula.score, self.place / "formula" / "score", NUMBER)
+            faults += checker.faults
+            return [score]
+        return [self._check_feature(pack, index, faults) for index in range(len(self.uhd.features_signature))]
+
+    def _check_feature(self, pack: Checker, index: int, faults: list[Diagnostic]) -> Expr:
+        """A feature with a default takes it in a pack that lacks its names, as long as another pack has them."""
+        default = default_of(self.uhd.features_signature[index])
+        lacks_lets = not self._lets_read[index] <= self._lets(pack).keys()
+        if default is not None and (lacks_lets or has_errors(self._checked_in(pack, index)[1])):
+            having_lets = (each for each in self._packs if self._lets_read[index] <= self._lets(each).keys())
+            if not all(has_errors(self._checked_in(each, index)[1]) for each in having_lets):
+                return constant(default)
+        expr, found = self._checked_in(pack, index)
+        faults += found
+        return expr
+
+    def _checked_in(self, pack: Checker, index: int) -> tuple[Expr, list[Diagnostic]]:
+        """Packs that agree on the pattern and on the feature's `let` names share one check."""
+        lets = self._lets(pack)
+        key = (index, self._first_alike(pack), *(name in lets and lets[name].key for name in self._lets_read[index]))
+        if key not in self._checked:
+            checker, place = pack.fork(), self.place / "features_signature" / index
+            expr = check_feature(checker, self.uhd.features_signature[index], place, self.uhd.categorical_encoding)
+            self._checked[key] = expr, checker.faults
+        return self._checked[key]
+
+    @cached_property
+    def _lets_read(self) -> list[set[str]]:
+        return [set(re.findall(r"'\$let\.(\w+)", repr(written))) for written in self.uhd.features_signature]
+
+
+def _as_score(value: object) -> float:
+    if not isinstance(value, Real) or value != value:
+        raise ModelError(f"the native function gave {value!r:.60}, which is not a number")
+    return float(value)

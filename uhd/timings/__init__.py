@@ -1,0 +1,1 @@
+"""Timing tables, and their columns."""

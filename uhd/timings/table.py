@@ -1,0 +1,180 @@
+"""Timing tables: a row for each problem and kernel, as we and hipDNN's tools write them."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uhd.errors import TrainingError
+from uhd.models.forest import Floats, Indices
+from uhd.timings.csv_files import Cell, Sheet
+from umd.files.diagnostics import quoted
+
+TIME = "avgTimeMs"
+
+_VERDICTS = ("succeeded", "is_valid", "numerically_valid")
+_VERDICT_WORDS = {"yes": True, "no": False, "unknown": True}
+_FAILURES = {"wrong", "unwritten", "out_of_bounds", "input_changed", "fault", "crash", "hang"}
+_SUMMARY_WORDS = ("total", "grand total", "average")
+_FEATURE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+(\[\d{1,2}\])?", re.ASCII)
+_IDENTITY = ("benchmark", "device", "kernel", "engine")
+
+
+class Timings:
+    """The usable rows, as columns. Rows of one problem are adjacent, and problems are numbered from 0.
+
+    `columns` holds the features, by reference without the `$`. `left_out` counts the other rows by reason.
+    `engine` is the one that the rows name, if they do. `failed` has the kernels that must not be picked.
+    """
+
+    def __init__(self, table: dict[str, list[Any]], left_out: Counter[str], failed: frozenset[str]) -> None:
+        keys = list(zip(table["benchmark"], table["device"], table["kernel"], strict=True))
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+        self._table = {name: [column[row] for row in order] for name, column in table.items()}
+        self.left_out, self.failed = left_out, failed
+        self.engine: str = max(table["engine"])
+        self.benchmark: list[str] = self._table["benchmark"]
+        self.device: list[str] = self._table["device"]
+        self.kernel: list[str] = self._table["kernel"]
+        self.milliseconds: Floats = np.array(self._table[TIME], np.float64)
+        self.columns: dict[str, list[Any]] = {name: self._table[name] for name in sorted(table) if "." in name}
+        self.problem = numbered(zip(self.benchmark, self.device, strict=True))
+        self.starts: Indices = np.flatnonzero(np.diff(self.problem, prepend=-1))
+
+    def __len__(self) -> int:
+        return len(self.kernel)
+
+    @cached_property
+    def efficiency(self) -> Floats:
+        """The best time on each row's problem, over the row's own."""
+        return np.minimum.reduceat(self.milliseconds, self.starts)[self.problem] / self.milliseconds
+
+    def only(self, rows: Iterable[int], reason: str = "") -> "Timings":
+        """With a reason, the other rows are counted as left out."""
+        rows = list(rows)
+        left_out = self.left_out + Counter({reason: len(self) - len(rows)} if reason else {})
+        table = {name: [cells[row] for row in rows] for name, cells in self._table.items()}
+        return Timings(table, left_out, self.failed)
+
+    def with_columns(self, columns: dict[str, list[Any]]) -> "Timings":
+        return Timings(self._table | columns, self.left_out, self.failed)
+
+
+def numbered(values: Iterable[Hashable]) -> Indices:
+    """Equal values get equal numbers, counted in the order in which they first appear."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.intp)
+
+
+def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
+    """Rows that name another engine are left out. Where a kernel was timed twice, the later row counts."""
+    left_out = Counter[str]()
+    sheets = [Sheet(path, TIME) for path in paths]
+    failed = _failed_kernels(sheets, engine)
+    parts = [_usable_rows(sheet, engine, left_out) for sheet in sheets]
+    table = {
+        name: [cell for part in parts for cell in part.get(name) or [None] * len(part[TIME])]
+        for name in dict.fromkeys(name for part in parts for name in part)
+    }
+    files = ", ".join(map(str, paths))
+    if not table.get(TIME):
+        reasons = "".join(f"; {count} left out ({reason})" for reason, count in left_out.most_common(3))
+        raise TrainingError(f"{files}: no row can be used{reasons}")
+    if len(engines := sorted(set(table["engine"]) - {""})) > 1:
+        raise TrainingError(f"{files}: the rows are of {quoted(engines)}; choose one with --engine")
+
+    origins = [(sheet, row) for sheet in sheets for row in range(len(sheet.lines))]
+    for name in [name for name in table if "." in name]:
+        table[name] = _of_one_type(name, table[name], origins)
+    latest = _latest_rows(table, origins)
+    left_out["timed again in a later row"] += len(origins) - len(latest)
+    return Timings({name: [column[row] for row in latest] for name, column in table.items()}, +left_out, failed)
+
+
+def _failed_kernels(sheets: Sequence[Sheet], engine: str | None) -> frozenset[str]:
+    """Those that went wrong on any problem, and those that were refused on every one."""
+    reasons: dict[str, set[str]] = defaultdict(set)
+    for sheet in sheets:
+        for kernel, why, owner in zip(*map(sheet.texts, ("kernel", "skip_reason", "engine")), strict=True):
+            if not engine or owner in ("", engine):
+                reasons[kernel].add(why.partition(":")[0])
+    return frozenset(
+        kernel for kernel, own in reasons.items() if own & _FAILURES or ("refused" in own and "" not in own)
+    )
+
+
+def _usable_rows(sheet: Sheet, engine: str | None, left_out: Counter[str]) -> dict[str, list[Any]]:
+    features = [name for name in sheet.names if "." in name]
+    if odd := [name for name in features if not _FEATURE.fullmatch(name)]:
+        raise TrainingError(f'{sheet.path}: the column {quoted(odd[0])} is not a reference, such as "x.dims[0]"')
+    reasons = _reasons_to_leave_out(sheet, engine)
+    left_out.update(filter(None, reasons))
+    sheet.keep([row for row, reason in enumerate(reasons) if not reason])
+
+    table: dict[str, list[Any]] = {name: sheet.texts(name) for name in _IDENTITY}
+    table |= {name: sheet.values(name) for name in (TIME, *features)}
+    metadata = sorted(name for name in features if name.startswith("kernel."))
+    for row, kernel in enumerate(table["kernel"]):
+        table["kernel"][row] = kernel or " ".join(
+            f"{name.removeprefix('kernel.')}={table[name][row]}" for name in metadata if table[name][row] is not None
+        )
+    for name in ("benchmark", "kernel"):
+        if "" in table[name]:
+            raise sheet.error(table[name].index(""), f'the row has no "{name}"')
+    return table
+
+
+def _reasons_to_leave_out(sheet: Sheet, engine: str | None) -> list[str]:
+    reasons = [
+        "" if isinstance(time, int | float) and time is not True and 0 < time < math.inf else "no positive time"
+        for time in sheet.values(TIME)
+    ]
+    for name in _VERDICTS:
+        for row, cell in enumerate(sheet.values(name)):
+            verdict = _VERDICT_WORDS.get(cell.casefold()) if isinstance(cell, str) else cell != 0
+            if verdict is None:
+                raise sheet.error(row, f"{name} must be true or false, found {quoted(cell)}")
+            if not verdict:
+                reasons[row] = f"{name} is false"
+    for row, (benchmark, kernel) in enumerate(zip(sheet.texts("benchmark"), sheet.texts("kernel"), strict=True)):
+        if benchmark.casefold() in _SUMMARY_WORDS and not kernel:
+            reasons[row] = "a summary of the other rows"
+    for row, (why, owner) in enumerate(zip(sheet.texts("skip_reason"), sheet.texts("engine"), strict=True)):
+        if engine and owner not in ("", engine):
+            reasons[row] = "timed on another engine"
+        elif reasons[row] and why:
+            reasons[row] = why.partition(":")[0]
+    return reasons
+
+
+def _of_one_type(name: str, column: list[Cell], origins: list[tuple[Sheet, int]]) -> list[Any]:
+    """A stray word among numbers is a typing mistake. Numbers among many words are words too."""
+    kinds = Counter(map(type, column))
+    numbers = kinds[int] + kinds[float] + kinds[bool]
+    if kinds[str] and numbers > kinds[str]:
+        row = next(row for row, cell in enumerate(column) if isinstance(cell, str))
+        raise origins[row][0].error(origins[row][1], f"{name} holds numbers, but here {quoted(column[row])}")
+    kind = next((kind for kind in (str, float, int) if kinds[kind]), bool)
+    if kinds[kind] + kinds[type(None)] == len(column):
+        return column
+    return [None if cell is None else kind(cell) for cell in column]
+
+
+def _latest_rows(table: dict[str, list[Any]], origins: list[tuple[Sheet, int]]) -> list[int]:
+    shapes = [name for name in table if "." in name and not name.startswith(("let.", "kernel.", "device."))]
+    latest: dict[tuple[str, str, str], int] = {}
+    for row, key in enumerate(zip(table["benchmark"], table["device"], table["kernel"], strict=True)):
+        earlier, latest[key] = latest.get(key), row
+        if earlier is None:
+            continue
+        for name in shapes:
+            before, now = table[name][earlier], table[name][row]
+            if before != now and None not in (before, now):
+                cause = f"benchmark {quoted(key[0])} had {name} = {before} in an earlier row, and here {now}"
+                raise origins[row][0].error(origins[row][1], f"{cause}; give each problem its own name")
+    return list(latest.values())

@@ -1,0 +1,1 @@
+"""Fitting a model to timings, judging its picks, and reporting on it."""

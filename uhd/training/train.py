@@ -1,0 +1,300 @@
+"""From timings to a folder that holds a ranking model, an engine estimate and a report."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import UUID, uuid5
+
+import msgspec
+import numpy as np
+
+from uhd.errors import TrainingError
+from uhd.models.forest import Floats, Indices, Mask
+from uhd.models.format import Artifact, Attach, Encoding, Role, Score, Span, Uhd, features_hash
+from uhd.models.tree_model import from_splits, write_trees
+from uhd.timings.columns import feature_matrix, table_checker
+from uhd.timings.table import Timings, numbered
+from uhd.training import derive, page
+from uhd.training.fitting import Fitted, Task, folds
+from uhd.training.quality import Quality, best_static_order, picks, picks_of
+from uhd.training.report import EstimateQuality, Report, worst_picks
+from uhd.training.subject import Subject
+from umd.expr import infix
+from umd.files.diagnostics import Place, quoted
+from umd.files.disk import write_atomically
+from umd.files.documents import Expression
+
+MOST_TREES = 500
+
+_NAMESPACE = UUID("0b1f6a52-8f0e-4d0c-9d57-5c3a7e2b6f41")
+_ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d+[a-z]?|cpu")
+# The share of a ranking's time for features that one takes, if it reads the kernel, the problem, or both.
+_COSTS = {(True, False): 1 / 400, (False, True): 1 / 64, (False, False): 1 / 64, (True, True): 1 / 24}
+_RANKER_LEAVES = 63
+# Scores otherwise differ by a few units at most.
+_LAST = -1000.0
+_ESTIMATOR_TREES, _ESTIMATOR_LEAVES = 200, 15
+
+
+class _Inputs(NamedTuple):
+    """The features that training may choose from, and their values in each row."""
+
+    written: list[Expression]
+    encoding: Encoding
+    matrix: Floats
+    reads_kernel: Mask
+    cost: Floats
+    formula: int | None
+
+
+class _Trained(NamedTuple):
+    """`scores` are out of sample, and NaN for the rows that were not held out."""
+
+    model: Fitted
+    signature: list[Expression]
+    scores: Floats
+    samples: int
+
+
+def train(
+    timings: Timings,
+    folder: Path,
+    subject: Subject | None = None,
+    *,
+    arch: str | None = None,
+    seed: int = 0,
+    most_trees: int = MOST_TREES,
+    hold_out: Sequence[str] = (),
+    compare: Sequence[tuple[Uhd, Place]] = (),
+) -> Report:
+    """Benchmarks that match a pattern in `hold_out` are never trained on, and the report is on them.
+
+    Without patterns, each problem is scored by a model that did not see it, and the final model sees them all.
+    """
+    timings = subject.with_lets(timings) if subject else timings
+    arch = arch or _arch_of(timings)
+    has_choice = (np.bincount(timings.problem) > 1)[timings.problem]
+    group = _groups(timings)
+    is_reserved = _reserved(timings, hold_out, has_choice, group)
+    if len(set(group[has_choice & ~is_reserved])) < 2:
+        raise TrainingError("training needs at least 2 different problems that were each timed with 2 or more kernels")
+    formula = subject.formula(timings, arch) if subject else None
+    inputs = _inputs(timings, subject, formula)
+    if not inputs.reads_kernel.any():
+        raise TrainingError('nothing tells the kernels apart: the table needs columns such as "kernel.block_size"')
+    folder.mkdir(parents=True, exist_ok=True)
+
+    fold = folds(group, has_choice & ~is_reserved, seed)
+    static_scores = _static_scores(timings, fold)
+    tie_scores = subject.static_scores(timings) if subject else static_scores
+    others = {"static_order": picks(timings.problem, static_scores)}
+    if subject:
+        others["priority_and_id"] = picks(timings.problem, tie_scores)
+    if formula:
+        others[formula[0].name] = picks(
+            timings.problem, -formula[1] if formula[0].prefers_low else formula[1], tie_scores
+        )
+    others |= {uhd.name: picks_of(uhd, place, timings, tie_scores) for uhd, place in compare}
+    ranker = _train_ranker(timings, inputs, fold, has_choice & is_reserved, most_trees, seed)
+    estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
+
+    failed = subject.failed(timings) if subject else []
+    if failed:
+        ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _LAST
+
+    held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
+    chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if subject else None)[held_out]
+    picked = {"model": chosen} | {name: rows[held_out] for name, rows in others.items() if name != "model"}
+    name = subject.name if subject else "model"
+    report = Report(
+        name=name,
+        arch=arch,
+        problems=len(timings.starts),
+        held_out=len(held_out),
+        kernels=len(set(timings.kernel)),
+        rows=len(timings),
+        left_out=dict(timings.left_out),
+        unknown_columns=subject.unknown_columns(timings) if subject else [],
+        ranked_last=[kernel.name for kernel in failed],
+        trees=len(ranker.model.trees),
+        quality={name: Quality.of(timings.efficiency[rows]) for name, rows in picked.items()},
+        estimate=estimate,
+        worst_picks=worst_picks(timings, chosen),
+        importance=_importance(timings, ranker),
+        never_win=sorted(
+            set(timings.kernel) - {timings.kernel[row] for row in np.flatnonzero(timings.efficiency == 1)}
+        ),
+    )
+
+    stem = re.sub(r"[^\w-]", "_", name if arch == "default" else f"{name}-{arch}")[:100]
+    seen = derive.training_range(timings, timings.starts[~is_reserved[timings.starts]].tolist())
+    if subject and failed:
+        ranker = _with_last(ranker, subject.is_one_of(failed))
+    files = _files(stem, "sort_kernel_catalog", ranker, inputs.encoding, subject, arch, seen)
+    if estimator:
+        files |= _files(f"{stem}_estimate", "predict_engine", estimator, inputs.encoding, subject, arch, {})
+    files[f"{stem}.html"] = page.render(report, {name: timings.efficiency[rows] for name, rows in picked.items()})
+    for file, data in files.items():
+        write_atomically(folder / file, data)
+    report.files = [str(folder / file) for file in files]
+    return report
+
+
+def _arch_of(timings: Timings) -> str:
+    archs = {str(arch).partition(":")[0] for arch in timings.columns.get("device.arch", timings.device)}
+    return archs.pop() if len(archs) == 1 and _ARCH.fullmatch(min(archs)) else "default"
+
+
+def _reserved(timings: Timings, patterns: Sequence[str], has_choice: Mask, group: Indices) -> Mask:
+    is_reserved = np.zeros(len(timings), bool)
+    for pattern in patterns:
+        matches = np.array([fnmatchcase(benchmark, pattern) for benchmark in timings.benchmark])
+        if not (matches & has_choice).any():
+            raise TrainingError(f"no benchmark with 2 or more kernels matches {quoted(pattern)}")
+        is_reserved |= matches
+    return np.isin(group, group[is_reserved])
+
+
+def _groups(timings: Timings) -> Indices:
+    """One problem under two names, or on two devices, is held out as one."""
+    names = [name for name in timings.columns if not name.startswith(("kernel.", "let.", "device."))]
+    columns = [timings.columns[name] for name in names] or [timings.benchmark]
+    return numbered(tuple(column[row] for column in columns) for row in timings.starts.tolist())[timings.problem]
+
+
+def _inputs(timings: Timings, subject: Subject | None, formula: tuple[Uhd, Floats] | None) -> _Inputs:
+    candidates, encoding = derive.candidates(timings, has_tilings=bool(subject and subject.has_tilings))
+    if subject:
+        candidates = [written for written in candidates if subject.can_compute(written, encoding)]
+    start = formula[0].formula if formula and 0 < formula[1].min() < formula[1].max() else None
+    candidates = [start.score, *candidates] if start else candidates
+    matrix = feature_matrix(timings, candidates, encoding)
+    # A tree sees only the order of a feature's values, so the plainest of each order is enough.
+    orders: dict[bytes, int] = {}
+    for position, column in enumerate(matrix.T):
+        if np.isfinite(column).all() and np.ptp(column):
+            order = np.unique(column, return_inverse=True)[1]
+            orders.setdefault(hashlib.sha256(order.tobytes()).digest(), position)
+    kept = list(orders.values())
+    written = [candidates[position] for position in kept]
+    reads = [subject.reads(each, encoding) if subject else _reads(each) for each in written]
+    cost = np.array([_COSTS[each] for each in reads])
+    reads_kernel = np.array([kernel for kernel, _ in reads], bool)
+    return _Inputs(written, encoding, matrix[:, kept], reads_kernel, cost, 0 if start else None)
+
+
+def _reads(written: Expression) -> tuple[bool, bool]:
+    """Whether a feature may read the kernel, and the problem. With no engine at hand, a `let` may read both."""
+    roots = set(re.findall(r'"\$(\w+)', json.dumps(written)))
+    return bool(roots & {"kernel", "let"}), roots != {"kernel"}
+
+
+def _static_scores(timings: Timings, fold: Indices) -> Floats:
+    """Like the model's, each fold's scores come from the other folds."""
+    scores = np.zeros(len(timings))
+    for number in np.unique(fold):
+        order = best_static_order(timings, np.flatnonzero((fold != number) & (fold >= 0)))
+        scores[fold == number] = order[fold == number]
+    return scores
+
+
+def _train_ranker(
+    timings: Timings, inputs: _Inputs, fold: Indices, is_reserved: Mask, most_trees: int, seed: int
+) -> _Trained:
+    def loss(rows: Indices, scores: Floats) -> float:
+        return float(-np.log(timings.efficiency[rows[picks(timings.problem[rows], scores)]]).mean())
+
+    target, problem = timings.efficiency, timings.problem
+    task = Task(inputs.matrix, target, problem, inputs.cost, most_trees, _RANKER_LEAVES, seed, inputs.formula)
+    model, scores = task.run(fold, is_reserved, loss)
+    return _Trained(model, [inputs.written[column] for column in model.features], scores, int((fold >= 0).sum()))
+
+
+def _with_last(ranker: _Trained, feature: Expression) -> _Trained:
+    """One more tree, which puts the kernels for which the feature holds behind all others."""
+    position = len(ranker.signature)
+    tree = from_splits(*map(np.array, ([position], [0.5], [~0], [~1], [0, _LAST])))
+    model = ranker.model._replace(trees=[*ranker.model.trees, tree])
+    return ranker._replace(model=model, signature=[*ranker.signature, feature])
+
+
+def _train_estimator(
+    timings: Timings, inputs: _Inputs, group: Indices, is_reserved: Mask, seed: int
+) -> tuple[_Trained, EstimateQuality] | tuple[None, None]:
+    """The logarithm of the best TFLOPS, from the problem alone."""
+    column = timings.columns.get("graph.flops", [None] * len(timings))
+    flops = np.array([0 if isinstance(cell, str) else cell for cell in column], np.float64)
+    rows = timings.starts[((flops > 0) & (flops < np.inf))[timings.starts]]
+    features = np.flatnonzero(~inputs.reads_kernel)
+    if len(set(group[rows][~is_reserved[rows]])) < 2 or not len(features):
+        return None, None
+    target = np.log(flops[rows] / (timings.milliseconds * timings.efficiency)[rows] * 1e-9)
+    # A quarter of the ranker's features, as every engine that applies is asked for its estimate.
+    matrix, cost = inputs.matrix[np.ix_(rows, features)], inputs.cost[features] * 4
+    task = Task(matrix, target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed)
+    fold = folds(group[rows], ~is_reserved[rows], seed)
+    model, scores = task.run(fold, is_reserved[rows], lambda rows, scores: np.abs(scores - target[rows]).mean())
+    median, high = np.nanpercentile(np.abs(np.expm1(scores - target)), [50, 95]).tolist()
+    signature = [inputs.written[column] for column in features[model.features]]
+    return _Trained(model, signature, scores, int((fold >= 0).sum())), EstimateQuality(len(model.trees), median, high)
+
+
+def _importance(timings: Timings, trained: _Trained) -> dict[str, float]:
+    """Each feature's share of the gain, the largest first."""
+    checker, gains = table_checker(timings), trained.model.gains
+    names = [
+        re.sub(r"^value_or_default\((.*), \S+\)$", r"\1", infix(checker.check(each))) for each in trained.signature
+    ]
+    return {names[index]: float(gains[index] / (gains.sum() or 1)) for index in np.argsort(-gains, kind="stable")}
+
+
+def _files(
+    stem: str,
+    role: Role,
+    trained: _Trained,
+    encoding: Encoding,
+    subject: Subject | None,
+    arch: str,
+    training_range: dict[str, Span | list[str]],
+) -> dict[str, bytes]:
+    """The model comes before its UHD, in which order a reader never finds a UHD without one."""
+    signature, is_estimate = trained.signature, role == "predict_engine"
+    encoding = {reference: codes for reference, codes in encoding.items() if reference in signature}
+    contract = features_hash(signature, encoding)
+    archs = [] if arch == "default" else [arch]
+    data = write_trees(trained.model.trees, len(signature), contract, trained.samples, archs)
+    digest = hashlib.sha256(data).hexdigest()
+    uhd = Uhd(
+        schema="hipdnn.uhd/v1",
+        id=uuid5(_NAMESPACE, f"{stem} {digest}"),
+        name=f"{stem}, trained",
+        adapter="tree_data",
+        attach=Attach(engine=subject.name, role=role, arch=arch) if subject else None,
+        objective="max",
+        score=Score(metric="tflops", calibrated=True, transform="log") if is_estimate else Score(),
+        tree_data=Artifact(artifact=f"{stem}.bin", hash=digest),
+        trained_against=subject.revisions if subject else None,
+        features_hash=contract,
+        features_signature=signature,
+        categorical_encoding=encoding,
+        training_range=training_range,
+    )
+    return {f"{stem}.bin": data, f"{stem}.uhd.json": _as_json(msgspec.to_builtins(uhd)).encode() + b"\n"}
+
+
+def _as_json(members: dict[str, Any]) -> str:
+    """A line for each member, and for each entry of a long one."""
+
+    def spread(value: Any) -> str:
+        if len(text := json.dumps(value)) < 100 or isinstance(value, str):
+            return text
+        keys = [f"{json.dumps(key)}: " for key in value] if isinstance(value, dict) else [""] * len(value)
+        items = value.values() if isinstance(value, dict) else value
+        lines = ",".join(f"\n    {key}{json.dumps(item)}" for key, item in zip(keys, items, strict=True))
+        return f"{text[0]}{lines}\n  {text[-1]}"
+
+    return "{" + ",".join(f"\n  {json.dumps(key)}: {spread(value)}" for key, value in members.items() if value) + "\n}"

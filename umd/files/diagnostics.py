@@ -1,0 +1,143 @@
+"""Faults in descriptor files, and where they stand."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from umd.files import jsonc
+from umd.files.disk import as_text
+from umd.files.errors import UkdError
+from umd.files.jsonc import JsonPath
+
+Severity = Literal["error", "warning", "note"]
+
+# For one file. Suggestions are slow to find, and nobody reads further.
+MAX_FAULTS = 200
+
+_EXCERPT_WIDTH = 100
+_MOST_INDEXED_STEPS = 5_000_000
+_MOST_SHOWN = 20
+
+
+class Diagnostic(Struct, frozen=True):
+    severity: Severity
+    file: str
+    line: int
+    path: str
+    message: str
+    excerpt: str = ""
+
+    def __str__(self) -> str:
+        where = f" (at {self.path})" if self.path else ""
+        headline = f"{self.file}:{self.line}: {self.severity}: {self.message}{where}"
+        return f"{headline}\n{self.excerpt}" if self.excerpt else headline
+
+
+class DescriptorError(UkdError):
+    """A descriptor cannot be used. `diagnostics` holds every fault found."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = in_order(diagnostics)
+        super().__init__(self.diagnostics)
+
+    def __str__(self) -> str:
+        shown, more = "\n".join(map(str, self.diagnostics[:_MOST_SHOWN])), len(self.diagnostics) - _MOST_SHOWN
+        return f"{shown}\nand {more} more" if more > 0 else shown
+
+
+class Document:
+    """The bytes of one descriptor file."""
+
+    def __init__(self, file: str, data: bytes) -> None:
+        self.file = file
+        self.data = data
+        # Without "schema", a file is in the form of hipDNN's loader.
+        self.has_schema = True
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.file).parent
+
+    @cached_property
+    def text(self) -> str:
+        return as_text(self.data, "replace")
+
+    @cached_property
+    def spans(self) -> dict[tuple[JsonPath, bool], tuple[int, int, int]]:
+        """Line, start and end of each key and value. Of a huge file, only the first part is indexed."""
+        found, line, counted, steps = {}, 1, 0, 0
+        for path, is_key, start, end in jsonc.spans(self.text):
+            if (steps := steps + len(path) + 2) > _MOST_INDEXED_STEPS:
+                break
+            line += self.text.count("\n", counted, start)
+            found[path, is_key], counted = (line, start, end), start
+        return found
+
+
+class Place(Struct, frozen=True, gc=False):
+    """A value in a document, or the key that it stands under. `place / "key" / 0` goes down."""
+
+    document: Document
+    path: JsonPath = ()
+    is_key: bool = False
+
+    def __truediv__(self, step: str | int) -> "Place":
+        return Place(self.document, (*self.path, step))
+
+    def __str__(self) -> str:
+        return f"{Path(self.document.file).name}:{self._span()[0]}"
+
+    def key(self, name: str) -> "Place":
+        return Place(self.document, (*self.path, name), is_key=True)
+
+    def error(self, message: str) -> Diagnostic:
+        return self.report("error", message)
+
+    def report(self, severity: Severity, message: str) -> Diagnostic:
+        line, start, end = self._span()
+        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path)
+        excerpt = _excerpt(self.document.text, line, start, end) if self.path else ""
+        return Diagnostic(severity, self.document.file, line, path.removeprefix("."), message, excerpt)
+
+    def _span(self) -> tuple[int, int, int]:
+        """A value that the file leaves out is shown by the nearest one that holds it."""
+        keys = ((self.path[:length], self.is_key) for length in range(len(self.path), -1, -1))
+        return next(filter(None, map(self.document.spans.get, keys)), (1, 0, 0))
+
+
+def in_order(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return sorted(dict.fromkeys(diagnostics), key=lambda diagnostic: (diagnostic.file, diagnostic.line))
+
+
+def errors_in(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return [diagnostic for diagnostic in diagnostics if diagnostic.severity == "error"]
+
+
+def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
+    return any(diagnostic.severity == "error" for diagnostic in diagnostics)
+
+
+def quoted(value: object) -> str:
+    """A value as JSON, short enough for a message."""
+    return shortened(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def shortened(text: str, longest: int = 60) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def _excerpt(text: str, line: int, start: int, end: int) -> str:
+    room = _EXCERPT_WIDTH - min(end - start, _EXCERPT_WIDTH // 3)
+    before = text[max(0, start - room) : start].rpartition("\n")[2]
+    shown = (before + text[start : start + _EXCERPT_WIDTH].partition("\n")[0])[:_EXCERPT_WIDTH]
+    shown = "".join(character if character.isprintable() else " " for character in shown).rstrip()
+    marker = " " * len(before) + "^" * min(end - start, len(shown) - len(before))
+    return f"{line:>4} | {shown}\n{'':>{len(f'{line:>4}')}} | {marker}"

@@ -1,0 +1,1 @@
+"""Whether a graph matches: patterns, the search for them, criteria and matchers."""

@@ -1,0 +1,227 @@
+"""A pattern of op nodes: its format, its checks, and reading several as one."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from umd.expr import NodeVariable, Scope, Variable
+from umd.expr.scope import RESERVED
+from umd.expr.tree import FIRST_PATTERN_SLOT
+from umd.files.diagnostics import Diagnostic, Place, quoted
+from umd.files.documents import Identifier, Strict
+from umd.files.errors import did_you_mean
+from umd.graph import OPS
+from umd.graph.registry import OPS_BY_SPELLING
+from umd.graph.spec import Attribute, Edge
+
+MAX_NODES = 32
+MAX_EDGES = 64
+
+Edges = Annotated[dict[str, str], Meta(max_length=MAX_EDGES)]
+Side = Literal["operands", "results"]
+
+
+class OneOf(Strict):
+    one_of: Annotated[list[str], Meta(min_length=1, max_length=64)]
+
+
+class PatternNode(Strict):
+    kind: Literal["op"]
+    id: Identifier
+    op: str | OneOf
+    operands: Edges = {}  # noqa: RUF012
+    results: Edges = {}  # noqa: RUF012
+    optional: bool = False
+
+
+PatternNodes = Annotated[list[PatternNode], Meta(min_length=1, max_length=MAX_NODES)]
+
+
+class Link(NamedTuple):
+    """An edge of a pattern node, and the slot of the variable that it binds."""
+
+    edge: str
+    slot: int
+    optional: bool
+
+
+class Step(Struct, frozen=True):
+    """One pattern node. `opcodes` is None for "any". A skipped node gives its two `bypass` slots one tensor."""
+
+    id: str
+    slot: int
+    opcodes: frozenset[str] | None
+    inputs: tuple[Link, ...]
+    outputs: tuple[Link, ...]
+    edges: frozenset[str]
+    bypass: tuple[int, int] | None
+
+
+class Pattern(Struct, frozen=True, cache_hash=True):
+    """`variables` names the tensor slots, which follow the steps' own."""
+
+    steps: tuple[Step, ...] = ()
+    variables: tuple[str, ...] = ()
+
+    def variable_at(self, slot: int) -> str:
+        return self.variables[slot - FIRST_PATTERN_SLOT - len(self.steps)]
+
+
+@dataclass
+class _Merged:
+    place: Place
+    opcodes: frozenset[str] | None
+    optional: bool
+    # (edge, variable, optional), without repeats and in the order written.
+    operands: dict[tuple[str, str, bool], None] = field(default_factory=dict)
+    results: dict[tuple[str, str, bool], None] = field(default_factory=dict)
+
+
+class PatternBuilder:
+    """Reads patterns as one: the same id is the same node, and the same variable is the same tensor."""
+
+    def __init__(self, faults: list[Diagnostic]) -> None:
+        self._faults = faults
+        self._nodes: dict[str, _Merged] = {}
+        self._variables: dict[str, Place] = {}
+        self._producers: dict[str, tuple[str, str]] = {}
+
+    def add(self, nodes: Sequence[PatternNode], place: Place) -> None:
+        if nodes[0].op == "any":
+            self._refuse(place / 0 / "op", 'the first node cannot be "any"; the search starts from its op')
+        if nodes[0].optional:
+            self._refuse(place / 0 / "optional", "the first node cannot be optional")
+        for index, node in enumerate(nodes):
+            if any(node.id == earlier.id for earlier in nodes[:index]):
+                self._refuse(place / index / "id", f'the node id "{node.id}" is repeated')
+            else:
+                self._add_node(node, place / index)
+
+    def build(self) -> tuple[Pattern, Scope]:
+        for name, place in [
+            *self._variables.items(),
+            *((id, node.place / "id") for id, node in self._nodes.items()),
+        ]:
+            if name in RESERVED:
+                self._refuse(place, f'"{name}" is reserved, and cannot name a node or a variable')
+        for name in sorted(self._variables.keys() & self._nodes.keys()):
+            self._refuse(self._variables[name], f'"{name}" names both a node and a variable')
+        if len(self._nodes) > MAX_NODES:
+            last = list(self._nodes.values())[-1]
+            self._refuse(last.place, f"together, the patterns have more than the limit of {MAX_NODES} nodes")
+        slots = {name: slot for slot, name in enumerate(self._variables, FIRST_PATTERN_SLOT + len(self._nodes))}
+        steps: list[Step] = []
+        for id, node in self._nodes.items():
+            inputs, outputs = (
+                tuple(Link(edge, slots[name], optional) for edge, name, optional in links)
+                for links in (node.operands, node.results)
+            )
+            bypass = self._bypass(node, inputs, outputs, steps) if node.optional and steps else None
+            edges = frozenset(link.edge for link in inputs + outputs)
+            steps.append(Step(id, FIRST_PATTERN_SLOT + len(steps), node.opcodes, inputs, outputs, edges, bypass))
+        always = {link.slot for step in steps if not step.bypass for link in _links([step]) if not link.optional}
+        tensors = {name: Variable(slot, slot not in always) for name, slot in slots.items()}
+        nodes = {
+            step.id: NodeVariable(step.slot, _shared_attributes(step.opcodes), step.opcodes == frozenset())
+            for step in steps
+        }
+        return Pattern(tuple(steps), tuple(slots)), Scope(tensors, nodes)
+
+    def _refuse(self, place: Place, cause: str) -> None:
+        self._faults.append(place.error(cause))
+
+    def _add_node(self, node: PatternNode, place: Place) -> None:
+        opcodes = self._opcodes(node.op, place / "op")
+        merged = self._nodes.setdefault(node.id, _Merged(place, opcodes, node.optional))
+        merged.optional &= node.optional
+        if opcodes and merged.opcodes and not opcodes & merged.opcodes:
+            self._refuse(place / "op", f'the node "{node.id}" has another op at {merged.place}')
+        elif opcodes is not None:
+            merged.opcodes = opcodes & (merged.opcodes or opcodes)
+        sides: tuple[Side, ...] = ("operands", "results")
+        for side in sides:
+            for edge, written in getattr(node, side).items():
+                variable = re.fullmatch(r"\$([A-Za-z_]\w*)(\??)", written, re.ASCII)
+                if not variable:
+                    self._refuse(place / side / edge, f'expected a variable such as "$x", found {quoted(written)}')
+                    continue
+                name, optional = variable[1], bool(variable[2])
+                self._check_edge(opcodes, side, edge, name, optional, place / side)
+                self._variables.setdefault(name, place / side / edge)
+                getattr(merged, side)[edge, name, optional] = None
+                if side == "results" and self._producers.setdefault(name, (node.id, edge)) != (node.id, edge):
+                    self._refuse(place / side / edge, f'${name} is already a result of "{self._producers[name][0]}"')
+
+    def _opcodes(self, op: str | OneOf, place: Place) -> frozenset[str] | None:
+        if op == "any":
+            return None
+        names = [op] if isinstance(op, str) else op.one_of
+        for index, name in enumerate(names):
+            if name not in OPS_BY_SPELLING:
+                hint = did_you_mean(name, OPS_BY_SPELLING) or "; `ukd ops` lists them"
+                self._refuse(place if name is op else place / "one_of" / index, f"{quoted(name)} is not an op{hint}")
+        return frozenset(OPS_BY_SPELLING[name].opcode for name in names if name in OPS_BY_SPELLING)
+
+    def _check_edge(
+        self, opcodes: frozenset[str] | None, side: Side, edge: str, name: str, optional: bool, place: Place
+    ) -> None:
+        if opcodes is None and optional:
+            self._refuse(place / edge, f'the edges of "any" are matched by membership; write "${name}"')
+        if not opcodes:
+            return
+        offered = [_edges(opcode, side) for opcode in sorted(opcodes)]
+        shared = [each for each in offered[0] if all(each in edges for edges in offered)]
+        generic = re.sub(r"\[(0|[1-9][0-9]*)\]$", "[i]", edge)
+        if generic not in shared or edge.endswith("[i]"):
+            hint = did_you_mean(edge, shared) or f"; it has {', '.join(shared) or 'none'}"
+            self._refuse(place.key(edge), f"{' or '.join(sorted(opcodes))} has no {side[:-1]} {quoted(edge)}{hint}")
+        elif optional != any(edges[generic].optional or edges[generic].vector for edges in offered):
+            kind, mark = ("required", "") if optional else ("optional", "?")
+            self._refuse(place / edge, f'the edge "{edge}" is {kind}; write "${name}{mark}"')
+
+    def _bypass(
+        self, node: _Merged, inputs: Sequence[Link], outputs: Sequence[Link], earlier: list[Step]
+    ) -> tuple[int, int] | None:
+        """The operand that passes through is the first, or the first that carries an earlier node's tensor on."""
+        bound = {link.slot for link in _links(earlier)}
+        inputs, outputs = (_in_op_order(links, node.opcodes) for links in (inputs, outputs))
+        for operand in inputs if outputs else ():
+            if operand.slot in bound or outputs[0].slot in bound:
+                return operand.slot, outputs[0].slot
+        cause = "an optional node needs an operand and a result, one of them shared with an earlier node"
+        self._refuse(node.place / "optional", cause)
+        return None
+
+
+def _links(steps: Iterable[Step]) -> list[Link]:
+    return [link for step in steps for link in (*step.inputs, *step.outputs)]
+
+
+def _in_op_order(links: Sequence[Link], opcodes: frozenset[str] | None) -> list[Link]:
+    """So that sorting a file's keys changes nothing."""
+    edges = [*OPS[min(opcodes)].inputs, *OPS[min(opcodes)].outputs] if opcodes else []
+    return sorted(links, key=lambda link: (edges.index(link.edge) if link.edge in edges else len(edges), link.edge))
+
+
+@cache
+def _edges(opcode: str, side: Side) -> dict[str, Edge]:
+    edges = OPS[opcode].inputs if side == "operands" else OPS[opcode].outputs
+    return {f"{name}[i]" if edge.vector else name: edge for name, edge in edges.items()}
+
+
+@cache
+def _shared_attributes(opcodes: frozenset[str] | None) -> dict[str, Attribute]:
+    if not opcodes:
+        return {}
+    first, *others = (OPS[opcode].attributes for opcode in sorted(opcodes))
+    return {
+        name: max((attribute, *(each[name] for each in others)), key=lambda each: each.optional)
+        for name, attribute in first.items()
+        if all(
+            name in each and (each[name].kind, each[name].enum) == (attribute.kind, attribute.enum) for each in others
+        )
+    }
