@@ -40,6 +40,9 @@ device_option = click.option(
 )
 engine_option = click.option("--engine", metavar="NAME", help="Prefer this engine.")
 knobs_option = click.option("--knob", "knobs", multiple=True, metavar="NAME=VALUE", help="Set a knob; may be repeated.")
+allow_option = click.option(
+    "--allow", multiple=True, metavar="NAME", help="Also offer kernels with this relaxation; may be repeated."
+)
 import_option = click.option(
     "--import",
     "imports",

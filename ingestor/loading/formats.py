@@ -162,6 +162,7 @@ class Kdp(Header, kw_only=True):
     arch: tuple[str, ...] = ()
     let: Lets = {}
     defines: Defines = {}
+    relaxations: tuple[Identifier, ...] = ()
     kernelDescriptors: list[UUID | Ukd]
 
 

@@ -35,6 +35,7 @@ class Pack:
     ) -> None:
         self.engine, self.kdp, self.matchers, self.udd = engine, kdp, matchers, udd
         self.name = kdp.descriptor.name
+        self.relaxations = frozenset(kdp.descriptor.relaxations)
         ued, graph_match = engine.ued, engine.ued.descriptor.graph_match
         self.native_graph_match = graph_match.native if graph_match else None
         self.native_matchers = [umd.descriptor for umd in matchers if umd.descriptor.match_symbol]
