@@ -1,10 +1,11 @@
 """Convolution + bias + ReLU on published networks' layers, beside PyTorch with cuDNN. Needs an NVIDIA GPU.
 
 python -m benchmarks.conv [--networks resnet50 ...] [--dtypes float half] [--batches 1 32] [--pick-only]
-python -m benchmarks.conv --replay benchmarks/timings/networks_h200.csv.gz    # today's picks on stored times
+python -m benchmarks.conv --replay benchmarks/timings/networks_h100.csv.gz    # today's picks on stored times
 
-Float is NCHW with TF32 off, and the 16-bit types are NHWC. The peer is the faster of conv2d(...).relu_() and
-cudnn_convolution_relu, with cudnn.benchmark on. Both sides are timed by replaying a captured graph.
+Float is NCHW, and the 16-bit types are NHWC. The peer is the faster of conv2d(...).relu_() and cudnn_convolution_relu,
+with cudnn.benchmark on. In float it is timed twice: with TF32 on, which is PyTorch's default, and off.
+Both sides are timed by replaying a captured graph.
 """
 
 import argparse
@@ -31,6 +32,8 @@ TOLERANCES = {"float": 1e-4, "half": 5e-3, "bfloat16": 3e-2}
 REPLAY_US = 400
 ROUNDS = 3
 MOST_CALLS = 100
+# The peers, by whether each may round float inputs to TF32.
+PEERS = {"PyTorch": True, "PyTorch without TF32": False}
 
 
 class Problem(NamedTuple):
@@ -42,6 +45,10 @@ class Problem(NamedTuple):
     @property
     def kind(self):
         return f"{self.dtype} {'depthwise' if self.layer.groups > 1 else 'dense'}, batch {self.batch}"
+
+    @property
+    def peers(self):
+        return list(PEERS) if self.dtype == "float" else ["PyTorch"]
 
     def graph(self):
         size, inputs, outputs, taps, stride, groups = self.layer
@@ -75,7 +82,8 @@ class Contest:
         self.geometry = ((layer.stride,) * 2, (layer.padding,) * 2, (1, 1), layer.groups)
         self.expected = self._unfused().float()
 
-    def peer_us(self):
+    def peer_us(self, tf32):
+        self.torch.backends.cudnn.allow_tf32 = tf32
         return min(self._time(self._unfused), self._time(self._fused))
 
     def kernel_us(self, recipe):
@@ -123,10 +131,10 @@ class Contest:
 
 
 class Result(NamedTuple):
-    """Microseconds for PyTorch, and for each of our kernels with the library's pick first."""
+    """Microseconds for each peer, and for each of our kernels with the library's pick first."""
 
     problem: Problem
-    peer: float
+    peers: dict[str, float]
     times: dict[str, float]
 
     @property
@@ -155,7 +163,8 @@ def measure(problems, library, pick_only):
     torch.cuda.set_stream(torch.cuda.Stream())
     for problem, recipes in zip(problems, work, strict=True):
         contest = Contest(problem)
-        yield Result(problem, contest.peer_us(), {recipe.kernel: contest.kernel_us(recipe) for recipe in recipes})
+        peers = {peer: contest.peer_us(PEERS[peer]) for peer in problem.peers}
+        yield Result(problem, peers, {recipe.kernel: contest.kernel_us(recipe) for recipe in recipes})
         torch.cuda.empty_cache()
 
 
@@ -169,24 +178,26 @@ def replayed(path, library):
             stored[problem][row["kernel"]] = float(row["microseconds"])
     for problem, times in stored.items():
         recipes = entrants(library.select(problem.graph(), device="sm_90"), pick_only=False)
-        yield Result(problem, times["PyTorch"], {recipe.kernel: times[recipe.kernel] for recipe in recipes})
+        peers = {peer: times[peer] for peer in problem.peers}
+        yield Result(problem, peers, {recipe.kernel: times[recipe.kernel] for recipe in recipes})
 
 
 def layer_row(result):
     """Where there is a pick only, the row ends with it."""
-    row = [result.problem.network, result.problem.layer, result.peer, result.pick, result.peer / result.pick]
+    row = [result.problem.network, result.problem.layer, *result.peers.values(), result.pick]
     if len(result.times) > 1:
         direct = min(time for kernel, time in result.times.items() if kernel.startswith("direct"))
-        row += [result.best, result.peer / result.best, direct, min(result.times, key=result.times.get)]
+        row += [result.best, direct, min(result.times, key=result.times.get)]
     return row
 
 
-def summary_row(name, results, pick_only):
+def summary_row(name, peer, results, pick_only):
     mean = statistics.geometric_mean
-    speeds = [each.peer / each.pick for each in results]
-    row = [name, len(results), mean(speeds), min(speeds), sum(speed < 1 for speed in speeds)]
+    speeds = [each.peers[peer] / each.pick for each in results]
+    summed = sum(each.peers[peer] for each in results) / sum(each.pick for each in results)
+    row = [name, peer, len(results), mean(speeds), summed, min(speeds), sum(speed < 1 for speed in speeds)]
     if not pick_only:
-        row += [mean(each.peer / each.best for each in results), mean(each.best / each.pick for each in results)]
+        row.append(mean(each.best / each.pick for each in results))
     return row
 
 
@@ -196,13 +207,18 @@ def report(results, pick_only, where):
         kinds[result.problem.kind].append(result)
         wholes[f"{result.problem.dtype}, all"].append(result)
     wholes["all"] = results
-    columns = ["network", "layer", "PyTorch µs", "pick µs", "speed"]
-    columns += [] if pick_only else ["best µs", "speed", "thread per output µs", "best kernel"]
+    ours = ["pick"] + ([] if pick_only else ["best", "thread per output", "best kernel"])
     for kind, members in kinds.items():
-        print_table(kind, columns, map(layer_row, members))
-    columns = ["layers", "count", "pick", "worst", "slower"] + ([] if pick_only else ["best", "best time / pick's"])
-    rows = [summary_row(name, members, pick_only) for name, members in (kinds | wholes).items()]
-    print_table(f"Speed against PyTorch ({where}), geometric means", columns, rows)
+        print_table(f"{kind}, in µs", ["network", "layer", *members[0].peers, *ours], map(layer_row, members))
+    columns = ["layers", "peer", "count", "geometric mean", "summed", "worst", "slower"]
+    columns += [] if pick_only else ["best time / pick's"]
+    rows = [
+        summary_row(name, peer, members, pick_only)
+        for name, members in (kinds | wholes).items()
+        for peer in PEERS
+        if all(peer in each.peers for each in members)
+    ]
+    print_table(f"The pick's speed against PyTorch ({where})", columns, rows)
 
 
 def main():
@@ -214,11 +230,13 @@ def main():
     parser.add_argument(
         "-d", dest="roots", action="append", default=[], help="a descriptor folder, such as a tuned one"
     )
+    parser.add_argument("--allow", action="append", default=[], help="a relaxation, such as winograd")
     parser.add_argument("--csv", type=Path, default=os.devnull, help="write every time here, as it is measured")
     parser.add_argument("--replay", type=Path, metavar="CSV", help="measure nothing, and take the times from here")
     options = parser.parse_args()
+    library = Library(*options.roots, allow=options.allow)
     if options.replay:
-        report(list(replayed(options.replay, Library(*options.roots))), False, options.replay.name)
+        report(list(replayed(options.replay, library)), False, options.replay.name)
         return
     layers = [(network, layer) for network in options.networks for layer in NETWORKS[network]]
     problems = [Problem(*layer, *rest) for layer, *rest in product(layers, options.batches, options.dtypes)]
@@ -226,12 +244,10 @@ def main():
     with options.csv.open("w", buffering=1, newline="") as file:
         table = csv.writer(file)
         table.writerow(["network", *Layer._fields, "batch", "dtype", "kernel", "microseconds"])
-        for result in measure(problems, Library(*options.roots), options.pick_only):
+        for result in measure(problems, library, options.pick_only):
             results.append(result)
             network, layer, *rest = result.problem
-            table.writerows(
-                [network, *layer, *rest, *each] for each in {"PyTorch": result.peer, **result.times}.items()
-            )
+            table.writerows([network, *layer, *rest, *each] for each in (result.peers | result.times).items())
     report(results, options.pick_only, find_device("cuda").product)
 
 
