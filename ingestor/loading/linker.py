@@ -1,8 +1,10 @@
 """Joins descriptors into engines. A fault costs the least that it can: a kernel, a pack, or an engine."""
 
 import gc
+from collections import Counter
 from collections.abc import Collection, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, get_args
 from uuid import UUID
 
@@ -19,7 +21,7 @@ from umd.files.errors import did_you_mean
 from umd.matching.format import Umd
 from umd.matching.pattern import PatternBuilder
 
-MAX_VARIANTS_IN_ALL = 1_000_000
+MAX_VARIANTS_IN_A_ROOT = 1_000_000
 
 
 class Linked:
@@ -30,7 +32,7 @@ class Linked:
         self._faults = table.faults
         self._disabled = {*disabled, *(word.lower() for word in disabled)}
         self._used: set[int] = set()
-        self._variants = 0
+        self._variants = self._count_variants()
         linked = {ued.descriptor.id: self._engine(ued, trusted) for ued in table.of_kind(Ued)}
         for kdp in table.of_kind(Kdp):
             self._pack(kdp, linked)
@@ -109,15 +111,14 @@ class Linked:
         if not ued or not (engine := engines[written.engine]) or not udd or len(matchers) < len(found):
             return
         self._used.update(id.int for id in written.matchers)
-        # A few lines of variants can stand for more kernels than there is memory for.
-        counts = (variant_count(ukd.descriptor) for ukd in ukds if ukd.descriptor.variants)
-        variants = self._variants + sum(count for count in counts if count <= MAX_VARIANTS)
-        if variants > MAX_VARIANTS_IN_ALL:
-            cause = f"with this pack there are {variants:,} variants in all, and the limit is {MAX_VARIANTS_IN_ALL:,}"
-            self._faults.append((place / "kernelDescriptors").error(cause))
+        variants = self._variants[kdp.root.folder]
+        if variants > MAX_VARIANTS_IN_A_ROOT and any(ukd.descriptor.variants for ukd in ukds):
+            cause = f"the packs under {kdp.root.folder} have {variants:,} variants in all"
+            self._faults.append(
+                (place / "kernelDescriptors").error(f"{cause}, and the limit is {MAX_VARIANTS_IN_A_ROOT:,}")
+            )
             kdp.sound = False
             return
-        self._variants = variants
         faults: list[Diagnostic] = []
         pack = Pack(engine, kdp, matchers, udd, ukds, faults, self._faults)
         self._faults += faults
@@ -127,6 +128,16 @@ class Linked:
             if not self._is_off(written):
                 engine.packs.append(pack)
         kdp.sound = is_sound
+
+    def _count_variants(self) -> Counter[Path]:
+        """The variants under each root. A few lines can stand for more than fit in memory, so none is built yet."""
+        families = [ukd.descriptor for ukd in self.table.of_kind(Ukd) if ukd.descriptor.variants]
+        counts = {ukd.id: count for ukd in families if (count := variant_count(ukd)) <= MAX_VARIANTS}
+        by_root: Counter[Path] = Counter()
+        for kdp in self.table.of_kind(Kdp) if counts else ():
+            listed = kdp.descriptor.kernelDescriptors
+            by_root[kdp.root.folder] += sum(counts.get(id, 0) for id in listed if isinstance(id, UUID))
+        return by_root
 
     def _kernel_entries(self, kdp: Entry[Kdp]) -> list[Entry[Ukd]]:
         entries = {}

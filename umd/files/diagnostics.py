@@ -14,12 +14,16 @@ from umd.files.errors import UkdError
 from umd.files.jsonc import JsonPath
 
 Severity = Literal["error", "warning", "note"]
+# The line, the start and the end of a token.
+_Span = tuple[int, int, int]
+_Index = dict[tuple[JsonPath, bool], _Span]
 
 # For one file. Suggestions are slow to find, and nobody reads further.
 MAX_FAULTS = 200
 
 _EXCERPT_WIDTH = 100
-_MOST_INDEXED_STEPS = 5_000_000
+# A file is indexed in two goes, since most faults of a huge one stand before its long lists.
+_INDEXED_STEPS = (20_000, 5_000_000)
 _MOST_SHOWN = 20
 
 
@@ -57,6 +61,7 @@ class Document:
         self.data = data
         # Without "schema", a file is in the form of hipDNN's loader.
         self.has_schema = True
+        self._indexes: dict[int, _Index] = {}
 
     @property
     def folder(self) -> Path:
@@ -66,12 +71,19 @@ class Document:
     def text(self) -> str:
         return as_text(self.data, "replace")
 
-    @cached_property
-    def spans(self) -> dict[tuple[JsonPath, bool], tuple[int, int, int]]:
-        """Line, start and end of each key and value. Of a huge file, only the first part is indexed."""
+    def span(self, path: JsonPath, is_key: bool) -> _Span | None:
+        """Where a key or a value stands. Of a huge file, only the first part is indexed."""
+        for most_steps in _INDEXED_STEPS:
+            if most_steps not in self._indexes:
+                self._indexes[most_steps] = self._index(most_steps)
+            if found := self._indexes[most_steps].get((path, is_key)):
+                return found
+        return None
+
+    def _index(self, most_steps: int) -> _Index:
         found, line, counted, steps = {}, 1, 0, 0
         for path, is_key, start, end in jsonc.spans(self.text):
-            if (steps := steps + len(path) + 2) > _MOST_INDEXED_STEPS:
+            if (steps := steps + len(path) + 2) > most_steps:
                 break
             line += self.text.count("\n", counted, start)
             found[path, is_key], counted = (line, start, end), start
@@ -103,10 +115,12 @@ class Place(Struct, frozen=True, gc=False):
         excerpt = _excerpt(self.document.text, line, start, end) if self.path else ""
         return Diagnostic(severity, self.document.file, line, path.removeprefix("."), message, excerpt)
 
-    def _span(self) -> tuple[int, int, int]:
+    def _span(self) -> _Span:
         """A value that the file leaves out is shown by the nearest one that holds it."""
-        keys = ((self.path[:length], self.is_key) for length in range(len(self.path), -1, -1))
-        return next(filter(None, map(self.document.spans.get, keys)), (1, 0, 0))
+        for length in range(len(self.path), -1, -1):
+            if span := self.document.span(self.path[:length], self.is_key):
+                return span
+        return 1, 0, 0
 
 
 def in_order(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:

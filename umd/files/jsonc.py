@@ -13,6 +13,9 @@ from umd.files.errors import UkdError
 
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 200
+# Parsed, a value takes tens of times its bytes. Real descriptors reach MAX_BYTES long before either of these.
+MAX_VALUES = 8_000_000
+MAX_CONTAINERS = 2_000_000
 
 JsonPath = tuple[str | int, ...]
 
@@ -54,6 +57,11 @@ _decode = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMM
 def parse(data: bytes) -> Any:
     if len(data) > MAX_BYTES:
         raise JsonError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
+    # Counting the punctuation builds nothing, so a file that is too dense is refused at once.
+    if len(data) > MAX_VALUES and data.count(b",") > MAX_VALUES:
+        raise JsonError(f"the file has more than the limit of {MAX_VALUES:,} values")
+    if len(data) > MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
+        raise JsonError(f"the file has more than the limit of {MAX_CONTAINERS:,} lists and objects")
     too_deep = f"values are nested deeper than the limit of {MAX_DEPTH}"
     try:
         text = as_text(data)

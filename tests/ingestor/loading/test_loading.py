@@ -10,7 +10,7 @@ from ingestor import Library
 from ingestor.checking import check
 from ingestor.loading.engine import engine_id
 from tests.ingestor.authoring import NODE, Authored, names, negation, pointer, scalar, uid
-from umd import UkdError
+from umd import GraphBuilder, UkdError
 
 BOTH, NONE = ["b64", "b256"], []
 
@@ -345,3 +345,20 @@ def test_mutated_descriptors_raise_only_our_own_errors(tmp_path_factory, data):
     assert selection or selection.declined or library.diagnostics
     assert all(candidate.recipe().launches for candidate in selection.candidates)
     assert all(each.reason for each in selection.declined)
+
+
+def test_variants_are_counted_before_any_is_built(engine, monkeypatch):
+    for number in range(11):
+        blocks = list(range(number * 91_000, (number + 1) * 91_000))
+        engine.add_pack(f"pack{number}", engine.kernel(f"family{number}") | {"variants": {"block": blocks}})
+    built = []
+    monkeypatch.setattr("ingestor.loading.kernel._derived", lambda ukd, *_: built.append(ukd.name) or (ukd.id, ""))
+    library = Library(engine.write())
+    assert len(library.diagnostics) == 11
+    assert all("have 1,001,000 variants in all" in fault.message for fault in library.diagnostics)
+    assert not [name for name in built if name.startswith("family")]
+    # The root's plain kernels, and the variants under other roots, are not to blame.
+    assert names(library.select(negation())) == BOTH
+    builder = GraphBuilder()
+    builder.output(builder.relu(builder.tensor("x", (8,))), "y")
+    assert library.select(builder.build())

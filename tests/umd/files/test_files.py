@@ -147,3 +147,20 @@ def test_a_missing_file_is_named(ukd, tmp_path):
     status, printed = ukd("match", tmp_path / "none.umd.json", ATTENTION_GRAPH)
     assert status == 2
     assert "none.umd.json:1: error: cannot be read: No such file or directory" in printed
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "message"),
+    [(b"1", jsonc.MAX_VALUES + 2, "8,000,000 values"), (b"{}", jsonc.MAX_CONTAINERS, "2,000,000 lists and objects")],
+)
+def test_a_dense_file_is_refused_before_it_is_parsed(item, count, message, monkeypatch):
+    monkeypatch.setattr(jsonc, "_decode", None)
+    with pytest.raises(jsonc.JsonError, match=f"more than the limit of {message}"):
+        jsonc.parse(b"[" + (item + b",") * (count - 1) + item + b"]")
+
+
+def test_a_fault_far_into_a_file_is_placed():
+    padding = {"x-padding": list(range(10_000))}
+    text = json.dumps(padding | descriptor("$x.pakced"), indent=1)
+    (fault,) = faults(text)
+    assert "pakced" in text.splitlines()[fault.line - 1]
