@@ -1,7 +1,6 @@
 """The options and the printing that commands share."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from umd.files.diagnostics import errors_in
+from umd.files.diagnostics import errors_in, one_line
 from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
@@ -67,7 +66,6 @@ special_values_option = click.option(
 )
 
 _MOST_LISTED = 10
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def library_options(command: Command) -> Command:
@@ -129,7 +127,7 @@ def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
 def say(text: object = "", *, to_stderr: bool = False) -> None:
     """Prints text from any file safely: it can neither drive the terminal nor be read as markup."""
     stream = sys.stderr if to_stderr else sys.stdout
-    shown = _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    shown = "\n".join(map(one_line, str(text).split("\n")))
     if stream:
         print(shown.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
 
@@ -151,6 +149,6 @@ def say_json(document: object) -> None:
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain columns that never wrap, so that names can be copied and lines searched."""
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    lines = [list(header), *([one_line(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))

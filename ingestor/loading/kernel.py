@@ -16,7 +16,7 @@ from ingestor.loading.metadata import MetadataSchema
 from ingestor.loading.sources import Code, SourceFinder
 from umd.expr import BOOL, Checker, lower_predicate
 from umd.expr.scope import Fault
-from umd.files.diagnostics import Diagnostic, Place, has_errors
+from umd.files.diagnostics import Diagnostic, Place, has_errors, one_line
 
 MAX_VARIANTS = 100_000
 
@@ -151,4 +151,4 @@ def _derived(ukd: Ukd, variant: Mapping[str, Any], fields: Iterable[str]) -> tup
 
 
 def _spelt(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=("x", ""))
+    return one_line(value) if isinstance(value, str) else json.dumps(value, separators=("x", ""))

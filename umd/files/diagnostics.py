@@ -1,6 +1,7 @@
 """Faults in descriptor files, and where they stand."""
 
 import json
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,8 @@ _EXCERPT_WIDTH = 100
 # A file is indexed in two goes, since most faults of a huge one stand before its long lists.
 _INDEXED_STEPS = (20_000, 5_000_000)
 _MOST_SHOWN = 20
+# Control characters but the tab, line separators, the controls of text direction, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Diagnostic(Struct, frozen=True):
@@ -37,7 +40,7 @@ class Diagnostic(Struct, frozen=True):
 
     def __str__(self) -> str:
         where = f" (at {self.path})" if self.path else ""
-        headline = f"{self.file}:{self.line}: {self.severity}: {self.message}{where}"
+        headline = one_line(f"{self.file}:{self.line}: {self.severity}: {self.message}{where}")
         return f"{headline}\n{self.excerpt}" if self.excerpt else headline
 
 
@@ -101,7 +104,7 @@ class Place(Struct, frozen=True, gc=False):
         return Place(self.document, (*self.path, step))
 
     def __str__(self) -> str:
-        return f"{Path(self.document.file).name}:{self._span()[0]}"
+        return f"{one_line(Path(self.document.file).name)}:{self._span()[0]}"
 
     def key(self, name: str) -> "Place":
         return Place(self.document, (*self.path, name), is_key=True)
@@ -138,6 +141,11 @@ def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
 def quoted(value: object) -> str:
     """A value as JSON, short enough for a message."""
     return shortened(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def one_line(text: str) -> str:
+    """The text, with escapes for all that could start another line, reorder this one or drive a terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def counted(count: int, noun: str) -> str:

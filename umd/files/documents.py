@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from umd.files import jsonc
-from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, quoted
+from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, one_line, quoted
 from umd.files.disk import read_past
 
 Expression = Any
@@ -99,6 +99,9 @@ def decode(
         if salvaged is None:
             return None
         descriptor = salvaged
+    # Names are printed in many places, and none of them should have to guard against a forged line.
+    if not descriptor.name.isprintable():
+        descriptor.name = one_line(descriptor.name)
     _check_header(descriptor, place, faults)
     return descriptor
 
