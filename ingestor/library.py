@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,7 @@ class Library:
 
     `trusted` lets a `custom_library` heuristic in those folders run its own machine code.
     `cache_size` is how many selections are remembered.
+    `allow` names the relaxations that are allowed in a call that does not give its own.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Library:
         device: str | None = None,
         trusted: bool = False,
         cache_size: int = 1024,
+        allow: Collection[str] = (),
     ) -> None:
         self.roots = roots
         self.builtin, self.device, self.trusted = builtin, device, trusted
@@ -52,6 +54,7 @@ class Library:
         self._lock = threading.Lock()
         self._cache: dict[Any, Selection] = {}
         self.reload()
+        self.allow = self.checked_relaxations(allow)
         natives.libraries.add(self)
 
     def reload(self) -> None:
@@ -81,6 +84,15 @@ class Library:
         hint = did_you_mean(str(name_or_id), (engine.name for engine in self.engines))
         raise UkdError(f"no engine {quoted(name_or_id)} is loaded{hint}")
 
+    def checked_relaxations(self, allow: Collection[str]) -> frozenset[str]:
+        """The names as a set. Raises UkdError for one that no pack states."""
+        names = _names(allow)
+        known = {name for engine in self.engines for pack in engine.sound_packs for name in pack.relaxations}
+        for name in sorted(map(str, names - known)):
+            hint = did_you_mean(name, known) or f"; the relaxations are {', '.join(sorted(known)) or 'none'}"
+            raise UkdError(f"no pack has a relaxation {quoted(name)}{hint}")
+        return names
+
     def select(
         self,
         graph: Graph | bytes,
@@ -89,21 +101,25 @@ class Library:
         engine: str | int | None = None,
         max_workspace: int | None = None,
         order: EngineOrder | None = None,
+        allow: Collection[str] | None = None,
     ) -> Selection:
         """Ranks the kernels that apply. It compiles nothing, and `device` may be a target such as gfx942.
 
         `engine` comes first if it applies. The others are ordered by `estimate`, or by their top kernel's `score`.
+        A pack is left out unless each of its relaxations is in `allow`, or is the value of one of `knobs`.
         """
         key: Any = graph
-        if device or knobs or engine or order or max_workspace is not None:
+        if device or knobs or engine or order or max_workspace is not None or allow is not None:
             knobs = plain_values(knobs) if knobs else None
-            key = graph, device, repr(knobs), engine, max_workspace, order
+            key = graph, device, repr(knobs), engine, max_workspace, order, None if allow is None else _names(allow)
         cache = self._cache
         try:
             return cache[key]
         except KeyError:
             pass
-        selection = self._select(graph, device, self._checked(knobs) if knobs else {}, engine, max_workspace, order)
+        knobs = self._checked(knobs) if knobs else {}
+        allow = self.allow if allow is None else self.checked_relaxations(allow)
+        selection = self._select(graph, device, knobs, engine, max_workspace, order, allow)
         with self._lock:
             cache[key] = selection
             if len(cache) > self._cache_size:
@@ -119,6 +135,7 @@ class Library:
         max_workspace: int | None = None,
         order: EngineOrder | None = None,
         measure: int = 0,
+        allow: Collection[str] | None = None,
     ) -> "Plan":
         """Compiles and loads the best kernel. Raises NoKernelError, with the reasons, if none applies.
 
@@ -127,7 +144,7 @@ class Library:
         from ingestor.runtime.plan import Plan
 
         where = find_device(device or self.device)
-        selection = self.select(graph, device, knobs, engine, max_workspace, order)
+        selection = self.select(graph, device, knobs, engine, max_workspace, order, allow)
         if measure and selection:
             from ingestor.trial.winners import fastest
 
@@ -142,6 +159,7 @@ class Library:
         engine: str | int | None,
         max_workspace: int | None,
         order: EngineOrder | None,
+        allow: frozenset[str],
     ) -> Selection:
         if order not in (None, "estimate", "score"):
             raise UkdError(f'engines are ordered by "estimate" or by "score", not by {quoted(order)}')
@@ -150,7 +168,8 @@ class Library:
         target, (linked, sieves) = find_target(device or self.device), self._loaded
         if target.arch not in sieves:
             sieves[target.arch] = Sieves(linked.engines, target.arch)
-        query = Query(graph if isinstance(graph, Graph) else Graph.from_bytes(graph), target, knobs, max_workspace)
+        graph = graph if isinstance(graph, Graph) else Graph.from_bytes(graph)
+        query = Query(graph, target, knobs, max_workspace, allow)
         preferred = None if engine is None else self.engine(engine).name
         return sieves[target.arch].select(query, preferred, order or "estimate")
 
@@ -165,3 +184,8 @@ class Library:
                 if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
                     raise UkdError(f'the knob "{name}" takes a number from {low:g} to {high:g}, not {quoted(value)}')
         return knobs
+
+
+def _names(allow: Collection[str]) -> frozenset[str]:
+    """A bare string is one name."""
+    return frozenset([allow] if isinstance(allow, str) else allow)

@@ -9,6 +9,7 @@ from ingestor.backends.binary import Binary
 from ingestor.cli.common import (
     NO,
     PATH,
+    allow_option,
     device_option,
     engine_option,
     graph_argument,
@@ -35,6 +36,7 @@ from umd.graph import Graph
     "--output", "-o", type=PATH, metavar="FILE", help="Write the binary here; a second launch's goes to FILE.2."
 )
 @knobs_option
+@allow_option
 @engine_option
 @library_options
 @device_option
@@ -43,6 +45,7 @@ def command(
     graph_file: Path,
     output: Path | None,
     knobs: Sequence[str],
+    allow: Sequence[str],
     engine: str | None,
     roots: Sequence[Path],
     no_builtin: bool,
@@ -51,7 +54,7 @@ def command(
 ) -> None:
     """Compile the best kernel for a graph, and show its registers and shared memory. Needs no GPU."""
     library = open_library(roots, no_builtin, device)
-    selection = library.select(Graph.load(graph_file), knobs=parse_settings(knobs), engine=engine)
+    selection = library.select(Graph.load(graph_file), knobs=parse_settings(knobs), engine=engine, allow=allow)
     arch = selection.target.arch
     try:
         recipe = selection.best.recipe()

@@ -29,7 +29,8 @@ def command(kernels: bool, roots: Sequence[Path], no_builtin: bool, as_json: boo
         say(f"{engine.name}   id {engine.id % 2**64:#018x}{knobs}")
         for pack in engine.packs:
             arch = f" for {', '.join(pack.kdp.descriptor.arch)}" if pack.kdp.descriptor.arch else ""
-            say(f"  {pack.name}   {counted(len(pack.kernels), 'kernel')}{arch}")
+            relaxations = f"   relaxations: {', '.join(sorted(pack.relaxations))}" if pack.relaxations else ""
+            say(f"  {pack.name}   {counted(len(pack.kernels), 'kernel')}{arch}{relaxations}")
             for kernel in pack.kernels if kernels else ():
                 say(f"    {kernel.name}{'' if kernel.code else '   (source missing)'}")
     if errors:
@@ -44,6 +45,7 @@ def _as_json(engine: Engine) -> dict[str, Any]:
             "name": pack.name,
             "id": pack.kdp.descriptor.id,
             "arch": pack.kdp.descriptor.arch,
+            "relaxations": sorted(pack.relaxations),
             "kernels": [{"name": each.name, "id": each.id, "metadata": each.metadata} for each in pack.kernels],
         }
         for pack in engine.packs

@@ -8,6 +8,7 @@ import click
 
 from ingestor.cli.common import (
     NO,
+    allow_option,
     device_option,
     engine_option,
     graph_argument,
@@ -30,6 +31,7 @@ _MOST_SHOWN = 10
 @click.command()
 @graph_argument
 @knobs_option
+@allow_option
 @engine_option
 @click.option("--explain", is_flag=True, help="Show every score, and why the rest declined.")
 @click.option("--max-workspace", type=click.IntRange(0), metavar="BYTES", help="Cap the workspace.")
@@ -41,6 +43,7 @@ _MOST_SHOWN = 10
 def command(
     graph_file: Path,
     knobs: Sequence[str],
+    allow: Sequence[str],
     engine: str | None,
     explain: bool,
     max_workspace: int | None,
@@ -54,7 +57,7 @@ def command(
     """Rank the kernels that apply to a graph. Compiles nothing."""
     library = open_library(roots, no_builtin, device, trusted)
     order: EngineOrder | None = "score" if by_score else None
-    selection = library.select(Graph.load(graph_file), None, parse_settings(knobs), engine, max_workspace, order)
+    selection = library.select(Graph.load(graph_file), None, parse_settings(knobs), engine, max_workspace, order, allow)
     if as_json:
         say_json(_as_json(selection))
     else:
@@ -72,7 +75,8 @@ def _as_json(selection: Selection) -> dict[str, Any]:
     keys = ("engine", "kernel", "id", "score", "workspace_bytes")
     return {
         "candidates": [
-            {key: getattr(each, key) for key in keys} | {"metadata": dict(each.metadata)}
+            {key: getattr(each, key) for key in keys}
+            | {"metadata": dict(each.metadata), "relaxations": sorted(each.relaxations)}
             for each in selection.candidates
         ],
         "declined": [{"name": each.name, "reason": each.reason} for each in selection.declined],

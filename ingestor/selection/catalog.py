@@ -59,6 +59,10 @@ class Candidate:
         return MappingProxyType(self.definition.metadata)
 
     @property
+    def relaxations(self) -> frozenset[str]:
+        return self.offer.pack.relaxations
+
+    @property
     def workspace_bytes(self) -> int:
         if self.catalog.query.launches_nothing:
             return 0
@@ -94,7 +98,9 @@ class Catalog:
 
     @lazy
     def knobs(self) -> dict[str, Knob]:
-        top, knobs = self.unfiltered[0], {}
+        # A default is what the caller gets with no knob set, so it is not from a pack that only a knob let in.
+        allowed = (each for each in self.unfiltered if each.relaxations <= self.query.allow)
+        top, knobs = next(allowed, self.unfiltered[0]), {}
         for name in self.engine.field_knobs:
             values = {candidate.metadata[name] for candidate in self.unfiltered if name in candidate.metadata}
             knobs[name] = Knob(top.metadata.get(name), tuple(sorted(values)))

@@ -51,7 +51,7 @@ def briefly(declined: Sequence[Declined], other_ops: bool = False) -> list[Decli
 
 def explain_declines(query: Query, sieves: Sieves, catalogs: Sequence[Catalog]) -> Iterator[Declined]:
     # A query of its own, so that threads which explain one selection share nothing.
-    query = Query(query.graph, query.target, query.knobs, query.max_workspace)
+    query = Query(query.graph, query.target, query.knobs, query.max_workspace, query.allow)
     opcodes = {node.op for node in query.graph.nodes}
     for engine in sieves.engines:
         lacking = sorted(query.knobs.keys() - set(engine.knob_names))
@@ -149,6 +149,11 @@ def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[t
                 causes[kernel] = f"it needs {size:,} bytes of workspace, and the cap is {query.max_workspace:,}"
     for cause in dict.fromkeys(causes.values()):
         yield Decline(str(cause)), sieve.bits(lambda kernel: causes.get(kernel) == cause)  # noqa: B023
+    # This comes last, so that nobody is told to allow kernels which would then decline.
+    if names := query.not_allowed(pack):
+        options = " ".join(f"--allow {name}" for name in names)
+        cause = f"it relaxes accuracy, and is offered only with {options}, or allow={show(tuple(names))} in Python"
+        yield Decline(cause, str(pack.kdp.place / "relaxations")), alive & sieve.bits(lambda each: each not in causes)
 
 
 def _broken(limit: Limit, evaluate: Interpreter) -> Decline:

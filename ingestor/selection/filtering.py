@@ -23,11 +23,22 @@ from umd.matching.search import Search
 class Query:
     """One graph on one target. It keeps the work that packs with the same pattern or matcher can share."""
 
-    def __init__(self, graph: Graph, target: Target, knobs: Mapping[str, Any], max_workspace: int | None) -> None:
-        self.graph, self.target, self.knobs, self.max_workspace = graph, target, knobs, max_workspace
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        knobs: Mapping[str, Any],
+        max_workspace: int | None,
+        allow: frozenset[str] = frozenset(),
+    ) -> None:
+        self.graph, self.target, self.knobs, self.max_workspace, self.allow = graph, target, knobs, max_workspace, allow
         results = map(graph.tensors.__getitem__, graph.producers)
         self.launches_nothing = not [tensor for tensor in results if not tensor.virtual and 0 not in tensor.dims]
         self.shared: dict[Any, Any] = {}
+
+    def not_allowed(self, pack: Pack) -> list[str]:
+        """The pack's relaxations that the caller has neither allowed nor named as the value of a knob."""
+        return sorted(name for name in pack.relaxations - self.allow if name not in self.knobs.values())
 
 
 class Sieve:
@@ -55,6 +66,8 @@ class Sieve:
         """The binding, and the kernels that can be launched on it, if there are any."""
         pack, alive = self.pack, self.for_arch & self.with_code
         if not alive or pack.gate.refusal(query.graph) or not all(map(natives.is_registered, pack.symbols)):
+            return None
+        if pack.relaxations and query.not_allowed(pack):
             return None
         binding = self.bind(query)
         if binding is None:

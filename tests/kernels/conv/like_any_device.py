@@ -8,7 +8,7 @@ import pytest
 from ingestor import Library
 from tests.kernels.conv.cases import SAME, Case, assert_right, one_of_each_family, shared_graphs
 
-LIBRARY = Library()
+LIBRARY = Library(allow=["winograd"])
 PLAIN = {"bias": None, "relu": None}
 
 

@@ -117,8 +117,8 @@ def test_large_problems_have_launches_that_fit(arch, case):
 @pytest.mark.parametrize(
     ("arch", "expected"),
     [
-        ("gfx942", {"direct", "gemm", "winograd"}),
-        ("sm_75", {"direct", "gemm", "winograd"}),
+        ("gfx942", {"direct", "gemm"}),
+        ("sm_75", {"direct", "gemm"}),
         ("sm_89", {"direct", "mma"}),
         ("sm_90", {"direct", "mma", "wgmma"}),
     ],
