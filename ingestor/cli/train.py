@@ -27,6 +27,9 @@ training_seed_option = click.option(
     metavar="N",
     help="Equal tables and seeds give equal files.",
 )
+allow_unverified_option = click.option(
+    "--allow-unverified", is_flag=True, help="Also learn from timings whose results no reference checked."
+)
 
 
 @click.command()
@@ -42,6 +45,7 @@ training_seed_option = click.option(
     "--max-trees", default=500, type=click.IntRange(1, 5000), metavar="N", help="The model has at most this many trees."
 )
 @training_seed_option
+@allow_unverified_option
 @library_options
 @json_option
 def command(
@@ -53,6 +57,7 @@ def command(
     compare: Sequence[Path],
     max_trees: int,
     seed: int,
+    allow_unverified: bool,
     roots: Sequence[Path],
     no_builtin: bool,
     as_json: bool,
@@ -73,6 +78,7 @@ def command(
         most_trees=max_trees,
         hold_out=hold_out,
         compare=[_read_uhd(path) for path in compare],
+        allow_unverified=allow_unverified,
     )
     if as_json:
         say_json(report)

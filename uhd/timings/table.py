@@ -41,6 +41,8 @@ class Timings:
         self.benchmark: list[str] = self._table["benchmark"]
         self.device: list[str] = self._table["device"]
         self.kernel: list[str] = self._table["kernel"]
+        # Whether each row's results were compared with no reference.
+        self.is_unverified: list[bool] = self._table["is_unverified"]
         self.milliseconds: Floats = np.array(self._table[TIME], np.float64)
         self.columns: dict[str, list[Any]] = {name: self._table[name] for name in sorted(table) if "." in name}
         self.problem = numbered(zip(self.benchmark, self.device, strict=True))
@@ -118,6 +120,7 @@ def _usable_rows(sheet: Sheet, engine: str | None, left_out: Counter[str]) -> di
 
     table: dict[str, list[Any]] = {name: sheet.texts(name) for name in _IDENTITY}
     table |= {name: sheet.values(name) for name in (TIME, *features)}
+    table["is_unverified"] = [text.partition(":")[0] == "unverified" for text in sheet.texts("validation")]
     metadata = sorted(name for name in features if name.startswith("kernel."))
     for row, kernel in enumerate(table["kernel"]):
         table["kernel"][row] = kernel or " ".join(

@@ -41,6 +41,7 @@ class Report(Struct, kw_only=True):
     left_out: dict[str, int]
     unknown_columns: list[str]
     ranked_last: list[str]
+    unverified: list[str]
     trees: int
     quality: dict[str, Quality]
     estimate: EstimateQuality | None
@@ -74,6 +75,9 @@ class Report(Struct, kw_only=True):
         notes = [f"Left out {counted(count, 'row')}: {why}." for why, count in self.left_out.items()]
         if self.ranked_last:
             notes.append(f"These kernels failed, so the model ranks them last: {', '.join(self.ranked_last)}.")
+        if self.unverified:
+            names = ", ".join(self.unverified)
+            notes.append(f"These kernels were never verified, so the model ranks them after those that were: {names}.")
         if self.unknown_columns:
             notes.append(
                 f"{self.name} has no such references, so these are not used: {', '.join(self.unknown_columns)}."

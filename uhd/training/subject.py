@@ -68,6 +68,10 @@ class Subject:
     def failed(self, timings: Timings) -> list[SubjectKernel]:
         return [kernel for kernel in self._kernels if {kernel.name, str(kernel.id)} & timings.failed]
 
+    def kernels_of(self, timings: Timings) -> list[SubjectKernel]:
+        timed = set(self._positions(timings))
+        return [kernel for position, kernel in enumerate(self._kernels) if position in timed]
+
     def is_one_of(self, kernels: Sequence[SubjectKernel]) -> Expression:
         """A feature that is true for these kernels alone, since metadata is unique in an engine."""
         fields = sorted({field for kernel in self._kernels for field in kernel.metadata})

@@ -36,8 +36,9 @@ _ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d+[a-z]?|cpu")
 _COSTS = {(True, False): 1 / 400, (False, True): 1 / 64, (False, False): 1 / 64, (True, True): 1 / 24}
 _RANKER_LEAVES = 63
 # Scores otherwise differ by a few units at most.
-_LAST = -1000.0
+_FAILED, _UNVERIFIED = -1000.0, -500.0
 _ESTIMATOR_TREES, _ESTIMATOR_LEAVES = 200, 15
+_UNVERIFIED_HINT = "give the op a reference, or pass --allow-unverified to learn from kernels that may be wrong"
 
 
 class _Inputs(NamedTuple):
@@ -70,18 +71,22 @@ def train(
     most_trees: int = MOST_TREES,
     hold_out: Sequence[str] = (),
     compare: Sequence[tuple[Uhd, Place]] = (),
+    allow_unverified: bool = False,
 ) -> Report:
     """Benchmarks that match a pattern in `hold_out` are never trained on, and the report is on them.
 
     Without patterns, each problem is scored by a model that did not see it, and the final model sees them all.
+    Rows whose results were not checked are left out, unless `allow_unverified` is set.
     """
-    timings = subject.with_lets(timings) if subject else timings
+    timed = subject.with_lets(timings) if subject else timings
+    timings = timed if allow_unverified else _verified(timed)
     arch = arch or _arch_of(timings)
     has_choice = (np.bincount(timings.problem) > 1)[timings.problem]
     group = _groups(timings)
     is_reserved = _reserved(timings, hold_out, has_choice, group)
     if len(set(group[has_choice & ~is_reserved])) < 2:
-        raise TrainingError("training needs at least 2 different problems that were each timed with 2 or more kernels")
+        cause = "training needs at least 2 different problems that were each timed with 2 or more kernels"
+        raise TrainingError(cause if len(timings) == len(timed) else f"{cause} and verified; {_UNVERIFIED_HINT}")
     formula = subject.formula(timings, arch) if subject else None
     inputs = _inputs(timings, subject, formula)
     if not inputs.reads_kernel.any():
@@ -104,7 +109,11 @@ def train(
 
     failed = subject.failed(timings) if subject else []
     if failed:
-        ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _LAST
+        ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _FAILED
+    unverified = []
+    if subject and len(timings) < len(timed):
+        judged = {kernel.id for kernel in (*subject.kernels_of(timings), *failed)}
+        unverified = [kernel for kernel in subject.kernels_of(timed) if kernel.id not in judged]
 
     held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
     chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if subject else None)[held_out]
@@ -120,6 +129,7 @@ def train(
         left_out=dict(timings.left_out),
         unknown_columns=subject.unknown_columns(timings) if subject else [],
         ranked_last=[kernel.name for kernel in failed],
+        unverified=[kernel.name for kernel in unverified],
         trees=len(ranker.model.trees),
         quality={name: Quality.of(timings.efficiency[rows]) for name, rows in picked.items()},
         estimate=estimate,
@@ -132,8 +142,9 @@ def train(
 
     stem = re.sub(r"[^\w-]", "_", name if arch == "default" else f"{name}-{arch}")[:100]
     seen = derive.training_range(timings, timings.starts[~is_reserved[timings.starts]].tolist())
-    if subject and failed:
-        ranker = _with_last(ranker, subject.is_one_of(failed))
+    for kernels, penalty in ((unverified, _UNVERIFIED), (failed, _FAILED)):
+        if subject and kernels:
+            ranker = _with_penalty(ranker, subject.is_one_of(kernels), penalty)
     files = _files(stem, "sort_kernel_catalog", ranker, inputs.encoding, subject, arch, seen)
     if estimator:
         files |= _files(f"{stem}_estimate", "predict_engine", estimator, inputs.encoding, subject, arch, {})
@@ -142,6 +153,13 @@ def train(
         write_atomically(folder / file, data)
     report.files = [str(folder / file) for file in files]
     return report
+
+
+def _verified(timings: Timings) -> Timings:
+    rows = [row for row, is_unverified in enumerate(timings.is_unverified) if not is_unverified]
+    if not rows:
+        raise TrainingError(f"every timing is unverified; {_UNVERIFIED_HINT}")
+    return timings.only(rows, "unverified") if len(rows) < len(timings) else timings
 
 
 def _arch_of(timings: Timings) -> str:
@@ -214,10 +232,10 @@ def _train_ranker(
     return _Trained(model, [inputs.written[column] for column in model.features], scores, int((fold >= 0).sum()))
 
 
-def _with_last(ranker: _Trained, feature: Expression) -> _Trained:
-    """One more tree, which puts the kernels for which the feature holds behind all others."""
+def _with_penalty(ranker: _Trained, feature: Expression, penalty: float) -> _Trained:
+    """The model with one more tree, which adds the penalty to the kernels for which the feature holds."""
     position = len(ranker.signature)
-    tree = from_splits(*map(np.array, ([position], [0.5], [~0], [~1], [0, _LAST])))
+    tree = from_splits(*map(np.array, ([position], [0.5], [~0], [~1], [0, penalty])))
     model = ranker.model._replace(trees=[*ranker.model.trees, tree])
     return ranker._replace(model=model, signature=[*ranker.signature, feature])
 

@@ -224,6 +224,27 @@ def test_tables_that_teach_nothing_are_refused(engine, rows, run, tmp_path):
     assert run(noise("a")[:4])["held_out"] == 2
 
 
+def test_unverified_timings_teach_nothing_unless_allowed(engine, rows, run, tmp_path):
+    def marked(is_unverified):
+        return [row | {"validation": "unverified: no reference" if is_unverified(row) else "verified"} for row in rows]
+
+    def ranked(folder):
+        library = Library(tmp_path / folder, engine.folder, builtin=False)
+        return [each.kernel for each in library.select(negation((8, 8, 8))).candidates]
+
+    assert "every timing is unverified" in run(marked(lambda row: True))
+    assert "--allow-unverified" in run(marked(lambda row: row["kernel"] != "b32"))
+    assert not (tmp_path / "out").exists()
+
+    table = marked(lambda row: row["kernel"] == "b512" or row["benchmark"].startswith("odd"))
+    report = run(table, "-d", engine.folder)
+    assert (report["left_out"], report["unverified"]) == ({"unverified": 500}, ["b512"])
+    assert ranked("out")[-1] == "b512"
+    report = run(table, "-d", engine.folder, "--allow-unverified", output="allowed")
+    assert (report["left_out"], report["unverified"]) == ({}, [])
+    assert ranked("allowed")[0] == "b512"
+
+
 def test_quality_is_best_time_over_chosen_time():
     quality = Quality.of(np.array([1, 1, 0.5, 0.125]))
     assert (quality.geometric_mean, quality.worst, quality.mean_slowdown, quality.top1) == (
