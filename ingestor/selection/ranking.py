@@ -1,6 +1,7 @@
 """Ordering the kernels of one engine that apply to a graph, by the first of its heuristics that can."""
 
 import logging
+import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import islice
@@ -17,7 +18,7 @@ from uhd.models.format import Dependency, StaticOrder, TrainedAgainst, Uhd
 from uhd.models.heuristic import Heuristic, Share
 from umd.expr import Binding, Checker, Metadata
 from umd.expr.tree import GRAPH_SLOT
-from umd.files.diagnostics import Diagnostic
+from umd.files.diagnostics import Diagnostic, counted
 from umd.files.errors import UkdError
 
 Kept = TypeVar("Kept")
@@ -39,7 +40,10 @@ class Offer(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """`order` holds positions in the offers' kernels laid end to end, the best first. `raw` is by position."""
+    """`order` holds positions in the offers' kernels laid end to end, the best first. `raw` is by position.
+
+    `fallbacks` says which heuristics were passed over, or left some kernels to the next.
+    """
 
     offers: Sequence[Offer]
     order: Sequence[int]
@@ -71,7 +75,8 @@ class Ranker:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._chains: dict[tuple[str, str], list[Heuristic]] = {}
-        self._shares: dict[tuple[Heuristic, Pack, str, int], Share] = {}
+        self._shares: dict[tuple[Heuristic, Pack, str, int], tuple[Share, tuple[str, ...]]] = {}
+        self._demotions: dict[tuple[Heuristic, Pack, str, int], list[tuple[float, ...]]] = {}
         self._orders: dict[tuple[Any, ...], Sequence[int]] = {}
         self._logged: set[Heuristic] = set()
 
@@ -127,15 +132,60 @@ class Ranker:
                 order = self._static_order(offers, arch, heuristic if listed.order else None)
                 return Ranking(offers, order, heuristic, None, fallbacks)
             try:
-                shares: list[Any] = []
-                for offer in offers:
-                    share = self._shares.get((heuristic, offer.pack, arch, offer.alive))
-                    shares += (share or self._share(heuristic, offer, arch))(offer.binding)
+                shares, skipped_for = self._joined_shares(heuristic, offers, arch)
                 order, raw = heuristic.rank(shares, self._static_order(offers, arch))
-                return Ranking(offers, order, heuristic, raw, fallbacks)
             except ModelError as error:
-                fallbacks += (self._pass_over(heuristic, error),)
+                fallbacks += (self._pass_over(heuristic, str(error)),)
+                continue
+            ranking = Ranking(offers, order, heuristic, raw, fallbacks)
+            if skipped_for:
+                following = self._first_to_rank(chain[chain.index(heuristic) + 1 :], offers, arch)
+                return self._merged(ranking, following, skipped_for, arch)
+            return ranking
         return Ranking(offers, self._static_order(offers, arch), None, None, fallbacks)
+
+    def _joined_shares(self, by: Heuristic, offers: Sequence[Offer], arch: str) -> tuple[list[Any], tuple[str, ...]]:
+        """The packs' shares end to end, and why any kernels were skipped."""
+        shares: list[Any] = []
+        skipped_for: tuple[str, ...] = ()
+        for offer in offers:
+            try:
+                share, causes = self._shares.get((by, offer.pack, arch, offer.alive)) or self._share(by, offer, arch)
+                shares += share(offer.binding)
+            except ModelError as error:
+                if not by.may_skip_kernels:
+                    raise
+                shares += [by.uhd.worst_score] * len(offer.kernels)
+                causes = (str(error),)
+            skipped_for += causes
+        return shares, skipped_for
+
+    def _merged(self, own: Ranking, following: Ranking, causes: tuple[str, ...], arch: str) -> Ranking:
+        """A model's order of the kernels that it knows, with the others placed by the ranking that follows it.
+
+        The two have no common scale. So a skipped kernel keeps its place in the following ranking, and the known
+        kernels fill the other places in the model's order. Kernels that training demoted stay last either way.
+        """
+        model, raw = own.by, own.raw
+        assert model and raw
+        demotions = [key for offer in own.offers for key in self._demotions_in(model, offer, arch)]
+        places = sorted(following.order, key=demotions.__getitem__)
+        is_skipped = list(map(math.isinf, raw))
+        if all(is_skipped):
+            fallbacks = (*own.fallbacks, self._pass_over(model, causes[0]), *following.fallbacks)
+            return following._replace(order=places, fallbacks=fallbacks)
+        known = iter(own.order)
+        order = [position if is_skipped[position] else next(known) for position in places]
+        placer = f'"{following.heuristic}"' if following.by else "the order by priority and id"
+        why = "; ".join(islice(dict.fromkeys(causes), _MOST_CAUSES))
+        note = f'{placer} places {counted(sum(is_skipped), "kernel")} that "{own.heuristic}" cannot score: {why}'
+        return own._replace(order=order, fallbacks=(*own.fallbacks, note, *following.fallbacks))
+
+    def _demotions_in(self, model: Heuristic, offer: Offer, arch: str) -> list[tuple[float, ...]]:
+        key = (model, offer.pack, arch, offer.alive)
+        if found := self._demotions.get(key):
+            return found
+        return _keep(self._demotions, key, model.demotions(offer.pack.checker, _metadata(offer)))
 
     def _tflops(self, role: str, offers: Sequence[Offer], position: int, arch: str) -> float | None:
         chain = [each for each in self._chain(role, arch) if each.uhd.score.calibrated]
@@ -148,8 +198,8 @@ class Ranker:
             return None
         return ranking.by.tflops(ranking.raw[0], offer.binding[GRAPH_SLOT].flops)
 
-    def _share(self, heuristic: Heuristic, offer: Offer, arch: str) -> Share:
-        share = heuristic.share(offer.pack.checker, [kernel.metadata for kernel in offer.kernels])
+    def _share(self, heuristic: Heuristic, offer: Offer, arch: str) -> tuple[Share, tuple[str, ...]]:
+        share = heuristic.share_of_known(offer.pack.checker, _metadata(offer))
         return _keep(self._shares, (heuristic, offer.pack, arch, offer.alive), share)
 
     def _static_order(self, offers: Sequence[Offer], arch: str, by: Heuristic | None = None) -> Sequence[int]:
@@ -162,8 +212,8 @@ class Ranker:
         keys = standing.keys([(kernel.id, kernel.priority) for offer in offers for kernel in offer.kernels])
         return _keep(self._orders, key, tuple(sorted(range(len(keys)), key=keys.__getitem__)))
 
-    def _pass_over(self, heuristic: Heuristic, error: ModelError) -> str:
-        cause = f'"{heuristic.uhd.name}" is passed over: {error}'
+    def _pass_over(self, heuristic: Heuristic, why: str) -> str:
+        cause = f'"{heuristic.uhd.name}" is passed over: {why}'
         if heuristic not in self._logged:
             self._logged.add(heuristic)
             message = f"{heuristic.place.document.file}: error: for {self._engine.name}, {cause}"
@@ -195,6 +245,10 @@ def _native_score(symbol: str, pack: Checker, binding: Binding, kernel: Metadata
         return natives.call(symbol, natives.Problem(pack, binding, kernel))
     except UkdError as error:
         raise ModelError(str(error)) from error
+
+
+def _metadata(offer: Offer) -> list[Metadata]:
+    return [kernel.metadata for kernel in offer.kernels]
 
 
 def _dependency(entry: Entry[Any]) -> Dependency:

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import math
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -26,6 +25,9 @@ MOST_MODEL_BYTES = 256 << 20
 class Model:
     """Scores whole rows. `for_kernels` gives one pack's share of a catalog, and `scores` joins the shares."""
 
+    # Whether a share holds scores, and not rows of features.
+    shares_scores = False
+
     def __init__(self, predict: Callable[[Floats], Floats]) -> None:
         self._predict = predict
 
@@ -40,7 +42,19 @@ class Model:
         return scores.tolist(), None
 
 
+class _LookUp(Model):
+    """A key that the table lacks has the worst score there is, which is no score to a caller."""
+
+    def scores(self, shares: list[Any]) -> tuple[list[float], None]:
+        scores = self._predict(_matrix(shares))
+        if np.isinf(scores).all():
+            raise ModelError("the table has no entry for any of the candidates")
+        return scores.tolist(), None
+
+
 class _Trees(Model):
+    shares_scores = True
+
     def __init__(self, forest: Forest) -> None:
         self._forest = forest
 
@@ -111,10 +125,9 @@ def _parse(uhd: Uhd, data: bytes) -> Model:
     if uhd.onnx:
         return Model(_from_onnx(uhd, data))
     if uhd.table:
-        # A time of 0 would put the kernels that the table lacks first.
-        table = TableModel(data, missing=math.inf if uhd.prefers_low else 0.0)
+        table = TableModel(data, missing=uhd.worst_score)
         _check_contract(uhd, table.feature_count, table.features_hash)
-        return Model(table.predict)
+        return _LookUp(table.predict)
     trees = TreeModel(data)
     _check_contract(uhd, trees.feature_count, trees.features_hash)
     return _GroupedTrees(trees, uhd.prefers_low) if trees.groups else _Trees(trees.forest)

@@ -54,6 +54,14 @@ def default_of(written: Expression) -> float | None:
     return None
 
 
+def marks_kernels(written: Expression) -> bool:
+    """Whether training added this feature to name the kernels that failed, or that were never verified."""
+    match written:
+        case {"or": [False, *_]}:
+            return True
+    return False
+
+
 class FeatureSet:
     """Some of a model's inputs. `positions` says where each stands in the signature."""
 
@@ -80,6 +88,14 @@ class FeatureSet:
         except TypeError:
             pass
         return [self._known(row, binding, kernel) for row, kernel in zip(rows, kernels, strict=True)]
+
+    def why_unknown(self, kernel: Metadata) -> str | None:
+        """Why the kernel has no value for one of these features, which must read nothing else."""
+        try:
+            self.rows([], [kernel])
+        except ModelError as error:
+            return str(error)
+        return None
 
     def distinct(self, kernels: Sequence[Metadata]) -> tuple[list[Metadata], list[int]]:
         """One kernel for each distinct value of the fields that these features read, and which one each kernel is."""

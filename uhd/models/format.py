@@ -1,9 +1,10 @@
 """The heuristic descriptor (UHD), as it is written in a file."""
 
 import json
+import math
 import re
 from typing import Annotated, Any, ClassVar, Literal, get_args
-from uuid import UUID
+from uuid import UUID, uuid5
 
 from msgspec import Meta, field
 
@@ -21,6 +22,7 @@ Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}$", description="a SHA-25
 Encoding = dict[str, dict[str, Annotated[int, Meta(ge=-(2**31), lt=2**31)]]]
 
 _ORDER_WORDS = ("priority", "id")
+_TRAINED = UUID("0b1f6a52-8f0e-4d0c-9d57-5c3a7e2b6f41")
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
@@ -181,8 +183,24 @@ class Uhd(Header, kw_only=True):
         return self.adapter in ("tree_data", "table", "onnx", "custom_library")
 
     @property
+    def is_trained_by_ukd(self) -> bool:
+        """Only ukd's training writes a `training_range`, and derives the id from the model's file."""
+        if not (body := self.tree_data):
+            return False
+        return bool(self.training_range) or self.id == trained_id(body)
+
+    @property
     def prefers_low(self) -> bool:
         return self.objective == "min" or (self.objective is None and self.score.quantity == "time")
+
+    @property
+    def worst_score(self) -> float:
+        """The raw score of a kernel that a model cannot score."""
+        return math.inf if self.prefers_low else -math.inf
+
+
+def trained_id(model: Artifact) -> UUID:
+    return uuid5(_TRAINED, f"{model.artifact.removesuffix('.bin')} {model.hash}")
 
 
 def features_hash(signature: list[Expression], encoding: Encoding) -> str:

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from uhd.errors import MissingModel, ModelError
-from uhd.models.features import Features, Lowered, check_feature, default_of
+from uhd.models.features import Features, FeatureSet, Lowered, check_feature, default_of, marks_kernels
 from uhd.models.format import Span, TrainedAgainst, Uhd
 from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, show
 from umd.expr.tree import constant
@@ -68,6 +68,37 @@ class Heuristic:
             return model.for_kernels(features, kernels)
         return lambda binding: [score for (score,) in features.every.rows(binding, kernels)]
 
+    @cached_property
+    def may_skip_kernels(self) -> bool:
+        """Whether it scores the kernels that it knows among others. A model of hipDNN's scores all or none."""
+        model = self._model if self.uhd.is_trained_by_ukd else None
+        return model is not None and not isinstance(model, str) and model.shares_scores
+
+    def share_of_known(self, pack: Checker, kernels: Sequence[Metadata]) -> tuple[Share, tuple[str, ...]]:
+        """A share in which each kernel that the model may skip has the worst score, and why they are skipped."""
+        try:
+            return self.share(pack, kernels), ()
+        except ModelError:
+            if not self.may_skip_kernels or isinstance(features := self._features_in(pack), str):
+                raise
+        causes = list(map(features.of_kernel.why_unknown, kernels))
+        known = [kernel for kernel, cause in zip(kernels, causes, strict=True) if not cause]
+        score_known: Share = self.share(pack, known) if known else lambda binding: []
+        worst = self.uhd.worst_score
+
+        def share(binding: Binding) -> list[float]:
+            scores = iter(score_known(binding))
+            return [worst if cause else next(scores) for cause in causes]
+
+        return share, tuple(dict.fromkeys(filter(None, causes)))
+
+    def demotions(self, pack: Checker, kernels: Sequence[Metadata]) -> list[tuple[float, ...]]:
+        """A key for each kernel, by which those that training found unverified, and then failed, sort last."""
+        marks = [index for index, written in enumerate(self.uhd.features_signature) if marks_kernels(written)]
+        checked = [self._checked_in(pack, index) for index in reversed(marks)]
+        exprs = [constant(False) if has_errors(faults) or expr.reads_problem else expr for expr, faults in checked]
+        return FeatureSet(exprs, lambda expr: True, self._lowered).rows([], kernels) if exprs else [()] * len(kernels)
+
     def rank(self, shares: list[Any], static_order: Sequence[int]) -> tuple[list[int], list[float]]:
         """The candidates' positions, best first, and by position their raw scores. Ties keep their `static_order`.
 
@@ -82,12 +113,12 @@ class Heuristic:
         return order, raw
 
     def score(self, raw: float) -> float | None:
-        """In the units of the metric. None if the transform cannot give that value."""
+        """In the units of the metric. None if there is no score, or the transform cannot give that value."""
         try:
             score = _UNDO[self.uhd.score.transform](raw)
         except (OverflowError, ValueError):
             return None
-        return score if math.isfinite(score) else None
+        return score if math.isfinite(score) and math.isfinite(raw) else None
 
     def tflops(self, raw: float, flops: float | None) -> float | None:
         """A calibrated score as a speed, which can be compared across engines."""
@@ -117,6 +148,10 @@ class Heuristic:
         faults: list[Diagnostic] = []
         for pack in self._packs:
             self._check_inputs(pack, faults)
+        serves_a_pack = not all(isinstance(self._features_in(pack), str) for pack in self._packs)
+        if has_errors(faults) and serves_a_pack and self.may_skip_kernels:
+            cause = f"the model cannot score one of the packs, so train it again: {errors_in(faults)[0].message}"
+            faults = [(self.place / "features_signature").report("note", cause)]
         if mismatch := self._mismatch():
             faults.append((self.place / "trained_against").error(mismatch))
         body = self.place / self.uhd.adapter

@@ -14,7 +14,7 @@ MOST_ENTRIES = 200_000
 
 
 class TableModel:
-    def __init__(self, data: bytes, missing: float = 0.0) -> None:
+    def __init__(self, data: bytes, missing: float = -math.inf) -> None:
         self._missing = missing
         root = flatbuffer.Buffer(data, IDENTIFIER).root()
         self.feature_count: int = root.scalar(0, "I")

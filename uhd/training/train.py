@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import UUID, uuid5
 
 import msgspec
 import numpy as np
 
 from uhd.errors import TrainingError
 from uhd.models.forest import Floats, Indices, Mask
-from uhd.models.format import Artifact, Attach, Encoding, Role, Score, Span, Uhd, features_hash
+from uhd.models.format import Artifact, Attach, Encoding, Role, Score, Span, Uhd, features_hash, trained_id
 from uhd.models.tree_model import from_splits, write_trees
 from uhd.timings.columns import feature_matrix, table_checker
 from uhd.timings.table import Timings, numbered
@@ -30,7 +29,6 @@ from umd.files.documents import Expression
 
 MOST_TREES = 500
 
-_NAMESPACE = UUID("0b1f6a52-8f0e-4d0c-9d57-5c3a7e2b6f41")
 _ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d+[a-z]?|cpu")
 # The share of a ranking's time for features that one takes, if it reads the kernel, the problem, or both.
 _COSTS = {(True, False): 1 / 400, (False, True): 1 / 64, (False, False): 1 / 64, (True, True): 1 / 24}
@@ -285,16 +283,16 @@ def _files(
     contract = features_hash(signature, encoding)
     archs = [] if arch == "default" else [arch]
     data = write_trees(trained.model.trees, len(signature), contract, trained.samples, archs)
-    digest = hashlib.sha256(data).hexdigest()
+    artifact = Artifact(artifact=f"{stem}.bin", hash=hashlib.sha256(data).hexdigest())
     uhd = Uhd(
         schema="hipdnn.uhd/v1",
-        id=uuid5(_NAMESPACE, f"{stem} {digest}"),
+        id=trained_id(artifact),
         name=f"{stem}, trained",
         adapter="tree_data",
         attach=Attach(engine=subject.name, role=role, arch=arch) if subject else None,
         objective="max",
         score=Score(metric="tflops", calibrated=True, transform="log") if is_estimate else Score(),
-        tree_data=Artifact(artifact=f"{stem}.bin", hash=digest),
+        tree_data=artifact,
         trained_against=subject.revisions if subject else None,
         features_hash=contract,
         features_signature=signature,

@@ -3,6 +3,7 @@ import random
 import struct
 import subprocess
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +107,7 @@ def test_we_read_flatcs_tables(flatc):
     buckets = [{"feature_index": 1, "boundaries": [5, 9]}, {"feature_index": 0, "boundaries": [1.5]}]
     entries = [{"bucket_key": key, "kernel_id": 3, "score": score} for key, score in (([2, 0], 7), ([1, 1], 8))]
     data = flatc({"num_features": 2, "buckets": buckets, "entries": entries}, "TableModel", "TABL")
-    assert TableModel(data).predict(ROWS).tolist() == [7, 0, 8, 0, 0]
+    assert TableModel(data).predict(ROWS).tolist() == [7, -np.inf, 8, -np.inf, -np.inf]
 
 
 def chain(count):
@@ -204,7 +205,11 @@ def test_a_faulty_table_model_is_refused(boundaries, scores, cause):
     ids=["trees", "groups", "table"],
 )
 def test_a_damaged_file_is_refused_or_gives_finite_scores(data, score):
-    chance, load, scored = random.Random(0), TableModel if score is TableModel.predict else TreeModel, 0
+    chance, load, scored = (
+        random.Random(0),
+        partial(TableModel, missing=0) if score is TableModel.predict else TreeModel,
+        0,
+    )
     for _ in range(1000):
         damaged = bytearray(data[: chance.choice([len(data)] * 9 + [chance.randrange(1, len(data))])])
         for _ in range(chance.randint(1, 3)):

@@ -5,47 +5,18 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from ingestor import Library
-from ingestor.checking import check
 from ingestor.selection import natives
-from tests.ingestor.authoring import Authored, names, negation, uid
+from tests.ingestor.authoring import names, negation, uid
+from tests.uhd.models.ranked import BIGGEST_FIRST, BLOCK, STATIC, Ranked
 from tests.uhd.models.writing import grouped_by, linear_onnx, stump, table_file, tree_file
 from uhd.models.format import features_hash
 
-STATIC = ["b64", "b128", "b256"]
-BLOCK = ["$kernel.block"]
-BIGGEST_FIRST = [stump(0, 64, 0, 1), stump(0, 128, 0, 1)]
 CALIBRATED = {"metric": "tflops", "calibrated": True}
-
-
-class Ranked(Authored):
-    def __init__(self, folder, name="test:neg"):
-        super().__init__(folder, name)
-        self.kernels[:] = [self.kernel(f"b{block}", block=block) | {"priority": -block} for block in (64, 128, 256)]
-        folder.mkdir()
-
-    def rank_by(self, adapter, body, role="sort_kernel_catalog", arch="default", **members):
-        uhd = self.add("uhd", f"uhd{len(self.extra)}", adapter=adapter, **{adapter: body}, **members)
-        self.ued.setdefault(role, {}).setdefault(arch, []).append(uhd["id"])
-        return uhd
-
-    def rank_by_file(self, adapter, signature, write, encoding=None, **members):
-        contract = features_hash(signature, encoding or {})
-        (self.folder / "model.bin").write_bytes(write(len(signature), contract))
-        members |= {"features_signature": signature, "features_hash": contract, "categorical_encoding": encoding or {}}
-        return self.rank_by(adapter, {"artifact": "model.bin"}, **members)
-
-    def rank_by_trees(self, trees=BIGGEST_FIRST, signature=BLOCK, more=(), **members):
-        return self.rank_by_file("tree_data", signature, lambda *header: tree_file(trees, *header, more), **members)
-
-    def scores(self, graph=None, **options):
-        return [(each.kernel, each.score) for each in self.library(**options).select(graph or negation()).candidates]
-
-    def faults(self):
-        return [f"{fault.severity}: {fault.message}" for fault in check([self.write()], builtin=False)[0]]
 
 
 @pytest.fixture
@@ -125,13 +96,25 @@ def test_the_best_group_ranks_ahead_by_its_own_trees(engine):
 
 @pytest.mark.parametrize(
     ("objective", "expected"),
-    [("max", [("b256", 7), ("b128", 5), ("b64", 0)]), ("min", [("b128", 5), ("b256", 7), ("b64", None)])],
+    [("max", [("b256", 7), ("b128", -5), ("b64", None)]), ("min", [("b128", -5), ("b256", 7), ("b64", None)])],
 )
 def test_a_key_that_a_table_lacks_ranks_last(engine, objective, expected):
     engine.rank_by_file(
-        "table", BLOCK, lambda *header: table_file({0: [128, 256]}, {(1,): 5, (2,): 7}, *header), objective=objective
+        "table", BLOCK, lambda *header: table_file({0: [128, 256]}, {(1,): -5, (2,): 7}, *header), objective=objective
     )
     assert engine.scores() == expected
+
+
+def test_a_key_that_a_table_lacks_has_no_score_under_any_transform(engine):
+    write = partial(table_file, {0: [256]}, {(1,): 0})
+    engine.rank_by_file("table", BLOCK, write, score={"transform": "log"})
+    assert engine.scores() == [("b256", 1), ("b64", None), ("b128", None)]
+
+
+def test_a_table_that_lacks_every_key_falls_back(engine):
+    engine.rank_by_file("table", BLOCK, partial(table_file, {0: [512]}, {(1,): 5}))
+    engine.rank_by("formula", {"score": "$kernel.block"})
+    assert engine.scores() == [("b256", 256), ("b128", 128), ("b64", 64)]
 
 
 def test_a_native_scorer_serves_once_it_is_registered(engine):

@@ -245,6 +245,22 @@ def test_unverified_timings_teach_nothing_unless_allowed(engine, rows, run, tmp_
     assert ranked("allowed")[0] == "b512"
 
 
+def test_a_trained_model_outlives_a_new_family_and_keeps_a_failed_one_last(run, tmp_path):
+    engine = Authored(tmp_path / "engine")
+    engine.kmd["fields"].append({"name": "family", "type": "string", "tuning": True})
+    engine.kernels[:] = [engine.kernel(family, family=family, block=64) for family in ("a", "b", "c", "wrong")]
+    times = {"a": 2, "b": 3, "c": 1, "wrong": None}
+    rows = [
+        row | {"avgTimeMs": times[row["kernel"]], "skip_reason": "wrong: 1 is not 2" * (row["kernel"] == "wrong")}
+        for row in timed(engine.library(), problems(0, 20))
+    ]
+    run(rows, "-d", engine.folder)
+    engine.kernels[3]["priority"] = 2
+    engine.kernels.append(engine.kernel("new", family="new", block=64) | {"priority": 1})
+    selection = Library(tmp_path / "out", engine.write(), builtin=False).select(negation())
+    assert [each.kernel for each in selection.candidates] == ["new", "c", "a", "b", "wrong"]
+
+
 def test_quality_is_best_time_over_chosen_time():
     quality = Quality.of(np.array([1, 1, 0.5, 0.125]))
     assert (quality.geometric_mean, quality.worst, quality.mean_slowdown, quality.top1) == (
