@@ -105,11 +105,32 @@ CONV_INLINE void read_quads(const float* first, Pack<float, 4> (&quads)[N]) {
     for (int i = 0; i < N; ++i) quads[i] = read_run<4>(first + i * Spacing);
 }
 
+CONV_INLINE bool is_finite(float value) { return fabsf(value) <= 3.4e38f; }
+
+// Whether an output's own operands are not finite, or are so large that a transform may overflow. No value on the way
+// exceeds the sum of the inputs' sizes, the sum of the weights' sizes, or nine times the product of the two.
+CONV_INLINE bool has_extreme_operands(const Element* x, const Element* w, Count pixel, Count channel, Count first,
+                                      Count last) {
+    const Place window = window_at(pixel, channel / GROUP_OUTPUTS);
+    const Element* filter = w + Index(channel) * WStrides::n;
+    float inputs = 0.0f, weights = 0.0f;
+#pragma unroll 1
+    for (Count term = first * TAPS; term < last * TAPS; ++term) {
+        const Point tap = point_at<WDims>(term % TAPS);
+        const Place step = step_to(term / TAPS, tap);
+        if (inside(window, step)) inputs += fabsf(ukd::to_float(x[window.offset + step.offset]));
+        weights += fabsf(ukd::to_float(filter[Index(term / TAPS) * WStrides::c + offset_of<WStrides>(tap)]));
+    }
+    return !is_finite((4.0f * inputs) * (4.0f * weights));
+}
+
 // The transforms subtract neighbours, so they turn an infinity into NaN. Such outputs are summed again, plainly.
-__device__ __noinline__ float recompute(const Element* x, const Element* w, Count pixel, Count channel,
+// A NaN that the operands do not explain is kept: it comes from a fault, such as a race, which checks must see.
+__device__ __noinline__ float recompute(float found, const Element* x, const Element* w, Count pixel, Count channel,
                                         Count first_step, Count steps) {
-    return plain_sum<1, 1>(x, w, pixel, channel, first_step * TILE_K,
-                           least((first_step + steps) * TILE_K, GROUP_INPUTS));
+    const Count first = first_step * TILE_K, last = least((first_step + steps) * TILE_K, GROUP_INPUTS);
+    if (!has_extreme_operands(x, w, pixel, channel, first, last)) return found;
+    return plain_sum<1, 1>(x, w, pixel, channel, first, last);
 }
 
 // Stores A' m A, the outputs of one channel of one patch, from its 16 sums that lie `Spacing` apart.
@@ -136,9 +157,9 @@ CONV_INLINE void store_patch(const float* m, const Element* x, const Element* w,
 #pragma unroll
             for (int k = 0; k < RUN; ++k) {
                 run[k] = row[j + k];
-                if (!(fabsf(run[k]) <= 3.4e38f)) {
-                    run[k] =
-                        recompute(x, w, pixel + k, work.group * GROUP_OUTPUTS + channel, work.first_step, work.steps);
+                if (!is_finite(run[k])) {
+                    run[k] = recompute(run[k], x, w, pixel + k, work.group * GROUP_OUTPUTS + channel, work.first_step,
+                                       work.steps);
                 }
             }
             output.store<Along::pixels>(work.group, channel, pixel, run);

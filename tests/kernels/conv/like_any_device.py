@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from ingestor import Library
+from ingestor.trial import Bench, Problem
 from tests.kernels.conv.cases import SAME, Case, assert_right, one_of_each_family, shared_graphs
 
 LIBRARY = Library(allow=["winograd"])
@@ -77,3 +79,33 @@ def test_infinities_and_nan_stay_in_their_windows(device):
     for candidate in families.values():
         y = assert_right(candidate, device, inputs={0: x})
         assert np.isinf(y).sum() == np.isnan(y).sum() == 4 * 9
+
+
+@pytest.mark.parametrize("operand", ["infinite weight", "huge inputs"])
+def test_winograd_sums_plainly_where_its_transforms_are_not_finite(device, operand):
+    case = Case((1, 16, 8, 8), (4, 16, 3, 3), conv=SAME, **PLAIN)
+    x, w = np.ones(case.x), np.full(case.w, 2.0**-10)
+    if operand == "infinite weight":
+        w[1, 2, 1, 1] = math.inf
+    else:
+        x *= 2.0**127
+    y = assert_right(one_of_each_family(LIBRARY, case.graph(), device.name)["winograd"], device, inputs={0: x, 1: w})
+    assert np.isposinf(y).sum() == (~np.isfinite(y)).sum() == (64 if operand == "infinite weight" else 0)
+
+
+def test_winograd_does_not_hide_a_read_of_memory_that_nothing_wrote(device):
+    graph = Case((1, 16, 8, 8), (4, 16, 3, 3), conv=SAME, **PLAIN).graph()
+    recipe = one_of_each_family(LIBRARY, graph, device.name)["winograd"].recipe()
+    outcome = Bench(Problem.prepare(graph), device).check(replace(recipe, launches=recipe.launches[1:]))
+    assert outcome.status == "wrong"
+
+
+def test_masked_data_is_right_by_default(device):
+    """The filter copies its input, so the mask meets only zero weights in the windows around it."""
+    case = Case((1, 16, 8, 8), (16, 16, 3, 3), conv=SAME, **PLAIN)
+    x, w = np.random.default_rng(0).random(case.x, np.float32), np.zeros(case.w, np.float32)
+    x[:, :, 5, 5], w[:, :, 1, 1] = -1e9, np.eye(16)
+    families = one_of_each_family(Library(), case.graph(), device.name)
+    assert set(families) == {"direct", "gemm"}
+    for candidate in families.values():
+        np.testing.assert_array_equal(assert_right(candidate, device, inputs={0: x, 1: w}), x)

@@ -127,6 +127,17 @@ def test_matrix_cores_are_used_where_they_exist(arch, expected):
     assert families(CASES["half 3x3 last"].graph(), arch) == expected
 
 
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "cpu"])
+def test_winograd_is_offered_only_on_request_and_gemm_serves_all_that_it_does(arch):
+    layers = {layer for network in NETWORKS.values() for layer in network}
+    graphs = [Problem("", layer, 8, "float").graph() for layer in layers] + [case.graph() for case in CASES.values()]
+    served = [graph for graph in graphs if LIBRARY.select(graph, arch, {"family": "winograd"})]
+    assert len(served) > 10
+    for graph in served:
+        assert "winograd" not in families(graph, arch)
+        assert LIBRARY.select(graph, arch).best.metadata["family"] in ("gemm", "mma", "wgmma")
+
+
 def test_float_never_reaches_matrix_cores():
     assert not families(CASES["3x3 last"].graph()) & {"mma", "wgmma"}
 
