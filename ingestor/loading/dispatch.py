@@ -1,6 +1,5 @@
 """A UDD's formulas: checked at load, tested before a kernel is offered, and worked out for its recipe."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -17,24 +16,12 @@ from ingestor.loading.formats import (
     WorkspaceArgument,
 )
 from ingestor.loading.kernel import SOLE_LAUNCH
+from ingestor.loading.limits import INT_RANGES, Limits, as_whole
 from umd.expr import ARRAY, BOOL, INT, NUMBER, TENSOR, Checker, Expr, Interpreter
-from umd.expr.operators import MAX_INT, MIN_INT
 from umd.expr.tree import constant, make
 from umd.files.diagnostics import Place
 from umd.files.documents import Expression
 from umd.graph import Tensor
-
-INT_RANGES = {"i32": (-(2**31), 2**31 - 1), "u32": (0, 2**32 - 1), "i64": (MIN_INT, MAX_INT)}
-_LARGEST_FLOAT32 = float.fromhex("0x1.fffffep127")
-
-
-class Limit(NamedTuple):
-    """Something that must hold for a launch. `cause` has a place for the value of each of `shown`."""
-
-    test: Expr
-    cause: str
-    shown: tuple[Expr, ...]
-    place: Place
 
 
 class TensorUse(NamedTuple):
@@ -59,12 +46,11 @@ class Dispatch:
 
     def __init__(self, udd: Udd, place: Place, checker: Checker) -> None:
         self.place = place
-        self.limits: list[Limit] = []
+        self.limits = Limits(checker.scope)
         self.tensors: list[TensorUse] = []
         self._checker = checker
-        self._when = constant(True)
         self.workspace_bytes = self._whole(udd.workspace_bytes, place / "workspace_bytes")
-        self._within("workspace_bytes", self.workspace_bytes, 0, constant(MAX_INT), place / "workspace_bytes")
+        self.limits.add_workspace(self.workspace_bytes, place)
         written = [(launch, place / "launches" / index) for index, launch in enumerate(udd.launches or ())]
         if udd.grid and udd.block and udd.args_signature is not None:
             keys = {key: getattr(udd, key) for key in ("grid", "block", "shared_mem_bytes", "args_signature")}
@@ -89,47 +75,23 @@ class Dispatch:
         return frozenset((output.uid, other.uid) for output, other in pairs if output and other)
 
     def _launch(self, launch: NamedLaunch, place: Place) -> _Launch:
-        self._when = constant(True)
+        self.limits.when = constant(True)
         when = self._checker.check(launch.when, place / "when", BOOL)
         if when.op != "constant":
-            self._require(make("present", BOOL, when), '"when" is {}', (when,), place / "when")
-        self._when = when
+            self.limits.add(make("present", BOOL, when), '"when" is {}', (when,), place / "when")
+        self.limits.when = when
         grid, block = self._extent(launch.grid, place / "grid"), self._extent(launch.block, place / "block")
         shared = self._whole(launch.shared_mem_bytes, place / "shared_mem_bytes")
-        threads = self._device("max_threads_per_block")
-        for axis, blocks, size in zip("xyz", grid, block, strict=True):
-            self._within(f"grid.{axis}", blocks, 1, self._device(f"max_grid_{axis}"), place / "grid" / axis)
-            most = self._device("max_block_z") if axis == "z" else threads
-            self._within(f"block.{axis}", size, 1, most, place / "block" / axis)
-            if blocks.value != 1:
-                total, most = make("*", INT, blocks, size), self._device("max_grid_threads")
-                self._within(f"grid.{axis} times block.{axis}", total, 1, most, place / "grid" / axis)
-        if (block[1].value, block[2].value) != (1, 1):
-            self._within("the number of threads in a block", make("*", INT, *block), 1, threads, place / "block")
-        self._within("shared_mem_bytes", shared, 0, self._device("lds_size"), place / "shared_mem_bytes")
+        self.limits.add_launch(grid, block, shared, place)
         signature = enumerate(launch.args_signature)
         arguments = [(each, self._value(each, place / "args_signature" / index)) for index, each in signature]
         return _Launch(launch.name, when, grid, block, shared, arguments)
-
-    def _device(self, limit: str) -> Expr:
-        return make("value_or_default", INT, self._checker.scope.resolve(f"$device.{limit}"), constant(MAX_INT))
 
     def _extent(self, extent: Extent, place: Place) -> tuple[Expr, ...]:
         return tuple(self._whole(getattr(extent, axis), place / axis) for axis in "xyz")
 
     def _whole(self, written: Expression, place: Place) -> Expr:
-        return _named(_as_int(self._checker.check(written, place, NUMBER)))
-
-    def _require(self, test: Expr, cause: str, shown: tuple[Expr, ...], place: Place) -> None:
-        if self._when.value is not True:
-            test = make("if", BOOL, self._when, test, constant(True))
-        self.limits.append(Limit(test, cause, shown, place))
-
-    def _within(self, what: str, value: Expr, lowest: int, highest: Expr, place: Place) -> None:
-        cause = f"{what} is {{}}, and must be a whole number from {lowest} to {{}}"
-        if value.op != "constant" or value.value != lowest:
-            for test in _between(constant(lowest), value, highest):
-                self._require(test, cause, (value, highest), place)
+        return _named(as_whole(self._checker.check(written, place, NUMBER)))
 
     def _tensor(self, reference: str, place: Place) -> Expr:
         tensor = self._checker.check(reference, place, TENSOR)
@@ -165,34 +127,9 @@ class Dispatch:
     def _fitted(self, argument: ScalarArgument, value: Expr, place: Place) -> Expr:
         if value.type == BOOL:
             value = make("if", INT, value, constant(1), constant(0))
-        if argument.type == "f32":
-            value = _named(value)
-            tests = [
-                make("!", BOOL, make("<", BOOL, constant(low), value, constant(high)))
-                for low, high in ((_LARGEST_FLOAT32, math.inf), (-math.inf, -_LARGEST_FLOAT32))
-            ]
-        else:
-            value = _named(value if argument.length else _as_int(value))
-            low, high = map(constant, INT_RANGES[argument.type])
-            ends = [value]
-            if argument.length:
-                ends = [make("value_or_default", INT, make(op, INT, value), low) for op in ("reduce_min", "reduce_max")]
-            tests = [test for end in ends for test in _between(low, end, high)]
-            if argument.length:
-                tests.append(make("<=", BOOL, make("length", INT, value), constant(argument.length)))
-        name = argument.name.replace("{", "{{").replace("}", "}}")
-        fit = f"{argument.type}[{argument.length}]" if argument.length else argument.type
-        for test in tests:
-            self._require(test, f'the argument "{name}" is {{}}, which does not fit {fit}', (value,), place)
+        value = _named(value if argument.type == "f32" or argument.length else as_whole(value))
+        self.limits.add_scalar(argument.name, argument.type, value, place, argument.length)
         return value
-
-
-def _between(low: Expr, value: Expr, high: Expr) -> list[Expr]:
-    return [make("<=", BOOL, low, value), make("<=", BOOL, value, high)]
-
-
-def _as_int(value: Expr) -> Expr:
-    return value if value.type == INT else make("as_whole", INT, value)
 
 
 def _named(value: Expr) -> Expr:

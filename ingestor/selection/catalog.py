@@ -157,9 +157,15 @@ class Selection:
     @lazy
     def declined(self) -> "Sequence[Declined]":
         """Why each other pack, or group of kernels, does not apply. It is worked out only when asked for."""
-        from ingestor.selection.declines import explain_declines
+        from ingestor.selection.declines import explain_declines, knob_decline
 
-        return tuple(explain_declines(self._query, self._sieves, self._unfiltered))
+        declined = list(explain_declines(self._query, self._sieves.engines, self._sieves))
+        for catalog in self._unfiltered if self._query.knobs else ():
+            admitted = set(catalog.candidates)
+            if left_out := tuple(each.definition for each in catalog.unfiltered if each not in admitted):
+                choices = {name: knob.values for name, knob in catalog.knobs.items()}
+                declined.append(knob_decline(catalog.engine, self._query.knobs, choices, left_out))
+        return tuple(declined)
 
 
 class Sieves(dict[Pack, Sieve]):

@@ -1,19 +1,25 @@
 """Why packs and kernels do not apply. It takes the steps of a selection again, with the interpreter."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ingestor.loading.dispatch import Limit
+from ingestor.loading.engine import Engine
 from ingestor.loading.kernel import Kernel
+from ingestor.loading.limits import Limit
+from ingestor.loading.pack import Pack
 from ingestor.selection import natives
-from ingestor.selection.catalog import Catalog, Sieves
+from ingestor.selection.bitsets import members
 from ingestor.selection.filtering import Query, Sieve
 from umd.expr import Binding, Decline, Expr, Interpreter, explain, show
 from umd.matching.criteria import nearest_miss
 
 
 class Declined(NamedTuple):
-    """`kernels` is empty where the whole pack declined. `has_the_op` is false for a pack that is for other ops."""
+    """One reason for which a pack, or some of its kernels, does not apply.
+
+    `kernels` is empty where the whole pack declined. `has_the_op` is false for a pack that is for other ops.
+    """
 
     engine: str
     pack: str | None
@@ -37,7 +43,11 @@ class Declined(NamedTuple):
 
 
 def briefly(declined: Sequence[Declined], other_ops: bool = False) -> list[Declined]:
-    """For people. Packs for other ops come last, once for an engine and a cause, and only if asked for or alone."""
+    """The declines that a person wants to read.
+
+    Packs for other ops are left out unless they are asked for or are all there is. They then come last, once for each
+    engine and cause.
+    """
     near = [each for each in declined if each.has_the_op]
     if near and not other_ops:
         return near
@@ -49,11 +59,11 @@ def briefly(declined: Sequence[Declined], other_ops: bool = False) -> list[Decli
     return near + list(far.values())
 
 
-def explain_declines(query: Query, sieves: Sieves, catalogs: Sequence[Catalog]) -> Iterator[Declined]:
+def explain_declines(query: Query, engines: Sequence[Engine], sieves: Mapping[Pack, Sieve]) -> Iterator[Declined]:
     # A query of its own, so that threads which explain one selection share nothing.
     query = Query(query.graph, query.target, query.knobs, query.max_workspace, query.allow)
     opcodes = {node.op for node in query.graph.nodes}
-    for engine in sieves.engines:
+    for engine in engines:
         lacking = sorted(query.knobs.keys() - set(engine.knob_names))
         if not engine.packs:
             yield Declined(engine.name, None, Decline("the engine has no usable pack"))
@@ -64,14 +74,15 @@ def explain_declines(query: Query, sieves: Sieves, catalogs: Sequence[Catalog]) 
                 break
             for decline, kernels in pack_declines(sieves[pack], query):
                 yield Declined(engine.name, pack.name, decline, kernels, has_the_op)
-    for catalog in catalogs:
-        if left_out := set(catalog.unfiltered) - set(catalog.candidates):
-            names = [name for name in query.knobs if name in catalog.engine.field_knobs]
-            settings = (
-                f"{name} is set to {show(query.knobs[name])}, of {show(catalog.knobs[name].values)}" for name in names
-            )
-            kernels = tuple(each.definition for each in catalog.unfiltered if each in left_out)
-            yield Declined(catalog.engine.name, None, Decline(f"the knob {'; '.join(settings)}"), kernels)
+
+
+def knob_decline(
+    engine: Engine, settings: Mapping[str, Any], choices: Mapping[str, tuple[Any, ...]], left_out: tuple[Kernel, ...]
+) -> Declined:
+    """The decline of kernels that apply, but lack a value that a knob asks for."""
+    names = [name for name in settings if name in engine.field_knobs]
+    cause = "; ".join(f"{name} is set to {show(settings[name])}, of {show(choices[name])}" for name in names)
+    return Declined(engine.name, None, Decline(f"the knob {cause}"), left_out)
 
 
 def pack_declines(sieve: Sieve, query: Query) -> Iterator[tuple[Decline, tuple[Kernel, ...]]]:
@@ -85,10 +96,12 @@ def pack_declines(sieve: Sieve, query: Query) -> Iterator[tuple[Decline, tuple[K
     if decline:
         yield decline, ()
     elif binding is not None:
-        by_decline: dict[Decline, int] = {}
-        for decline, bits in _kernel_declines(sieve, query, binding):
-            by_decline[decline] = by_decline.get(decline, 0) | bits
-        yield from ((decline, sieve.kernels(bits)) for decline, bits in by_decline.items() if bits)
+        by_decline: dict[Decline, list[int]] = {}
+        for decline, positions in _kernel_declines(sieve, query, binding):
+            by_decline.setdefault(decline, []).extend(positions)
+        for decline, positions in by_decline.items():
+            if positions:
+                yield decline, tuple(map(pack.kernels.__getitem__, sorted(positions)))
 
 
 def _unusable(sieve: Sieve, query: Query) -> Decline | None:
@@ -124,37 +137,39 @@ def _unbound(sieve: Sieve, query: Query) -> Decline:
     return nearest_miss(clauses, assignments) or native
 
 
-def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[tuple[Decline, int]]:
-    pack, alive = sieve.pack, sieve.for_arch & sieve.with_code
-    yield Decline(f"not the kernel for {query.target.arch}"), (1 << len(pack.kernels)) - 1 & ~sieve.for_arch
-    yield Decline("the source is missing"), sieve.for_arch & ~sieve.with_code
+def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[tuple[Decline, Sequence[int]]]:
+    """Declines with the positions of their kernels in the pack. A bitset for each could take quadratic memory."""
+    pack, everyone = sieve.pack, range(len(sieve.pack.kernels))
+    for_other_archs = (1 << len(everyone)) - 1 & ~sieve.for_arch
+    yield Decline(f"not the kernel for {query.target.arch}"), members(everyone, for_other_archs)
+    yield Decline("the source is missing"), members(everyone, sieve.for_arch & ~sieve.with_code)
+    alive: Sequence[int] = members(everyone, sieve.for_arch & sieve.with_code)
     tests: list[Expr | Limit] = [clause for clause in pack.clauses if clause.kernel_fields]
     for test in tests + ([] if query.launches_nothing else [*pack.dispatch.limits]):
         clause = test.test if isinstance(test, Limit) else test
-        classes, pending = sieve.classes(clause.kernel_fields), alive
-        while pending:
-            metadata, others = classes[pending.bit_length() - 1]
-            evaluate = Interpreter(binding, metadata)
+        numbers = sieve.class_numbers(clause.kernel_fields)
+        classes: dict[int, list[int]] = defaultdict(list)
+        for position in reversed(alive):
+            classes[numbers[position]].append(position)
+        failed = set()
+        for number, positions in classes.items():
+            evaluate = Interpreter(binding, pack.kernels[positions[0]].metadata)
             if not evaluate(clause):
-                yield _broken(test, evaluate) if isinstance(test, Limit) else explain(clause, evaluate), alive & ~others
-                alive &= others
-            pending &= others
-    kernels = sieve.kernels(alive)
-    causes = {kernel: sieve.native_refusal(binding, kernel) for kernel in kernels}
-    causes = {kernel: f'the native matcher "{symbol}" said no' for kernel, symbol in causes.items() if symbol}
-    if query.max_workspace is not None and not query.launches_nothing:
-        accepted = [kernel for kernel in kernels if kernel not in causes]
-        for kernel, size in zip(accepted, sieve.workspace_bytes(binding, accepted), strict=True):
-            if size > query.max_workspace:
-                causes[kernel] = f"it needs {size:,} bytes of workspace, and the cap is {query.max_workspace:,}"
-    for cause in dict.fromkeys(causes.values()):
-        yield Decline(str(cause)), sieve.bits(lambda kernel: causes.get(kernel) == cause)  # noqa: B023
+                failed.add(number)
+                yield _broken(test, evaluate) if isinstance(test, Limit) else explain(clause, evaluate), positions
+        if failed:
+            alive = [position for position in alive if numbers[position] not in failed]
+    causes = sieve.refusals(query, binding, [pack.kernels[position] for position in alive])
+    for position in alive:
+        if cause := causes.get(pack.kernels[position]):
+            yield Decline(cause), [position]
     # This comes last, so that nobody is told to allow kernels which would then decline.
     if names := query.not_allowed(pack):
         options = " ".join(f"--allow {name}" for name in names)
         cause = f"it relaxes accuracy, and is offered only with {options}, or allow={show(tuple(names))} in Python"
-        yield Decline(cause, str(pack.kdp.place / "relaxations")), alive & sieve.bits(lambda each: each not in causes)
+        withheld = [position for position in alive if pack.kernels[position] not in causes]
+        yield Decline(cause, str(pack.kdp.place / "relaxations")), withheld
 
 
 def _broken(limit: Limit, evaluate: Interpreter) -> Decline:
-    return Decline(limit.cause.format(*(show(evaluate(expr)) for expr in limit.shown)), str(limit.place))
+    return Decline(limit.explained(evaluate), str(limit.place))

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import cached_property, lru_cache
-from itertools import compress, tee
+from functools import cached_property, lru_cache, partial
+from itertools import tee
 from typing import Any
 
 from ingestor.backends.targets import Target
 from ingestor.loading import archs
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
-from ingestor.loading.promises import broken_promise
+from ingestor.loading.promises import Passing, broken_promise, missing_value
 from ingestor.selection import natives
+from ingestor.selection.bitsets import KernelFilter, bitset, class_numbers, kernel_filter, members
+from ingestor.selection.plan_builders import unfit_launches
 from ingestor.selection.specialising import built_natively
-from umd.expr import Binding, Expr, lower_filter, lower_predicate, lower_rows, lower_values
-from umd.expr.lowering import Classes, Predicate
+from umd.expr import Binding, Expr, lower_predicate, lower_rows, lower_values
+from umd.expr.lowering import Predicate
 from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT
 from umd.graph import Graph
 from umd.matching.search import Search
@@ -50,20 +52,15 @@ class Sieve:
         fits = {entries: archs.closeness(entries, arch) for entries in {kernel.arch for kernel in pack.kernels}}
         self.for_arch = self.bits(lambda kernel: bool(fits[kernel.arch]) and kernel not in outranked)
         self.with_code = self.bits(lambda kernel: bool(kernel.code))
-        self.kernels = lru_cache(maxsize=256)(self._kernels)
-        self._classes: dict[frozenset[str], Classes] = {}
-        self._filters: dict[bool, Callable[[Binding, int], int]] = {}
+        self.kernels: Callable[[int], tuple[Kernel, ...]] = lru_cache(maxsize=256)(partial(members, pack.kernels))
+        self._class_numbers: dict[frozenset[str], list[int]] = {}
+        self._filters: dict[bool, KernelFilter] = {}
 
     def bits(self, holds: Callable[[Kernel], bool]) -> int:
-        return int("0" + "".join(["01"[holds(kernel)] for kernel in reversed(self.pack.kernels)]), 2)
-
-    def _kernels(self, alive: int) -> tuple[Kernel, ...]:
-        first = max((alive & -alive).bit_length() - 1, 0)
-        chosen = map("1".__eq__, reversed(bin(alive >> first)))
-        return tuple(compress(self.pack.kernels[first : alive.bit_length()], chosen))
+        return bitset(map(holds, self.pack.kernels))
 
     def apply(self, query: Query) -> tuple[Binding, int] | None:
-        """The binding, and the kernels that can be launched on it, if there are any."""
+        """The binding, and the bitset of the kernels that can be launched on it, if there are any."""
         pack, alive = self.pack, self.for_arch & self.with_code
         if not alive or pack.gate.refusal(query.graph) or not all(map(natives.is_registered, pack.symbols)):
             return None
@@ -75,17 +72,27 @@ class Sieve:
         alive = self._filter(not query.launches_nothing)(binding, alive)
         if not alive or self.broken_promise(binding):
             return None
-        if pack.native_matchers:
-            alive = self.keep(alive, (not self.native_refusal(binding, kernel) for kernel in self.kernels(alive)))
-        if query.max_workspace is not None and not query.launches_nothing:
-            sizes = self.workspace_bytes(binding, self.kernels(alive))
-            alive = self.keep(alive, (size <= query.max_workspace for size in sizes))
+        if pack.symbols or query.max_workspace is not None:
+            refused = self.refusals(query, binding, self.kernels(alive))
+            if refused:
+                alive &= ~self.bits(refused.__contains__)
         return (binding, alive) if alive else None
 
-    def keep(self, alive: int, verdicts: Iterable[bool]) -> int:
-        """`verdicts` has one for each kernel that is alive."""
-        kept = {kernel for kernel, verdict in zip(self.kernels(alive), verdicts, strict=True) if verdict}
-        return self.bits(kept.__contains__)
+    def refusals(self, query: Query, binding: Binding, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
+        """The cause for each kernel that a native matcher, its plan builder's launches or the workspace cap refuses."""
+        causes = {}
+        is_built_natively = self.pack.udd.descriptor.dispatch_symbol and not query.launches_nothing
+        for kernel in kernels if self.pack.symbols else ():
+            if symbol := self.native_refusal(binding, kernel):
+                causes[kernel] = f'the native matcher "{symbol}" said no'
+            elif is_built_natively and (cause := unfit_launches(self.pack, binding, kernel)):
+                causes[kernel] = cause
+        if query.max_workspace is not None and not query.launches_nothing:
+            accepted = [kernel for kernel in kernels if kernel not in causes]
+            for kernel, size in zip(accepted, self.workspace_bytes(binding, accepted), strict=True):
+                if size > query.max_workspace:
+                    causes[kernel] = f"it needs {size:,} bytes of workspace, and the cap is {query.max_workspace:,}"
+        return causes
 
     def bind(self, query: Query) -> Binding | None:
         """The first assignment that covers the graph and satisfies every clause that does not read `$kernel`."""
@@ -142,10 +149,11 @@ class Sieve:
         return None
 
     def broken_promise(self, binding: Binding) -> str | None:
-        if self.pack.udd.descriptor.dispatch_symbol:
-            return None
-        tensors = self._launch_tensors(binding, {})
-        return broken_promise(binding[GRAPH_SLOT], self.pack.dispatch.tensors, tensors, self.pack.criteria_read)
+        """Why no kernel can take the bound tensors. A plan builder's are checked for each kernel, in `refusals`."""
+        graph = binding[GRAPH_SLOT]
+        if (cause := missing_value(graph)) or self.pack.udd.descriptor.dispatch_symbol:
+            return cause
+        return broken_promise(graph, self._passings, self._launch_tensors(binding, {}), self.pack.criteria_read)
 
     def workspace_bytes(self, binding: Binding, kernels: Sequence[Kernel]) -> list[int]:
         pack = self.pack
@@ -154,18 +162,11 @@ class Sieve:
         sizes = pack.engine.lowered(lower_rows, [pack.dispatch.workspace_bytes])
         return [size for (size,) in sizes(binding, [kernel.metadata for kernel in kernels])]
 
-    def classes(self, fields: frozenset[str]) -> Classes:
-        if fields not in self._classes:
-            metadata = [kernel.metadata for kernel in self.pack.kernels]
-            keys = list(zip(*([each.get(field) for each in metadata] for field in fields), strict=True))
-            keys = keys or [()] * len(metadata)
-            members: dict[tuple[Any, ...], int] = {}
-            for position, key in enumerate(keys):
-                members[key] = members.get(key, 0) | 1 << position
-            everyone = (1 << len(keys)) - 1
-            by_key = {key: (metadata[bits.bit_length() - 1], everyone ^ bits) for key, bits in members.items()}
-            self._classes[fields] = [by_key[key] for key in keys]
-        return self._classes[fields]
+    def class_numbers(self, fields: frozenset[str]) -> list[int]:
+        """A number for each kernel, which is the same for kernels that agree in the fields."""
+        if fields not in self._class_numbers:
+            self._class_numbers[fields] = class_numbers([kernel.metadata for kernel in self.pack.kernels], fields)
+        return self._class_numbers[fields]
 
     @cached_property
     def _predicates(self) -> list[Predicate]:
@@ -173,10 +174,14 @@ class Sieve:
         return [self.pack.engine.lowered(lower_predicate, clauses) for clauses in by_matcher if clauses]
 
     @cached_property
+    def _passings(self) -> list[Passing]:
+        return [Passing(use.tensor.label, use.scalar_type) for use in self.pack.dispatch.tensors]
+
+    @cached_property
     def _launch_tensors(self) -> Callable[..., tuple[Any, ...]]:
         return self.pack.engine.lowered(lower_values, [use.tensor for use in self.pack.dispatch.tensors])
 
-    def _filter(self, launches: bool) -> Callable[[Binding, int], int]:
+    def _filter(self, launches: bool) -> KernelFilter:
         if launches not in self._filters:
             limits = [limit.test for limit in self.pack.dispatch.limits] if launches else []
             groups = [
@@ -184,8 +189,7 @@ class Sieve:
                 for clauses in ([each for each in self.pack.clauses if each.kernel_fields], limits)
                 for group in sorted(_by_fields(clauses), key=lambda group: len(group[0].kernel_fields))
             ]
-            lowered, classes = lower_filter(groups), [self.classes(group[0].kernel_fields) for group in groups]
-            self._filters[launches] = lambda binding, alive: lowered(binding, classes, alive)
+            self._filters[launches] = kernel_filter(groups, [kernel.metadata for kernel in self.pack.kernels])
         return self._filters[launches]
 
     def _set_knobs(self, binding: Binding, knobs: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ Register one with `@native("symbol")`, or as an entry point of that name in the 
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from msgspec import Struct
@@ -20,13 +20,16 @@ from umd.matching.device import DeviceFacts
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
 
-    from ingestor.library import Library
-
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class KeepsVerdicts(Protocol):
+    def clear_cache(self) -> None: ...
+
 
 _registered: dict[str, Callable[..., Any]] = {}
 # Their cached verdicts may rest on a symbol that was missing, or was another function.
-libraries: "WeakSet[Library]" = WeakSet()
+libraries: WeakSet[KeepsVerdicts] = WeakSet()
 
 
 class Problem:

@@ -2,11 +2,13 @@ import shutil
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from ingestor import Launches, Library, native
-from ingestor.recipe import Launch, Pointer, Scalar
+from ingestor.recipe import Launch, Pointer, RuntimeScalar, Scalar
 from ingestor.selection import natives
 from tests.ingestor.authoring import names, negation
+from tests.ingestor.selection.test_selection import with_tensor
 from umd import GraphBuilder, UkdError
 
 CONVOLUTION = """
@@ -113,3 +115,63 @@ def test_python_in_a_descriptor_folder_is_never_run(engine, ukd, tmp_path, monke
     negation().save("graph.json")
     assert (ukd("check", ".")[0], ukd("select", "graph.json", "-d", ".")[0]) == (0, 1)
     assert not (tmp_path / "ran").exists()
+
+
+def as_plan_builder(engine, **changes):
+    """Replaces the engine's formulas by a plan builder that makes the same launch."""
+
+    @native("test.same")
+    def build(problem, sources):
+        count, block = problem["$y.numel"], problem.kernel["block"]
+        arguments = Pointer("x", problem["$x.uid"]), Pointer("y", problem["$y.uid"]), Scalar("count", "i32", count)
+        launch = Launch(sources[""], (np.int64(-(-count // block)), 1, 1), (block, 1, 1), 0, arguments)
+        return Launches((replace(launch, **changes),))
+
+    engine.udd = engine.descriptor("udd", dispatch_symbol="test.same")
+
+
+@pytest.mark.parametrize(
+    ("graph", "block", "cause"),
+    [
+        (with_tensor(negation(), "x", virtual=True), 64, "is virtual"),
+        (negation(strides=(-6, 1)), 64, "has a negative stride"),
+        (with_tensor(negation((1,)), "x", value_type="Float32Value", value=1.0), 64, "no memory to point to"),
+        (negation(y_strides=(1, 1)), 64, "overlap"),
+        (negation(), 2048, "block.x is 2048"),
+        (negation((2**31,)), 64, '"count" is 2147483648, which does not fit i32'),
+        (negation((2**40,)), 64, "grid.x is 17179869184"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_plan_builder_is_declined_as_formulas_are(engine, graph, block, cause):
+    engine.kernels[:] = [engine.kernel("only", block=block)]
+    (by_formulas,) = engine.library().select(graph, "sm_90").declined
+    as_plan_builder(engine)
+    selection = engine.library().select(graph, "sm_90")
+    assert not selection
+    assert [each.decline.detail for each in selection.declined] == [by_formulas.decline.detail]
+    assert cause in by_formulas.reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"arguments": ()}, "no launch takes it"),
+        ({"arguments": (Pointer("x", 77),)}, "uid 77, which no tensor has"),
+        ({"arguments": (RuntimeScalar("x", "f32", negation().inputs[0].uid),)}, "is not passed by value"),
+        ({"shared_mem_bytes": 1 << 20}, "shared_mem_bytes is 1048576"),
+        ({"grid": (1.5, 1, 1)}, "grid.x is unknown"),
+        ({"grid": (None, 1, 1)}, "grid.x is unknown"),
+        ({"block": (64, 64, 1)}, "threads in a block is 4096"),
+    ],
+)
+def test_a_plan_builders_own_faults_are_declined(engine, changes, cause):
+    as_plan_builder(engine, **changes)
+    assert not engine.selected(device="sm_90")
+    assert cause in engine.reasons(device="sm_90")
+
+
+def test_a_malformed_launch_names_its_plan_builder(engine):
+    as_plan_builder(engine, grid=(1,))
+    with pytest.raises(UkdError, match=r'the plan builder "test\.same" must make each launch'):
+        engine.selected()

@@ -1,5 +1,6 @@
 import gc
 import math
+import tracemalloc
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from uuid import UUID
@@ -350,3 +351,36 @@ def test_an_alignment_never_excuses_a_split_element(engine):
     x = memory[(6 - memory.ctypes.data) % 12 :][:16].view(np.float32)
     with pytest.raises(UkdError, match="is aligned to 2 bytes; the plan needs 12"):
         plan.execute({"x": x, "y": np.zeros(4, np.float32)})
+
+
+def test_a_value_with_no_element_is_declined():
+    builder = GraphBuilder()
+    builder.output(builder.add(builder.tensor("a", (0,)), builder.tensor("b", (0,))), "y")
+    selection = Library().select(with_tensor(builder.build(), "b", is_runtime_pass_by_value=True), "cpu")
+    assert not selection
+    assert any("is passed by value, and has no element" in each.reason for each in selection.declined)
+
+
+def with_a_kernel_for_each_size(engine, count):
+    engine.kmd["fields"][2:] = [{"name": "size", "type": "int"}]
+    engine.clauses[3:] = [{"divisible": ["$kernel.size", "$y.numel"]}]
+    engine.kernels[:] = [engine.kernel("sized") | {"variants": {"block": [64, 2048], "size": [*range(1, count + 1)]}}]
+    return engine.library()
+
+
+def test_kernels_that_all_differ_are_filtered_and_explained(engine):
+    selection = with_a_kernel_for_each_size(engine, 1100).select(negation((100,)), "sm_90")
+    found = sorted((each.metadata["block"], each.metadata["size"]) for each in selection.candidates)
+    assert found == [(64, size) for size in range(100, 1101, 100)]
+    assert sum(len(each.kernels) for each in selection.declined) == 2200 - len(found)
+
+
+def test_memory_grows_in_step_with_kernels_that_all_differ(engine):
+    peaks = []
+    for count in (2000, 8000):
+        library = with_a_kernel_for_each_size(engine, count)
+        tracemalloc.start()
+        assert library.select(negation((1000,)), "sm_90")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 5 * peaks[0]
