@@ -8,7 +8,20 @@ from umd.expr import literals
 from umd.expr.explain import infix
 from umd.expr.operators import MANY, OPERATORS
 from umd.expr.scope import Fault, rank_test
-from umd.expr.tree import ARRAY, BOOL, FLOAT, INT, MAX_LOOP_LENGTH, NUMBER, Expr, Type, constant, make, type_name
+from umd.expr.tree import (
+    ARRAY,
+    BOOL,
+    FLOAT,
+    INT,
+    MAX_LOOP_LENGTH,
+    NUMBER,
+    STRING,
+    Expr,
+    Type,
+    constant,
+    make,
+    type_name,
+)
 from umd.files.diagnostics import Place
 from umd.graph import ENUMS
 from umd.graph.numbers import round_to_float32
@@ -42,14 +55,13 @@ class Call:
             case "in":
                 return self._membership()
             case "<" | "<=" | ">" | ">=":
-                return make(self._name, BOOL, *self._alike(self._arguments()))
+                return make(self._name, BOOL, *self._compared(self._arguments()))
             case "all" | "map":
                 return self._loop()
             case "if":
                 return self._choice()
             case "value_or_default":
-                either, values = self._unified(self._alike(self._arguments()))
-                return make(self._name, either, *values, flavor=values[0].flavor)
+                return self._either(self._alike(self._arguments()))
             case "present" | "not_present":
                 return make(self._name, BOOL, *map(self._only_reference, self._arguments()))
             case "shape":
@@ -94,6 +106,8 @@ class Call:
                 return lone
             return make(f"reduce_{self._name}", INT, self._expect(lone, ARRAY))
         args = self._arguments()
+        keeps_precision = self._name in ("min", "max", "abs") or (self._name == "-" and len(args) == 1)
+        flavor = _shared_flavor(args) if keeps_precision else None
         if self._name in ("min", "max"):
             result, args = self._unified(args)
         elif any(arg.type == FLOAT for arg in args):
@@ -101,17 +115,17 @@ class Call:
         else:
             may_be_fraction = self._name == "pow" and not (args[1].op == "constant" and (args[1].value or 0) >= 0)
             result = INT if all(arg.type == INT for arg in args) and not may_be_fraction else NUMBER
-        return make(self._name, result, *args)
+        return make(self._name, result, *args, flavor=flavor)
 
     def _equality(self) -> Expr:
-        left, right = self._comparable(*self._alike(self._arguments()))
+        left, right = self._comparable(*self._compared(self._arguments()))
         return make(self._name if _is_closed(left.type) else f"open_{self._name}", BOOL, left, right)
 
     def _membership(self) -> Expr:
         value = self._argument(0)
         if not isinstance(self._written[1], list):
             return make("in", BOOL, self._expect(value, NUMBER), self._argument(1))
-        value, *items = self._alike([value, *self._checker.read_items(self._written[1], self._place / 1, True)])
+        value, *items = self._compared([value, *self._checker.read_items(self._written[1], self._place / 1, True)])
         for index, item in enumerate(items):
             value, items[index] = self._comparable(value, item)
         choices = listed(items)
@@ -127,6 +141,17 @@ class Call:
             return left, self._checker.refuse(right.place, f'"{self._name}" cannot compare {kinds[0]} with {kinds[1]}')
         return self._expect(left, shared), self._expect(right, shared)
 
+    def _compared(self, values: list[Expr]) -> list[Expr]:
+        """The sides of a comparison. If one may be a 32-bit float, every number is rounded to 32 bits."""
+        values = self._alike(values)
+        return [*map(self._rounded, values)] if _shared_flavor(values) == "float32" else values
+
+    def _rounded(self, value: Expr) -> Expr:
+        is_rounded = value.op == "constant" or (value.flavor and value.op in ("entry", "field"))
+        if is_rounded or not value.type & NUMBER:
+            return value
+        return replace(make("as_float32", FLOAT, self._expect(value, NUMBER)), place=value.place)
+
     def _alike(self, values: list[Expr]) -> list[Expr]:
         """Reads literals as the kind of value that they stand beside: an enum, a 32-bit float or a layout."""
         for model in values:
@@ -135,20 +160,25 @@ class Call:
         return values
 
     def _like(self, model: Expr, expr: Expr) -> Expr:
-        if expr.flavor:
+        if expr.flavor not in (None, model.flavor):
             return expr
+        if expr.op == "value_or_default" and not expr.flavor:
+            return replace(self._either([self._like(model, arg) for arg in expr.args]), place=expr.place)
         if expr.op == "if" and not expr.label:
             args = list(expr.args)
             for position in _value_positions(args):
                 args[position] = self._like(model, args[position])
             return replace(self._chosen(args), place=expr.place)
-        if expr.op == "let" and expr.args[0].op in ("let", "if"):
+        if expr.op == "let" and expr.args[0].op in ("let", "if", "value_or_default"):
             # A few names can stand for very many branches, so each counts as a value again.
             if not all(self._checker.admits_value(self._place) for _ in expr.args[0].args):
                 return constant(None)
             value = self._like(model, expr.args[0])
-            is_same = value.key == expr.args[0].key
-            return expr if is_same else replace(make("let", value.type, value), label=expr.label, place=expr.place)
+            if value.key == expr.args[0].key:
+                return expr
+            return replace(make("let", value.type, value, flavor=value.flavor), label=expr.label, place=expr.place)
+        if expr.flavor:
+            return expr
         literal = expr.args[0] if expr.op == "let" else expr
         try:
             if literal.op == "constant":
@@ -193,6 +223,11 @@ class Call:
             return FLOAT, [value if value.type == FLOAT else make("as_float", FLOAT, value) for value in values]
         return frozenset().union(*(value.type for value in values)), values
 
+    def _either(self, args: list[Expr]) -> Expr:
+        flavor = _shared_flavor(args)
+        either, values = self._unified(args)
+        return make("value_or_default", either, *values, flavor=flavor)
+
     def _choice(self) -> Expr:
         last = len(self._written) - 1
         args = [self._argument(index, None if index % 2 or index == last else BOOL) for index in range(last + 1)]
@@ -200,11 +235,14 @@ class Call:
 
     def _chosen(self, args: list[Expr]) -> Expr:
         positions = _value_positions(args)
-        flavors = {args[position].flavor for position in positions}
-        result, values = self._unified([args[position] for position in positions])
+        values = [args[position] for position in positions]
+        flavor = _shared_flavor(values)
+        if flavor == "stride_order" and any(value.type == STRING for value in values):
+            values = self._alike(values)
+        result, values = self._unified(values)
         for position, value in zip(positions, values, strict=True):
             args[position] = value
-        return make("if", result, *args, flavor=flavors.pop() if len(flavors) == 1 else None)
+        return make("if", result, *args, flavor=flavor)
 
     def _loop(self) -> Expr:
         items = self._argument(0)
@@ -242,6 +280,11 @@ def listed(items: list[Expr]) -> Expr:
     if all(item.op == "constant" and item.value is not None and not item.is_reference for item in items):
         return constant(tuple([item.value for item in items]))
     return make("list", ARRAY, *items)
+
+
+def _shared_flavor(values: list[Expr]) -> str | None:
+    flavors = {value.flavor for value in values if value.flavor}
+    return flavors.pop() if len(flavors) == 1 else None
 
 
 def _value_positions(choice: list[Expr]) -> list[int]:

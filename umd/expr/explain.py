@@ -13,7 +13,7 @@ from umd.expr.tree import ARRAY, Expr, make
 from umd.files.diagnostics import quoted, shortened
 from umd.graph import Node, Tensor
 
-_UNSEEN = ("narrowed", "as_float", "as_whole", "bounded")
+_UNSEEN = ("narrowed", "as_float", "as_float32", "as_whole", "bounded")
 _TIGHTEST = 9
 _LONGEST_CLAUSE = 400
 _MOST_VALUES = 20

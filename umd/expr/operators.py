@@ -21,6 +21,7 @@ from umd.expr.tree import (
     VALUE,
     Type,
 )
+from umd.graph.numbers import round_to_float32
 
 MIN_INT, MAX_INT = -(2**63), 2**63 - 1
 MANY = 4096
@@ -196,6 +197,7 @@ INTERNAL = {
     "in_64_bits": Operator(1, 1, (INT,), INT, int, python="a", may_overflow=True),
     "length": Operator(1, 1, (ARRAY,), INT, len),
     "as_float": Operator(1, 1, (NUMBER,), FLOAT, float),
+    "as_float32": Operator(1, 1, (NUMBER,), FLOAT, round_to_float32),
     "as_whole": Operator(1, 1, (NUMBER,), INT, lambda x: int(x) if x == int(x) else unknown(), may_overflow=True),
     "narrowed": Operator(2, 2, (ANY,), ANY, lambda value, types: value if type(value) in types else unknown()),
     "open_==": Operator(2, 2, (ANY,), BOOL, _open_equal),

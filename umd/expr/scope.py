@@ -284,7 +284,7 @@ def _suggest(word: str, choices: Collection[str]) -> str:
 
 
 def _symbol(*steps: Step) -> Expr:
-    flavor = "stride_order" if steps[1:] == ("stride_order",) else None
+    flavor = _FLAVORS[str(steps[1])] if steps[1:] in (("stride_order",), ("value_f32",)) else None
     return make("symbol", ANY, slot(SYMBOLS_SLOT), *map(constant, steps), flavor=flavor)
 
 

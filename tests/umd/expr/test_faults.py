@@ -76,6 +76,14 @@ CRITERIA = [
     ({"in": ["FLOAT16", ["$x.dtype", "$y.dtype"]]}, NOT_HALF),
     ({"==": ["$x.dtype", {"if": ["$x.packed", "FLOAT16", "FLOAT"]}]}, NOT_HALF),
     ({"==": [{"value_or_default": ["$mask.dtype", "FLOAT16"]}, "HALF"]}, NOT_HALF),
+    ({"!=": [{"if": ["$x.packed", "$x.dtype", "HALF"]}, "FLOAT16"]}, NOT_HALF),
+    ({"==": [{"if": ["$x.packed", "FLOAT16", "$x.dtype"]}, "FLOAT"]}, NOT_HALF),
+    ({"in": [{"if": ["$x.packed", {"if": [True, "$x.dtype", "FLOAT16"]}, "HALF"]}, ["FLOAT"]]}, NOT_HALF),
+    ({"==": [{"value_or_default": ["$kernel.type", "FLOAT16"]}, "$x.dtype"]}, NOT_HALF),
+    ({"==": [{"value_or_default": ["$kernel.type", "$x.dtype"]}, "FLOAT16"]}, NOT_HALF),
+    ({"==": [{"if": [True, "$x.stride_order", [0, 1]]}, "NHWC"]}, '"NHWC" is not a layout; did you mean "nhwc"?'),
+    ({"has_layout": ["$x", {"if": [True, "$w.stride_order", [1, 2]]}]},
+     "an axis order holds each of 0 to 1 once, and [1, 2] does not"),
     ({"==": ["$relu.operation", "add"]}, '"add" is not a PointwiseMode; did you mean "ADD"?'),
     (shape("n", "n"), 'the name "n" is repeated'),
     (shape("n", "rank"), '"rank" is already a field of every tensor'),
@@ -104,6 +112,7 @@ LETS = [
     ({"a": {"all": ["$x.dims", "$let.b"]}, "b": {">": ["$_", 0]}}, '$_ has a meaning only inside "all" or "map"'),
     ({"type": "FLOAT16", "fits": {"==": ["$x.dtype", "$let.type"]}}, NOT_HALF),
     ({"type": "$x.dtype", "fits": {"==": ["$let.type", "FLOAT16"]}}, NOT_HALF),
+    ({"type": {"if": [True, "$x.dtype", "FLOAT16"]}, "fits": {"==": ["$let.type", "HALF"]}}, NOT_HALF),
     ({"a b": 1}, 'expected a name of letters, digits and underscores, found "a b"'),
 ]
 PATTERNS = [

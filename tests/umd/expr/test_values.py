@@ -16,6 +16,7 @@ GRAPH = conv_relu()
 DEVICE = DeviceFacts(arch="gfx942:sramecc+:xnack-", cu_count=304, warp_size=64, peak_memory_bandwidth=5.3e12)
 MAX, MIN = 2**63 - 1, -(2**63)
 KERNEL = {"zero": 0, "one": 1, "seven": 7, "minus_7": -7, "max": MAX, "min": MIN, "half": 0.5, "huge": 1e308}
+KERNEL |= {"tenth": 0.1, "next": 0.10000001}
 KERNEL |= {"name": "abc", "dollar": "$x", "flag": True, "null": None, "array": (1, 2)}
 TRUE, FALSE, UNKNOWN = "$x.packed", "$x.virtual", "$mask.packed"
 INFINITY = "$relu.relu_upper_clip"
@@ -106,11 +107,28 @@ LITERALS = [
     ({"==": [{"value_or_default": ["$relu.relu_lower_clip", 0.1]}, 0.1]}, True),
     ({"==": ["$relu.relu_lower_clip_slope", "$let.tenth"]}, True),
     ({"==": ["$relu.relu_lower_clip_slope", {"if": [TRUE, 0.1, 0.2]}]}, True),
+    ({"==": ["$relu.relu_lower_clip_slope", "$kernel.next"]}, False),
+    ({"<": [{"abs": "$relu.relu_lower_clip_slope"}, "$kernel.next"]}, True),
+    ({"==": ["$relu.relu_lower_clip_slope", "$kernel.name"]}, None),
+    ({"if": [FALSE, "$relu.relu_lower_clip_slope", 0.1]}, 0.1), ({"if": [FALSE, "$x.dtype", "none"]}, "none"),
+    ({"==": [{"if": [TRUE, "$x.stride_order", [0, 1, 2, 3]]}, "nhwc"]}, True),
+    ({"==": [{"if": [FALSE, "$x.stride_order", "nchw"]}, "$w.stride_order"]}, True),
     ({"==": ["$x.stride_order", "nhwc"]}, True), ({"!=": ["nchw", "$x.stride_order"]}, True),
     ({"==": ["$x.stride_order", [0, 2, 3, 1]]}, True), ({"in": ["$x.stride_order", ["bshd", "ndhwc"]]}, False),
     ({"in": ["bhsd", ["$x.stride_order", "$w.stride_order"]]}, True), ({"==": ["$x.stride_order", "$let.last"]}, True),
     ({"==": ["$x.stride_order", {"if": [FALSE, "ncdhw", "nhwc"]}]}, True),
     ({"and": [{"shape": ["$w", ["k", "c", "r", "s"]]}, {"==": ["$w.stride_order", "contiguous"]}]}, True),
+]
+SLOPE = "$relu.relu_lower_clip_slope"
+# Each is the slope, which is 0.1 in 32 bits, or else 0.1 where the slope could have been.
+SLOPES = [
+    SLOPE, "$let.slope", {"abs": SLOPE}, {"-": {"-": SLOPE}}, {"max": [SLOPE, 0]}, {"min": [1, "$let.slope"]},
+    {"max": [0.1, {"-": SLOPE}]}, {"if": [TRUE, SLOPE, 0]}, {"if": [FALSE, SLOPE, "$kernel.tenth"]},
+    {"value_or_default": ["$kernel.unset", SLOPE]}, {"value_or_default": ["$relu.elu_alpha", "$kernel.tenth"]},
+]
+TENTHS = [
+    0.1, "$kernel.tenth", "$let.field", {"/": [1, 10]}, {"abs": -0.1}, {"min": ["$kernel.tenth", 1]},
+    {"if": [TRUE, "$kernel.tenth", 0]}, {"value_or_default": ["$kernel.unset", 0.1]},
 ]
 # A value, the names that `shape` gives the axes of $x, and the result.
 SHAPES = [
@@ -136,6 +154,15 @@ def test_value(written, expected):
         as_criteria = written if isinstance(expected, bool) else {"==": [written, written]}
         verdict = matcher(as_criteria, let={"tenth": 0.1, "last": "nhwc"}).match(GRAPH, KERNEL, DEVICE)
         assert bool(verdict) is bool(expected)
+
+
+@pytest.mark.parametrize("slope", SLOPES, ids=json.dumps)
+def test_a_comparison_with_a_32_bit_float_is_made_in_32_bits(slope):
+    for tenth in TENTHS:
+        holds = [{op: [slope, tenth]} for op in ("==", "<=", ">=")] + [{"<=": [tenth, slope, tenth]}]
+        holds += [{"!": {op: [tenth, slope]}} for op in ("!=", "<", ">")]
+        holds += [{"in": [slope, [0.5, tenth]]}, {"in": [tenth, [0.5, slope]]}]
+        assert value_of({"and": holds}, slope=SLOPE, field="$kernel.tenth") is True, tenth
 
 
 @pytest.mark.parametrize(("written", "names", "expected"), SHAPES, ids=json.dumps)
