@@ -96,7 +96,7 @@ def load_model(uhd: Uhd, folder: Path, trusted: bool) -> Model:
             raise ModelError(f"{path.name} is machine code, which runs only with --trust or Library(trusted=True)")
         return Model(_from_library(path, data, uhd.custom_library))
     try:
-        return _parse(uhd, data)
+        return _parse(uhd, data, trusted)
     except ModelError as error:
         raise ModelError(f"{path.name}: {error}") from None
 
@@ -121,9 +121,9 @@ def read_artifact(uhd: Uhd, folder: Path) -> tuple[Path, bytes]:
     return path, data
 
 
-def _parse(uhd: Uhd, data: bytes) -> Model:
+def _parse(uhd: Uhd, data: bytes, trusted: bool) -> Model:
     if uhd.onnx:
-        return Model(_from_onnx(uhd, data))
+        return Model(_from_onnx(uhd, data, trusted))
     if uhd.table:
         table = TableModel(data, missing=uhd.worst_score)
         _check_contract(uhd, table.feature_count, table.features_hash)
@@ -140,35 +140,14 @@ def _check_contract(uhd: Uhd, feature_count: object, features_hash: str | None) 
         raise ModelError(f"takes {feature_count} features, but the signature has {len(uhd.features_signature)}")
 
 
-def _from_onnx(uhd: Uhd, data: bytes) -> Callable[[Floats], Floats]:
+def _from_onnx(uhd: Uhd, data: bytes, trusted: bool) -> Callable[[Floats], Floats]:
     try:
-        import onnxruntime
+        from uhd.models.onnx_model import OnnxModel
     except ImportError:
-        raise ModelError(f"an ONNX model needs onnxruntime; {install_hint('onnx')}") from None
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    try:
-        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's errors share no narrower base
-        raise ModelError(f"not a usable ONNX model: {error}") from None
-    inputs = session.get_inputs()
-    if len(inputs) != 1 or len(inputs[0].shape) != 2:
-        raise ModelError("an ONNX model must have one input, of candidates by features")
-    metadata = session.get_modelmeta().custom_metadata_map
-    height, width = inputs[0].shape
-    width = width if isinstance(width, int) else len(uhd.features_signature)
-    _check_contract(uhd, width, metadata.get("features_hash", uhd.features_hash))
-    dtype = np.float64 if inputs[0].type == "tensor(double)" else np.float32
-
-    def predict(rows: Floats) -> Floats:
-        batches = np.split(rows.astype(dtype), len(rows) if height == 1 else 1)
-        try:
-            scores = [session.run(None, {inputs[0].name: batch})[0] for batch in batches]
-            return np.array(scores, np.float64).reshape(len(rows))
-        except Exception as error:
-            raise ModelError(f"the ONNX model did not give one score for each candidate: {error}") from None
-
-    return predict
+        raise ModelError(f"an ONNX model needs onnx and onnxruntime; {install_hint('onnx')}") from None
+    model = OnnxModel(data, len(uhd.features_signature), trusted)
+    _check_contract(uhd, model.feature_count, model.features_hash or uhd.features_hash)
+    return model.predict
 
 
 def _from_library(path: Path, data: bytes, body: CustomLibrary) -> Callable[[Floats], Floats]:

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from uhd.errors import ModelError
 from uhd.models import flatbuffer
 from uhd.models.flatbuffer import Table
-from uhd.models.forest import MOST_TABLE_BYTES, Floats, Forest, Mask, Tree
+from uhd.models.forest import MOST_LEAVES, MOST_TABLE_BYTES, Floats, Forest, Mask, Tree
 from uhd.models.format import MOST_FEATURES
 
 IDENTIFIER = b"HGBM"
 MOST_TREES = 20_000
 MOST_GROUPS = 256
+MOST_NODES = 4_000_000
 
 _NODE_ARRAYS = ("<i4", "<f8", "<i4", "<i4", "<f8")
 _INTEGER_ARRAYS = {1: "i1", 2: "u1", 3: "<i2", 4: "<u2", 5: "<i4"}
@@ -37,9 +38,18 @@ class TreeModel:
         if not all(map(math.isfinite, [base, *(group.scalar(0, "d") for group in groups)])):
             raise ModelError("the base score or the value of a group is not finite")
 
-        def forest(trees: list[Table]) -> Forest:
-            room = MOST_TABLE_BYTES // (1 + len(groups))
-            return Forest([_tree(tree, thresholds) for tree in trees], self.feature_count, base, room)
+        nodes = 0
+
+        def forest(tables: list[Table]) -> Forest:
+            nonlocal nodes
+            trees = []
+            for table in tables:
+                trees.append(_tree(table, thresholds))
+                # A node takes many times more memory than it does in the file.
+                nodes += len(trees[-1].left)
+                if nodes > MOST_NODES:
+                    raise ModelError(f"the trees have more than the limit of {MOST_NODES:,} nodes")
+            return Forest(trees, self.feature_count, base, MOST_TABLE_BYTES // (1 + len(groups)))
 
         self.forest = forest(root.tables(0, MOST_TREES, "trees"))
         self.groups: dict[float, Forest] = {}
@@ -90,10 +100,13 @@ def _tree(table: Table, thresholds: Floats) -> Tree:
         feature, threshold, left, right, value = map(table.vector, range(5), _NODE_ARRAYS)
         return Tree(feature, _inclusive(threshold, table.vector(6, "u1")), left, right, value)
     feature, index, left, right = (_union(table, slot, _INTEGER_ARRAYS) for slot in (7, 9, 11, 13))
+    leaves = _union(table, 18, _REAL_ARRAYS)
+    if max(map(len, (feature, index, left, right, leaves))) > MOST_LEAVES:
+        raise ModelError(f"a tree must have 1 to {MOST_LEAVES} leaves")
     if ((index < 0) | (index >= len(thresholds))).any():
         raise ModelError("a threshold index is outside the threshold table")
     threshold = _inclusive(thresholds[index], table.vector(16, "u1"))
-    return from_splits(feature, threshold, left, right, _union(table, 18, _REAL_ARRAYS))
+    return from_splits(feature, threshold, left, right, leaves)
 
 
 def _inclusive(threshold: Floats, is_inclusive: NDArray[np.uint8]) -> Floats:

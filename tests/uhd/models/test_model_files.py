@@ -167,6 +167,7 @@ def one_tree(left, right):
         (with_thresholds(splits(right=(1, -4))), "child index"),
         (with_thresholds(splits(features=(0,))), "differ in length"),
         (with_thresholds(splits() | {7: np.uint8(6)}), "unknown type 6"),
+        (with_thresholds(splits(features=[0] * 5000)), "1 to 4096 leaves"),
         (shared_trees(77), "claims more data"),
         (tree_file([chain(4096) | {1: np.arange(8191.0) + n / 20} for n in range(20)], 1), "512 MiB"),
     ],
@@ -175,6 +176,13 @@ def one_tree(left, right):
 def test_a_faulty_tree_model_is_refused(data, cause):
     with pytest.raises(ModelError, match=cause):
         TreeModel(data)
+
+
+def test_the_nodes_of_all_groups_count_towards_one_limit(monkeypatch):
+    monkeypatch.setattr("uhd.models.tree_model.MOST_NODES", 10)
+    TreeModel(tree_file([chain(3)] * 2, 1))
+    with pytest.raises(ModelError, match="limit of 10 nodes"):
+        TreeModel(tree_file([chain(3)] * 2, 1, more=grouped_by(0, {1: [chain(2)]})))
 
 
 @pytest.mark.parametrize(

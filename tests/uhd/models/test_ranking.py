@@ -13,7 +13,7 @@ from ingestor import Library
 from ingestor.selection import natives
 from tests.ingestor.authoring import names, negation, uid
 from tests.uhd.models.ranked import BIGGEST_FIRST, BLOCK, STATIC, Ranked
-from tests.uhd.models.writing import grouped_by, linear_onnx, stump, table_file, tree_file
+from tests.uhd.models.writing import grouped_by, stump, table_file, tree_file
 from uhd.models.format import features_hash
 
 CALIBRATED = {"metric": "tflops", "calibrated": True}
@@ -127,20 +127,6 @@ def test_a_native_scorer_serves_once_it_is_registered(engine):
     for broken in (lambda problem: 1 / 0, lambda problem: "fast", lambda problem: float("nan")):
         natives.native("test.score")(broken)
         assert library.select(negation()).best.score is None
-
-
-def test_an_onnx_model_ranks(engine):
-    pytest.importorskip("onnxruntime")
-    uhd = engine.rank_by_file("onnx", ["$x.rank", *BLOCK], lambda _, contract: linear_onnx([1, 0.5], contract))
-    assert engine.scores() == [("b256", 130), ("b128", 66), ("b64", 34)]
-    for data, cause in (
-        (linear_onnx([1, 1], "sha256:0"), "trained on the features"),
-        (linear_onnx([1], uhd["features_hash"]), "takes 1 features"),
-        (b"\xff", "not a usable ONNX model"),
-    ):
-        (engine.folder / "model.bin").write_bytes(data)
-        assert engine.selected() == STATIC
-        assert cause in engine.faults()[0]
 
 
 def test_a_custom_library_runs_only_when_trusted(engine, tmp_path):
