@@ -13,6 +13,7 @@ from ingestor.loading.linker import Linked, link
 from ingestor.selection import natives
 from ingestor.selection.catalog import EngineOrder, Selection, Sieves
 from ingestor.selection.filtering import Query
+from ingestor.selection.sharing import structure_key
 from umd.files.diagnostics import Diagnostic, quoted
 from umd.files.errors import UkdError, did_you_mean
 from umd.graph import Graph
@@ -53,6 +54,8 @@ class Library:
         self._cache_size = cache_size
         self._lock = threading.Lock()
         self._cache: dict[Any, Selection] = {}
+        # The first selection for each structure, which graphs with other names and uids then share.
+        self._twins: dict[Any, Selection] = {}
         self.reload()
         self.allow = self.checked_relaxations(allow)
         natives.libraries.add(self)
@@ -65,8 +68,8 @@ class Library:
         self.clear_cache()
 
     def clear_cache(self) -> None:
-        # A new dict, so that a selection which is under way cannot leave a stale verdict in it.
-        self._cache = {}
+        # New dicts, so that a selection which is under way cannot leave a stale verdict in them.
+        self._cache, self._twins = {}, {}
 
     @property
     def engines(self) -> Sequence[Engine]:
@@ -120,10 +123,7 @@ class Library:
         knobs = self._checked(knobs) if knobs else {}
         allow = self.allow if allow is None else self.checked_relaxations(allow)
         selection = self._select(graph, device, knobs, engine, max_workspace, order, allow)
-        with self._lock:
-            cache[key] = selection
-            if len(cache) > self._cache_size:
-                del cache[next(iter(cache))]
+        self._remember(cache, key, selection)
         return selection
 
     def plan(
@@ -171,7 +171,21 @@ class Library:
         graph = graph if isinstance(graph, Graph) else Graph.from_bytes(graph)
         query = Query(graph, target, knobs, max_workspace, allow)
         preferred = None if engine is None else self.engine(engine).name
-        return sieves[target.arch].select(query, preferred, order or "estimate")
+        twins, key = (
+            self._twins,
+            (linked, structure_key(graph), device or self.device, repr(knobs), max_workspace, allow),
+        )
+        twin = twins.get(key)
+        selection = sieves[target.arch].select(query, preferred, order or "estimate", twin)
+        if twin is None:
+            self._remember(twins, key, selection)
+        return selection
+
+    def _remember(self, cache: dict[Any, Selection], key: object, selection: Selection) -> None:
+        with self._lock:
+            cache[key] = selection
+            if len(cache) > self._cache_size:
+                del cache[next(iter(cache))]
 
     def _checked(self, knobs: Mapping[str, Any]) -> Mapping[str, Any]:
         known = {name for engine in self.engines for name in engine.knob_names}

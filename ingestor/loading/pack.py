@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ingestor.loading import archs
+from ingestor.loading.definition import EngineDefinition
 from ingestor.loading.dispatch import Dispatch
-from ingestor.loading.engine import Engine
 from ingestor.loading.files import Entry
 from ingestor.loading.formats import Kdp, RuntimeKnob, Udd, Ukd
 from ingestor.loading.kernel import Kernel, KernelReader
@@ -21,11 +21,14 @@ from umd.matching.pattern import PatternBuilder
 
 
 class Pack:
-    """Adds to `faults` what costs the whole pack, and to `kernel_faults` what costs one kernel."""
+    """Kernels that share matchers and a UDD.
+
+    A fault that costs the whole pack is added to `faults`, and one that costs a kernel to `kernel_faults`.
+    """
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineDefinition,
         kdp: Entry[Kdp],
         matchers: Sequence[Entry[Umd]],
         udd: Entry[Udd],
@@ -83,7 +86,7 @@ class Pack:
 
     @cached_property
     def symbols(self) -> list[str]:
-        """The native code that it needs."""
+        """The native symbols that the pack needs."""
         named = [self.native_graph_match, *(umd.match_symbol for umd in self.native_matchers)]
         return [symbol for symbol in (*named, self.udd.descriptor.dispatch_symbol) if symbol]
 
@@ -122,7 +125,7 @@ class Pack:
                 faults.append((self.kdp.place / "matchers").error(cause))
 
     def _check_enum_fields(self, faults: list[Diagnostic]) -> None:
-        """Metadata is plain text to the KMD, so a misspelt type would otherwise only make its kernels never apply."""
+        """Warns of a misspelt enum name in metadata. To the KMD it is plain text, and its kernels would never apply."""
         tests = (test.args for test in walk(self.clauses) if test.op in ("==", "!=") and test.kernel_fields)
         pairs = (pair for sides in tests for pair in (sides, sides[::-1]))
         enums = {field.value: other.flavor for field, other in pairs if field.op == "kernel" and other.flavor in ENUMS}

@@ -1,6 +1,7 @@
 """The kernels that apply to a graph, best first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from uuid import UUID
@@ -10,9 +11,11 @@ from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.recipe import Recipe
 from ingestor.selection.filtering import Query, Sieve
-from ingestor.selection.ranking import Offer, Ranking, kernel_at
+from ingestor.selection.ranking import Offer, Ranker, Ranking, kernel_at
+from ingestor.selection.sharing import dependence_of, rebound, uids_in_order
 from ingestor.selection.specialising import make_recipe
 from umd.files.errors import UkdError
+from umd.graph import Graph
 from umd.lazy import lazy
 
 if TYPE_CHECKING:
@@ -73,14 +76,32 @@ class Candidate:
 
 
 class Catalog:
-    """The kernels of one engine that apply. They are ranked when first asked for, and then filtered by the knobs."""
+    """The kernels of one engine that apply. They are ranked when first asked for, and then filtered by the knobs.
 
-    def __init__(self, engine: Engine, offers: list[Offer], sieves: Mapping[Pack, Sieve], query: Query) -> None:
-        self.engine, self.offers, self.sieves, self.query = engine, offers, sieves, query
+    `twin` is the catalog of a graph that the engine cannot tell from this one. Its ranking is used again.
+    """
+
+    def __init__(
+        self, engine: Engine, offers: list[Offer], sieves: "Sieves", query: Query, twin: "Catalog | None" = None
+    ) -> None:
+        self.engine, self.offers, self.sieves, self.query, self._twin = engine, offers, sieves, query, twin
+        self._tflops: dict[EngineOrder, float | None] = twin._tflops if twin else {}
 
     @lazy
     def ranking(self) -> Ranking:
-        return self.engine.ranker.rank(self.offers, self.query.target)
+        if self._twin:
+            return self._twin.ranking._replace(offers=self.offers)
+        return self.sieves.ranker(self.engine).rank(self.offers, self.query.target)
+
+    def tflops(self, order: EngineOrder) -> float | None:
+        """The speed by which engines are ordered, if a heuristic gives one."""
+        if order not in self._tflops:
+            ranker, target = self.sieves.ranker(self.engine), self.query.target
+            by_score = order == "score"
+            self._tflops[order] = (
+                ranker.top_speed(self.ranking, target) if by_score else ranker.estimate(self.offers, target)
+            )
+        return self._tflops[order]
 
     @lazy
     def unfiltered(self) -> list[Candidate]:
@@ -121,7 +142,7 @@ class Catalog:
 
 
 class Selection:
-    """Falsy when nothing applies. `catalogs` has one for each engine that applies, in order."""
+    """The kernels that apply to a graph; falsy if none does. `catalogs` has one for each engine, in order."""
 
     def __init__(self, query: Query, catalogs: list[Catalog], sieves: "Sieves") -> None:
         self.graph, self.target = query.graph, query.target
@@ -136,7 +157,7 @@ class Selection:
 
     @lazy
     def best(self) -> Candidate:
-        """Raises NoKernelError when there is none."""
+        """The first candidate. Raises NoKernelError when there is none."""
         if self.catalogs and (best := self.catalogs[0].best):
             return best
         from ingestor.selection.declines import briefly
@@ -151,7 +172,7 @@ class Selection:
 
     @property
     def knobs(self) -> Mapping[str, Knob]:
-        """Those of the leading engine."""
+        """The knobs of the leading engine."""
         return MappingProxyType(self.catalogs[0].knobs if self.catalogs else {})
 
     @lazy
@@ -173,6 +194,8 @@ class Sieves(dict[Pack, Sieve]):
 
     def __init__(self, engines: Sequence[Engine], arch: str) -> None:
         self.engines, self._arch = engines, arch
+        self.ranker: Callable[[Engine], Ranker] = cache(Ranker)
+        self._dependence = cache(dependence_of)
         self._by_opcode: dict[str | None, dict[Engine, None]] = {}
         for engine in engines:
             for pack in engine.packs:
@@ -182,7 +205,10 @@ class Sieves(dict[Pack, Sieve]):
     def __missing__(self, pack: Pack) -> Sieve:
         return self.setdefault(pack, Sieve(pack, self._arch))
 
-    def select(self, query: Query, preferred: str | int | None, order: EngineOrder) -> Selection:
+    def select(
+        self, query: Query, preferred: str | int | None, order: EngineOrder, twin: Selection | None = None
+    ) -> Selection:
+        """`twin` is what these sieves selected for a graph with the same structure key, in a query otherwise equal."""
         engines = dict(self._by_opcode.get(None, ()))
         for node in query.graph.nodes:
             engines.update(self._by_opcode.get(node.op, ()))
@@ -190,12 +216,13 @@ class Sieves(dict[Pack, Sieve]):
         for engine in engines:
             if query.knobs and not query.knobs.keys() <= set(engine.knob_names):
                 continue
-            offers = []
-            for pack in engine.packs:
-                sieve = self[pack]
-                if applied := sieve.apply(query):
-                    offers.append(Offer(pack, *applied, sieve.kernels(applied[1])))
-            if offers:
+            if twin is not None and self._cannot_tell_apart(engine, query, twin.graph):
+                catalogs += [
+                    Catalog(engine, rebound(known.offers, twin.graph, query.graph), self, query, known)
+                    for known in twin._unfiltered
+                    if known.engine is engine
+                ]
+            elif offers := self._offers(engine, query):
                 catalogs.append(Catalog(engine, offers, self, query))
         query.shared = {}
         if len(catalogs) > 1:
@@ -203,13 +230,27 @@ class Sieves(dict[Pack, Sieve]):
             catalogs.sort(key=lambda catalog: _precedence(catalog, preferred, order))
         return Selection(query, catalogs, self)
 
+    def _offers(self, engine: Engine, query: Query) -> list[Offer]:
+        offers = []
+        for pack in engine.packs:
+            sieve = self[pack]
+            if applied := sieve.apply(query):
+                offers.append(Offer(pack, *applied, sieve.kernels(applied[1])))
+        return offers
+
+    def _cannot_tell_apart(self, engine: Engine, query: Query, twin: Graph) -> bool:
+        if not query.knobs.keys().isdisjoint(engine.runtime_knobs):
+            # The twin's bindings are then to a changed copy of its graph.
+            return False
+        dependence = self._dependence(engine)
+        return dependence == "structure" or (dependence == "uids" and uids_in_order(query.graph) == uids_in_order(twin))
+
 
 def _precedence(catalog: Catalog, preferred: str | int | None, order: EngineOrder) -> tuple[Any, ...]:
-    engine, ranker, target = catalog.engine, catalog.engine.ranker, catalog.query.target
-    tflops = ranker.top_speed(catalog.ranking, target) if order == "score" else ranker.estimate(catalog.offers, target)
+    engine, tflops = catalog.engine, catalog.tflops(order)
     return preferred not in (engine.name, engine.id), engine.ued.root.rank, tflops is None, -(tflops or 0), engine.name
 
 
 def _same(value: Any, setting: Any) -> bool:
-    """Python takes True for 1, and a knob does not."""
+    """Whether a kernel's value is the knob's setting. Python takes True for 1, and a knob does not."""
     return bool(value == setting) and isinstance(value, bool) == isinstance(setting, bool)

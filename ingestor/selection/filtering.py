@@ -129,7 +129,7 @@ class Sieve:
                 yield binding
 
     def native_symbols(self, query: Query) -> Mapping[str, Any] | None:
-        """None when the engine's native graph match declines."""
+        """The names that the engine's native graph match binds, or None if it declines."""
         if not (symbol := self.pack.native_graph_match):
             return {}
         if symbol not in query.shared:
