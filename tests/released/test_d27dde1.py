@@ -10,6 +10,7 @@ import pytest
 
 from ingestor import Library
 from ingestor.checking import check
+from tests.ingestor.authoring import pointer
 from umd import Graph
 
 STORED = Path(__file__).with_name("d27dde1")
@@ -65,7 +66,7 @@ def test_that_model_outlives_a_new_family(tmp_path):
         "let": {"tiles": 1, "splits": 1},
         "kernelDescriptors": [kernel | {"priority": 1000}],
     }
-    udd = {"schema": "hipdnn.udd/v1", "id": pack["dispatch"], "name": "new", "args_signature": []}
+    udd = {"schema": "hipdnn.udd/v1", "id": pack["dispatch"], "name": "new", "args_signature": [pointer("y")]}
     (tmp_path / "new.udd.json").write_text(json.dumps(udd | {"grid": {"x": 1}, "block": {"x": 1}}))
     (tmp_path / "new.kdp.json").write_text(json.dumps(pack))
     before, _ = ranked("conv/graph.json", "sm_90", STORED / "conv")
