@@ -11,6 +11,18 @@ from ingestor.selection import natives
 from umd.testing import space
 
 REPOSITORY = Path(__file__).parents[1]
+SHARED_DATA = Path(os.environ.get("UKD_SHARED_DATA", REPOSITORY.parent / "shared" / "data"))
+NO_SHARED_DATA = f"hipDNN's sample data is not in {SHARED_DATA}"
+# CI has no GPU, but installs all else. So there a skip is a failure, unless its reason has one of these.
+EXCUSES = [
+    "there is no GPU",
+    "needs a GPU",
+    "Clang does not check",
+    "paths here cannot be so long",
+    NO_SHARED_DATA,
+    # ROCm is built only for x86-64.
+    *(["compiling for AMD GPUs needs"] if os.uname().machine != "x86_64" else []),
+]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -28,6 +40,24 @@ def pytest_configure(config):
         os.environ.setdefault("ROCM_PATH", str(REPOSITORY / ".rocm"))
 
 
+def _fail_if_skipped_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not any(excuse in reason for excuse in EXCUSES):
+            report.outcome, report.longrepr = "failed", f"CI must run this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped_in_ci((yield))
+
+
 @pytest.fixture(autouse=True)
 def forget_registrations():
     """No test sees the references, generators or native symbols that another registered."""
@@ -37,10 +67,10 @@ def forget_registrations():
 
 @pytest.fixture(scope="session")
 def shared_data():
-    folder = Path(os.environ.get("UKD_SHARED_DATA", REPOSITORY.parent / "shared" / "data"))
-    if not folder.is_dir():
-        pytest.skip(f"hipDNN's sample data is not in {folder}")
-    return folder
+    if not SHARED_DATA.is_dir():
+        # A folder that was asked for by name must be there.
+        (pytest.fail if "UKD_SHARED_DATA" in os.environ else pytest.skip)(NO_SHARED_DATA)
+    return SHARED_DATA
 
 
 def _need_compiler(arch):
@@ -51,27 +81,25 @@ def _need_compiler(arch):
     try:
         source_key(Source(REPOSITORY / "kernels" / "ukd.h", "any"), find_target(arch))
     except CompileError as missing:
-        # ROCm is built only for x86-64.
-        required = os.environ.get("CI") and (os.uname().machine == "x86_64" or "gfx" not in arch)
-        (pytest.fail if required else pytest.skip)(str(missing))
+        pytest.skip(str(missing))
 
 
 @pytest.fixture(scope="session")
 def hiprtc():
-    """Skips a test where the real HIPRTC is missing, or fails it in CI."""
+    """Skips a test where the real HIPRTC is missing."""
     _need_compiler("gfx942")
 
 
 @pytest.fixture(scope="session")
 def nvrtc():
-    """Skips a test where NVRTC is missing, or fails it in CI."""
+    """Skips a test where NVRTC is missing."""
     _need_compiler("sm_90")
 
 
 @pytest.fixture
 def needs_flatc():
     if not shutil.which("flatc"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("flatc is not installed")
+        pytest.skip("flatc is not installed")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import struct
 import subprocess
 import sys
@@ -49,9 +50,11 @@ def bundle(**objects):
 
 
 def test_the_driver_over_a_stand_in_runtime():
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("hip_driver_cases.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "--color=no", Path(__file__).with_name("hip_driver_cases.py")]
     child = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert child.returncode == 0, child.stdout
+    # The status is 0 when cases skip, too.
+    assert re.fullmatch(r"\d+ passed(, \d+ warnings?)? in .*", child.stdout.splitlines()[-1]), child.stdout
 
 
 def test_a_code_object_s_notes_give_its_parameters(load, code):
