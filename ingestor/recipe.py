@@ -11,6 +11,8 @@ from umd.graph import Graph
 __all__ = ["CodeObject", "Launch", "Pointer", "RuntimeScalar", "Scalar", "Source", "Workspace"]
 
 Define = bool | int | float | str | tuple[int, ...]
+# A compiler flag for every back end, or a pair of a back end's name and a flag for it alone.
+Flag = str | tuple[str, str]
 ScalarType = Literal["i32", "u32", "i64", "f32"]
 
 SAFE_TEXT_RULE = "text may hold only names, numbers, brackets and operators"
@@ -24,6 +26,7 @@ class Source(Struct, frozen=True):
     path: Path
     entry: str
     defines: tuple[tuple[str, Define], ...] = ()
+    flags: tuple[Flag, ...] = ()
 
 
 class CodeObject(Struct, frozen=True):

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import threading
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from ingestor.backends.device import Device
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.targets import CPU, PUBLISHED, Target, named_target
+from ingestor.locks import fork_safe_lock
 from umd.files.errors import did_you_mean
 
 __all__ = ["CompileError", "Device", "DeviceError", "Target", "find_device", "find_target", "list_devices"]
@@ -20,16 +20,16 @@ __all__ = ["CompileError", "Device", "DeviceError", "Target", "find_device", "fi
 GPU_DRIVER_FILES = {"hip": ("/dev/kfd", "/dev/dxg"), "cuda": ("/dev/nvidiactl", "/dev/dxg")}
 
 _devices: dict[tuple[str, int], Device] = {}
-_opening = threading.Lock()
+_opening = fork_safe_lock()
 
 
 def find_target(name: str | None = None) -> Target:
-    """Takes what `find_device` does, or an arch such as gfx942 or sm_90, which needs no hardware."""
+    """The target of a device's name, or of an arch such as gfx942 or sm_90, which needs no hardware."""
     return _target(name or default_device_name())
 
 
 def find_device(name: str | None = None) -> Device:
-    """Takes cpu, hip[:n] or cuda[:n]. The default is `UKD_DEVICE`, or else the best device present."""
+    """The device named cpu, hip[:n] or cuda[:n]. The default is `UKD_DEVICE`, or else the best device present."""
     name = name or default_device_name()
     if found := re.fullmatch(r"cpu|(hip|cuda)(?::([0-9]{1,4}))?", name):
         return _open(found[1] or "cpu", int(found[2] or 0))
@@ -51,7 +51,7 @@ def list_devices() -> list[Device]:
 
 
 def list_gpus(backend: str) -> list[Device]:
-    """Raises a `DeviceError` that says why, when the back end has none."""
+    """The GPUs of a back end. Raises a `DeviceError` that says why, when it has none."""
     return [_open(backend, ordinal) for ordinal in range(_count(backend))]
 
 

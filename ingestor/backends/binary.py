@@ -21,7 +21,7 @@ class Parameter(Struct, frozen=True):
 
 
 class Binary(Struct, frozen=True, kw_only=True):
-    """A figure is None where the toolchain does not report it."""
+    """A compiled kernel. A figure is None where the toolchain does not report it."""
 
     entry: str
     code: bytes

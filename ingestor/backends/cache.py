@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from umd.files.disk import write_atomically
+
 _DIGEST_BYTES = 32
 # Each shard is trimmed on its own, so that a write lists few files.
 _SHARDS = 64
@@ -19,7 +21,7 @@ def cache_folder() -> Path:
 
 
 class DiskCache:
-    """A damaged entry is a miss, and a folder that cannot be written only makes every entry one."""
+    """Bytes on disk, by key. A damaged entry is a miss, and so is one that could not be written."""
 
     def __init__(self, name: str, max_bytes: int) -> None:
         self._name = name
@@ -41,13 +43,8 @@ class DiskCache:
     def put(self, key: str, value: bytes) -> None:
         with suppress(*_NO_FOLDER):
             path = self._path(key)
-            partial = path.with_suffix(f".{os.urandom(8).hex()}")
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(_digest(key, value) + value)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_atomically(path, _digest(key, value) + value)
             self._trim(path.parent)
 
     def _path(self, key: str) -> Path:
@@ -61,10 +58,10 @@ class DiskCache:
             with suppress(FileNotFoundError):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
-        room = self._max_bytes // _SHARDS
+        bytes_left = self._max_bytes // _SHARDS
         for _, size, path in sorted(entries, reverse=True):
-            room -= size
-            if room < 0:
+            bytes_left -= size
+            if bytes_left < 0:
                 path.unlink(missing_ok=True)
 
 

@@ -1,17 +1,25 @@
-"""A child process that calls functions for its parent, which outlives its crashes and hangs."""
+"""A child process that calls functions for its parent, which outlives its crashes and hangs.
+
+A child has a process group and a temporary folder of its own. However it ends, or its parent does, the processes
+that it started end too, and the folder is removed.
+"""
 
 import os
 import pickle
 import resource
 import select
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import IO, Literal, TypeVar, cast
 
 from ingestor.backends.errors import DeviceError
@@ -20,44 +28,60 @@ from umd.files.errors import UkdError
 Result = TypeVar("Result")
 
 _DYING_SECONDS = 10
+_OUTPUT_FILE = "output"
+_PROGRAM = """import sys
+sys.path[:] = sys.argv[4:]
+{prologue}
+from ingestor.backends.child import _serve
+_serve(*sys.argv[1:4])"""
 
-# By their parent's pid, since a forked process must not talk to them.
-_spares: dict[int, list["Child"]] = {}
+# Idle children, by their prologue and their parent's pid. A forked process must not talk to its parent's.
+_spares: dict[tuple[str, int], list["Child"]] = {}
 _is_child = False
 
 
 class Lost(DeviceError):
-    """The child is gone."""
+    """The error for a child that crashed or hung. `output` is what it printed after `capture_output`."""
 
-    def __init__(self, status: Literal["crash", "hang"], cause: str) -> None:
+    def __init__(self, status: Literal["crash", "hang"], cause: str, output: str = "") -> None:
         super().__init__(f"the worker process {cause}")
-        self.status, self.cause = status, cause
+        self.status, self.cause, self.output = status, cause, output
 
 
 class Child:
-    """For one thread at a time, though any may `kill` it. It ends when its parent does.
+    """A child process. One thread at a time may call it, and any may `kill` it.
 
-    It imports `module` at once, while the parent does something else.
+    It imports `module` at once, while the parent does something else. `prologue` is Python that runs before that,
+    and before ukd loads any native library.
     """
 
-    def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
-        # Not multiprocessing: forking is unsafe once a GPU is open, and spawning runs the caller's script again.
-        program = (
-            "import sys; sys.path[:] = sys.argv[3:]; from ingestor.backends.child import _serve; _serve(*sys.argv[1:3])"
-        )
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", program, str(os.getpid()), module, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **(environment or {})},
-            # In a group of its own, Ctrl-C reaches only the parent.
-            process_group=0,
-        )
+    def __init__(self, module: str, environment: Mapping[str, str] | None = None, prologue: str = "") -> None:
+        self._folder = ""
+        environment = {**os.environ, **(environment or {})}
+        # NVRTC works without a temporary folder, and whatever needs one says so itself.
+        with suppress(OSError):
+            self._folder = environment["TMPDIR"] = tempfile.mkdtemp(prefix="ukd-")
+        program = _PROGRAM.format(prologue=prologue)
+        try:
+            # Not multiprocessing: forking is unsafe once a GPU is open, and spawning runs the caller's script again.
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", program, str(os.getpid()), self._folder, module, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=environment,
+                # Ctrl-C then reaches only the parent. A child's own child stays in its group, and so dies with it.
+                process_group=None if _is_child else 0,
+            )
+        except BaseException:
+            _remove(self._folder)
+            raise
         self.pid = self._process.pid
         self.is_closed = False
+        # This also runs at exit, and when the child is dropped without being closed.
+        self._end = weakref.finalize(self, _end, self._process, self._folder, os.getpid())
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
-        """Raises the function's own `UkdError`, `OSError` or `MemoryError`, or else `Lost`."""
+        """Calls the function in the child. Raises its own `UkdError`, `OSError` or `MemoryError`, or else `Lost`."""
         process = self._process
         if self.is_closed or not (process.stdin and process.stdout):
             raise DeviceError("the worker process has ended")
@@ -71,8 +95,9 @@ class Child:
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_DYING_SECONDS)
+            output = self._captured_output()
             self.close()
-            raise Lost("crash", _cause_of_death(process.returncode)) from None
+            raise Lost("crash", _cause_of_death(process.returncode), output) from None
         except BaseException:
             # Its reply would be taken for the answer to the next call.
             self.close()
@@ -82,33 +107,74 @@ class Child:
         return cast(Result, result)
 
     def kill(self) -> None:
-        """A call that is under way raises `Lost`."""
-        self._process.kill()
+        """Kills the child and all that it started. A call that is under way raises `Lost`."""
+        if not self.is_closed:
+            _kill(self._process)
 
     def close(self) -> None:
         self.is_closed = True
         with suppress(BrokenPipeError), self._process:
-            self.kill()
+            self._end()
+
+    def _captured_output(self) -> str:
+        with suppress(OSError):
+            if self._folder:
+                return Path(self._folder, _OUTPUT_FILE).read_text(errors="replace")
+        return ""
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def call_apart(seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
-    """As `Child.call`, for any thread, in a child that is kept for the next call. A child makes the call itself."""
-    if _is_child:
+def call_apart(
+    seconds: float, function: Callable[..., Result], *arguments: object, prologue: str = "", reuse: bool = True
+) -> Result:
+    """Calls the function in a child, which is kept for the next call if `reuse`. Safe to call from any thread.
+
+    A process that is a child already makes the call itself, unless the function needs a prologue.
+    """
+    if _is_child and not prologue:
         return function(*arguments)
-    spares = _spares.setdefault(os.getpid(), [])
+    spares = _spares.setdefault((prologue, os.getpid()), []) if reuse else []
     try:
         child = spares.pop()
     except IndexError:
-        child = Child(function.__module__)
+        child = Child(function.__module__, prologue=prologue)
     try:
         return child.call(seconds, function, *arguments)
     finally:
-        if not child.is_closed:
+        if not reuse:
+            child.close()
+        elif not child.is_closed:
             spares.append(child)
+
+
+def capture_output() -> None:
+    """Keeps what this child prints from now on off the terminal, for the `Lost` that a crash would raise."""
+    with Path(tempfile.gettempdir(), _OUTPUT_FILE).open("wb") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+
+
+def _end(process: subprocess.Popen[bytes], folder: str, parent: int) -> None:
+    if os.getpid() == parent:
+        _kill(process)
+        process.wait()
+        _remove(folder)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    # The group may be gone, or may never have been its own. macOS refuses a group that has only zombies.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def _remove(folder: str) -> None:
+    """Removes a folder in a few passes, since a compiler may write to it until it is gone."""
+    for _ in range(3):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _send(pipe: IO[bytes], message: object) -> None:
@@ -120,10 +186,10 @@ def _cause_of_death(status: int) -> str:
     return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
 
 
-def _serve(parent: str, module: str) -> None:
+def _serve(parent: str, folder: str, module: str) -> None:
     global _is_child
     _is_child = True
-    threading.Thread(target=_follow, args=[int(parent)], daemon=True).start()
+    threading.Thread(target=_follow, args=[int(parent), folder], daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Outside the terminal's foreground group, printing could otherwise stop this process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
@@ -139,11 +205,19 @@ def _serve(parent: str, module: str) -> None:
             except (UkdError, OSError, MemoryError) as error:
                 result = error
             _send(replies, result)
-    os._exit(0)
+    _leave(folder)
 
 
-def _follow(parent: int) -> None:
+def _follow(parent: int, folder: str) -> None:
     """Ends this process with its parent, even in the middle of a kernel that never returns."""
     while os.getppid() == parent:
         time.sleep(0.2)
+    _leave(folder)
+
+
+def _leave(folder: str) -> None:
+    """Does for this child what its parent no longer can."""
+    _remove(folder)
+    with suppress(ProcessLookupError):
+        os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(1)

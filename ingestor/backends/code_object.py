@@ -25,22 +25,22 @@ _METADATA_NOTE = "32"
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 
 
-class _Argument(msgspec.Struct, rename=lambda name: f".{name}"):
+class _ArgumentNote(msgspec.Struct, rename=lambda name: f".{name}"):
     size: int
     value_kind: str
 
 
-class _Kernel(msgspec.Struct, rename=lambda name: f".{name}"):
+class _KernelNote(msgspec.Struct, rename=lambda name: f".{name}"):
     name: str
     group_segment_fixed_size: int
     private_segment_fixed_size: int
     vgpr_count: int
     max_flat_workgroup_size: int
-    args: tuple[_Argument, ...] = ()
+    args: tuple[_ArgumentNote, ...] = ()
 
 
 class _Metadata(msgspec.Struct, rename=lambda name: f"amdhsa.{name}"):
-    kernels: list[_Kernel]
+    kernels: list[_KernelNote]
     target: str = ""
 
     @property
@@ -49,7 +49,7 @@ class _Metadata(msgspec.Struct, rename=lambda name: f"amdhsa.{name}"):
 
 
 def read_code_object(source: CodeObject, target: Target) -> Binary:
-    """Takes one code object, or an uncompressed bundle of them as `hipcc --genco` writes."""
+    """Reads one code object, or an uncompressed bundle of them as `hipcc --genco` writes."""
     data = read_bounded(source.path, MAX_CODE_OBJECT_BYTES)
     try:
         objects = [(code, _metadata(code)) for code in _unbundle(data)]
@@ -65,7 +65,7 @@ def read_code_object(source: CodeObject, target: Target) -> Binary:
 
 
 def describe_code(code: bytes, entry: str) -> Binary:
-    """For a kernel that ukd compiled, whose parameters are recorded in more detail than the notes have."""
+    """Describes a kernel that ukd compiled, whose parameters are recorded in more detail than the notes have."""
     binary = _describe(code, _metadata(code), entry)
     return msgspec.structs.replace(binary, parameters=recorded_parameters(code) or binary.parameters)
 
@@ -93,12 +93,12 @@ def _describe(code: bytes, metadata: _Metadata, entry: str) -> Binary:
 def _unbundle(data: bytes) -> list[bytes]:
     if not data.startswith(_BUNDLE):
         return [data]
-    objects, position, room = [], len(_BUNDLE) + 8, len(data)
+    objects, position, bytes_left = [], len(_BUNDLE) + 8, len(data)
     try:
         for _ in range(struct.unpack_from("<Q", data, len(_BUNDLE))[0]):
             offset, size, name_bytes = struct.unpack_from("<3Q", data, position)
             position += 24 + name_bytes
-            if (room := room - size) < 0:
+            if (bytes_left := bytes_left - size) < 0:
                 raise CompileError("a damaged bundle of code objects")
             if b"amdgcn" in data[position - name_bytes : position]:
                 objects.append(data[offset : offset + size])

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
-from typing import TYPE_CHECKING, Protocol, cast
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import msgspec
 
@@ -18,6 +24,9 @@ from ingestor.backends.targets import Target
 if TYPE_CHECKING:
     from ingestor.recipe import Source
 
+Result = TypeVar("Result")
+
+MAX_COMPILE_SECONDS = 600
 MAX_LOG_LINES = 40
 MAX_LOG_COLUMNS = 1000
 
@@ -32,15 +41,15 @@ class Compiler(Protocol):
     def options(self, target: Target) -> list[str]: ...
 
     def build(self, program: Program, target: Target) -> Binary:
-        """Raises `Rejected` for a fault in the source."""
+        """Compiles the program with its flags. Raises `Rejected` for a fault in the source."""
 
 
 class Rejected(CompileError):
-    """Carries a compiler's log."""
+    """A compiler's refusal of a program. The message is its log."""
 
 
 def source_key(source: Source, target: Target) -> str:
-    """Changes with the source, its headers, its defines, the options, the compiler and the arch."""
+    """The cache key. It covers the source, its headers, defines and flags, the options, the compiler and the arch."""
     return _prepare(source, target)[2]
 
 
@@ -57,17 +66,60 @@ def compile_source(source: Source, target: Target) -> Binary:
     return binary
 
 
+def run_compiler(name: str, function: Callable[..., Result], *arguments: object, **options: Any) -> Result:
+    """Calls a compiler in a child process, so that it may crash or be stopped and leave nothing behind."""
+    # A plan whose binaries are in the cache starts no process.
+    from ingestor.backends.child import Lost, call_apart
+
+    try:
+        return call_apart(MAX_COMPILE_SECONDS, function, *arguments, **options)
+    except Lost as lost:
+        raise Rejected(f"{name} {lost.cause}\n{lost.output}".strip()) from None
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="ukd-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise CompileError(f"cannot build or load a kernel in the temporary folder: {error}; set TMPDIR") from None
+
+
+@contextmanager
+def confined(program: Program) -> Iterator[None]:
+    """Moves a child process into an empty folder, where a name in one of the program's flags reaches no file."""
+    if not program.flags:
+        yield
+        return
+    # Its own folder may have been removed, and so may have no name to return by.
+    previous = os.open(os.curdir, os.O_RDONLY)
+    try:
+        with scratch_folder() as folder:
+            os.chdir(folder)
+            yield
+    finally:
+        os.fchdir(previous)
+        os.close(previous)
+
+
 def _prepare(source: Source, target: Target) -> tuple[Compiler, Program, str]:
     compiler = cast(Compiler, import_module(f"ingestor.backends.{target.backend}"))
-    program = assemble(source, f"{target.backend}.h")
+    program = assemble(source, target.backend)
     covered = (
         Binary.__struct_fields__,
         compiler.compiler_identity(),
-        compiler.options(target),
+        [*compiler.options(target), *program.flags],
         program.main,
         program.headers,
     )
     return compiler, program, hashlib.sha256(msgspec.msgpack.encode(covered)).hexdigest()
+
+
+def _first_fault(lines: list[str], first_error: str) -> list[str]:
+    """The first error's line, and those that follow it up to the next error."""
+    notes = takewhile(lambda line: not re.search(r"\berror\b", line), lines[lines.index(first_error) + 1 :])
+    return [first_error, *notes]
 
 
 def _explain(log: str, program: Program) -> str:
@@ -81,8 +133,15 @@ def _explain(log: str, program: Program) -> str:
     # Only the last line of the main file can be at fault, and it names the entry point.
     if MAIN in first_error:
         return f' it defines no `extern "C" __global__ void {program.entry}(...)`'
+    if re.search(r"redefinition|already been (defined|declared)|invalid redeclaration", first_error):
+        # The error and its notes name both definitions.
+        clash = program.with_real_paths("\n".join(_first_fault(lines, first_error)))
+        for copy, original in program.rival_headers():
+            if str(copy) in clash and str(original) in clash:
+                return f" {copy} is a changed copy of ukd's own {copy.name}, which is included too; remove the copy"
     if len(lines) > MAX_LOG_LINES:
         lines[MAX_LOG_LINES:] = [f"... and {len(lines) - MAX_LOG_LINES} more lines"]
     defines = [f"{name}={value}" for name, value in re.findall(r"(?m)^#define (\w+) (.*)", program.main)]
     shown = program.with_real_paths("\n".join(lines))
-    return f"\n{shown}\nIts defines: {'; '.join(defines) or 'none'}"
+    flags = f"\nIts flags: {' '.join(program.flags)}" if program.flags else ""
+    return f"\n{shown}\nIts defines: {'; '.join(defines) or 'none'}{flags}"

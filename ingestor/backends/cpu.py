@@ -10,20 +10,17 @@ import re
 import shlex
 import subprocess
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 from ingestor.backends.binary import Binary, recorded_parameters
-from ingestor.backends.compiler import Rejected, compile_source
+from ingestor.backends.compiler import Rejected, compile_source, run_compiler, scratch_folder
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.program import MAIN, SUPPORT, Program
 from ingestor.backends.targets import CPU, Target
+from ingestor.locks import fork_safe_lock
 from ingestor.recipe import Source
 
 _OPTIONS = [
@@ -43,7 +40,7 @@ _DYNAMIC_SHARED = re.compile(
 )
 
 # Kernels keep their state in globals, so one runs at a time, as on a single stream.
-_running = threading.Lock()
+_running = fork_safe_lock()
 
 
 def compiler_identity() -> str:
@@ -55,11 +52,15 @@ def options(target: Target) -> list[str]:
 
 
 def build(program: Program, target: Target) -> Binary:
-    with _scratch_folder() as folder:
+    return run_compiler("the C++ compiler", _build, program, _compiler())
+
+
+def _build(program: Program, command: list[str]) -> Binary:
+    with scratch_folder() as folder:
         for name, text in {MAIN: program.main, **program.headers}.items():
             portable = _DYNAMIC_SHARED.sub(r"\1 (*const \2)\3 = ukd_cpu::DynamicShared()", text)
             (folder / name).write_text(portable, encoding="utf-8")
-        finished = _run(*_compiler(), *_OPTIONS, MAIN, "-o", "kernel.so", cwd=folder)
+        finished = _run(*command, *_OPTIONS, MAIN, "-o", "kernel.so", *program.flags, cwd=folder)
         if finished.returncode:
             raise Rejected(finished.stderr or f"the compiler ended with status {finished.returncode}")
         code = (folder / "kernel.so").read_bytes()
@@ -84,7 +85,7 @@ def _compiler() -> list[str]:
 
 @cache
 def _identify(*command: str) -> str:
-    """The predefined macros give the compiler's version, and what `-march=native` means on this machine."""
+    """The compiler's identity. Its predefined macros give its version, and what `-march=native` means here."""
     finished = _run(*command, "-march=native", "-dM", "-E", "-x", "c++", os.devnull)
     if finished.returncode:
         cause = finished.stderr.strip().partition("\n")[0]
@@ -106,17 +107,8 @@ def _run(*command: str, cwd: Path | None = None) -> subprocess.CompletedProcess[
         ) from None
 
 
-@contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory(prefix="ukd-") as folder:
-            yield Path(folder)
-    except OSError as error:
-        raise CompileError(f"cannot build or load a kernel in the temporary folder: {error}; set TMPDIR") from None
-
-
 def _open_library(code: bytes) -> ctypes.CDLL:
-    with _scratch_folder() as folder:
+    with scratch_folder() as folder:
         (folder / "kernel.so").write_bytes(code)
         return ctypes.CDLL(str(folder / "kernel.so"))
 
@@ -150,7 +142,7 @@ class CpuKernel(LoadedKernel):
 
 
 class CpuDevice(Device):
-    """Work is done by the time that the call returns, so streams mean nothing."""
+    """This machine's processor. Work is done by the time that the call returns, so streams mean nothing."""
 
     def allocate(self, nbytes: int) -> Memory:
         try:

@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from ingestor.backends.binary import Binary, recorded_parameters
-from ingestor.backends.child import Lost, call_apart
-from ingestor.backends.compiler import Rejected
+from ingestor.backends.compiler import Rejected, confined, run_compiler
 from ingestor.backends.device import Device, Dim3, Enqueue
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
@@ -17,7 +16,13 @@ from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
 from umd.files.errors import install_hint
 
-_COMPILE_SECONDS = 600
+# NVRTC's spelling of the flags that GCC and Clang share. It always optimises, so it has no -O.
+_SPELLINGS = {
+    "-ffast-math": ["--use_fast_math"],
+    "-ffp-contract=fast": ["--fmad=true"],
+    "-ffp-contract=off": ["--fmad=false"],
+    **{f"-O{level}": [] for level in "123"},
+}
 _INSTALL = install_hint("cuda")
 
 
@@ -33,11 +38,7 @@ def options(target: Target) -> list[str]:
 
 
 def build(program: Program, target: Target) -> Binary:
-    """In another process, since NVRTC crashes on some valid programs."""
-    try:
-        return call_apart(_COMPILE_SECONDS, _build, program, target)
-    except Lost as lost:
-        raise Rejected(f"NVRTC {lost.cause}") from None
+    return run_compiler("NVRTC", _build, program, target)
 
 
 def _build(program: Program, target: Target) -> Binary:
@@ -47,10 +48,12 @@ def _build(program: Program, target: Target) -> Binary:
         raise CompileError(f"this NVRTC does not know {target.arch}; it knows {', '.join(known)}")
     names = [name.encode() for name in program.headers]
     texts = [text.encode() for text in program.headers.values()]
-    flags = [flag.encode() for flag in options(target)]
+    own = [spelt for flag in program.flags for spelt in _SPELLINGS.get(flag, [flag])]
+    flags = [flag.encode() for flag in (*options(target), *own)]
     _, handle = nvrtc.nvrtcCreateProgram(program.main.encode(), MAIN.encode(), len(names), texts, names)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), flags)
+        with confined(program):
+            (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), flags)
         log = _fetch(nvrtc, "ProgramLog", handle).rstrip(b"\0").decode(errors="replace")
         if status:
             raise Rejected(re.sub(r"(?m)^ptxas +info.*\n?", "", log) or status.name)
@@ -102,7 +105,7 @@ def _driver() -> Any:
 
 
 class CudaDevice(GpuDevice):
-    """Works in the primary context, as PyTorch and the CUDA runtime do."""
+    """An NVIDIA GPU. It works in the primary context, as PyTorch and the CUDA runtime do."""
 
     def __init__(self, ordinal: int) -> None:
         self.name = f"cuda:{ordinal}"
@@ -148,9 +151,9 @@ class CudaDevice(GpuDevice):
         if shared:
             # Past 48 KiB a kernel must ask. Plans share the function, so each asks for all that there is.
             attribute = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            room = (self.target.lds_size or 0) - kernel.binary.shared_mem_bytes
+            dynamic_bytes = (self.target.lds_size or 0) - kernel.binary.shared_mem_bytes
             with self.beside_captures():
-                self.call("FuncSetAttribute", kernel.function, attribute, room)
+                self.call("FuncSetAttribute", kernel.function, attribute, dynamic_bytes)
         launch_kernel = self._driver.cuLaunchKernel
         function, (gx, gy, gz), (bx, by, bz) = kernel.function, grid, block
 

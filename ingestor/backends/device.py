@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ingestor.backends.errors import DeviceError
 from ingestor.backends.targets import Target
+from ingestor.locks import fork_safe_lock
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -41,27 +41,28 @@ class LoadedKernel(ABC):
 
     @abstractmethod
     def launcher(self, grid: Dim3, block: Dim3, shared_mem_bytes: int, arguments: int) -> Enqueue:
-        """`arguments` is the address of an array of pointers to the values, which each launch reads anew.
+        """A function that enqueues one launch.
 
-        The caller keeps that array and this kernel alive.
+        `arguments` is the address of an array of pointers to the values, which each launch reads anew. The caller
+        keeps that array and this kernel alive.
         """
 
 
 class Device(ABC):
-    """Copies and fills are ordered with the default stream."""
+    """A device that runs kernels. Copies and fills are ordered with the default stream."""
 
     def __init__(self, name: str, product: str, target: Target) -> None:
         self.name = name
         self.product = product
         self.target = target
         self._loaded: OrderedDict[str, LoadedKernel] = OrderedDict()
-        self._loading = threading.Lock()
+        self._loading = fork_safe_lock()
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.product}>"
 
     def load(self, binary: Binary) -> LoadedKernel:
-        """The kernels used last stay loaded; any other stays for as long as somebody holds it."""
+        """Loads a binary. The kernels used last stay loaded; any other stays for as long as somebody holds it."""
         with self._loading:
             kernel = self._loaded[binary.key] = self._loaded.get(binary.key) or self._load(binary)
             self._loaded.move_to_end(binary.key)

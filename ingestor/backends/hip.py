@@ -1,12 +1,8 @@
 """The hip back end: HIPRTC and the HIP runtime, through hip-python."""
 
 import ctypes
-import json
 import os
 import re
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,19 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ingestor.backends import hiprtc_child
+from ingestor.backends import hiprtc
 from ingestor.backends.binary import Binary
 from ingestor.backends.code_object import describe_code
-from ingestor.backends.compiler import Rejected
+from ingestor.backends.compiler import Rejected, run_compiler
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
-from umd.files.errors import install_hint
 
-_NEEDS_BINDINGS = f"needs hip-python; {install_hint('hip')}"
-_NEEDS_ROCM = "needs ROCm 6 or later; install it (conda-forge's hip-runtime-amd is enough to compile) and set ROCM_PATH"
 # Where HIP's name for a call is not CUDA's.
 _NAMES = {
     "CtxSynchronize": "DeviceSynchronize",
@@ -39,7 +32,7 @@ _NAMES = {
 
 
 def compiler_identity() -> str:
-    return f"HIPRTC {_compiler()['version']}"
+    return f"HIPRTC {_release().libraries}"
 
 
 def options(target: Target) -> list[str]:
@@ -47,10 +40,13 @@ def options(target: Target) -> list[str]:
 
 
 def build(program: Program, target: Target) -> Binary:
-    known = [arch for arch in _compiler()["archs"] if "generic" not in arch]
+    known = [arch for arch in _release().archs if "generic" not in arch]
     if target.arch.partition(":")[0] not in known:
         raise CompileError(f"this HIPRTC does not know {target.arch}; it knows {', '.join(known)}")
-    code = _ask_hiprtc(name=MAIN, main=program.main, headers=program.headers, options=options(target))
+    # LLVM keeps some options for as long as its process lives, and no other kernel must get them.
+    reuse = not program.flags
+    flags = [*options(target), *program.flags]
+    code = run_compiler("HIPRTC", hiprtc.compile_program, program, flags, prologue=hiprtc.PROLOGUE, reuse=reuse)
     try:
         return describe_code(code, program.entry)
     except CompileError as error:
@@ -58,35 +54,11 @@ def build(program: Program, target: Target) -> Binary:
 
 
 @cache
-def _compiler() -> dict[str, list[str]]:
+def _release() -> hiprtc.Release:
     try:
-        return dict(json.loads(_ask_hiprtc()))
+        return run_compiler("HIPRTC", hiprtc.release, prologue=hiprtc.PROLOGUE)
     except Rejected as error:
         raise CompileError(f"HIPRTC does not start: {error}") from None
-
-
-def _ask_hiprtc(**request: object) -> bytes:
-    # -P keeps this folder, which has a module named hip, off the child's path.
-    command = [sys.executable, "-P", hiprtc_child.__file__]
-    child = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
-    # The log names HIPRTC's temporary copies, and where a path starts is plain only if it has no spaces.
-    log = child.stderr.replace(tempfile.gettempdirb() + b"/", b"/").decode(errors="replace")
-    match child.returncode:
-        case 0:
-            return child.stdout
-        case hiprtc_child.MISSING_BINDINGS:
-            raise CompileError(f"compiling for AMD GPUs {_NEEDS_BINDINGS}")
-        case hiprtc_child.MISSING_ROCM:
-            raise CompileError(f"compiling for AMD GPUs {_NEEDS_ROCM} ({_cause(log)})")
-        case hiprtc_child.REJECTED:
-            raise Rejected(log)
-        case status:
-            raise Rejected(f"HIPRTC crashed with status {status}\n{log}")
-
-
-def _cause(failure: str) -> str:
-    """hip-python quotes the dynamic loader's words as bytes."""
-    return re.sub(r"failed to dlopen .*: b'(.*)'", r"\1", failure.strip())
 
 
 @cache
@@ -95,9 +67,10 @@ def _runtime() -> Any:
         hip = import_module("rocm.bindings.hip")
         status, _ = hip.hipGetDeviceCount()
     except ImportError:
-        raise DeviceError(f"the hip back end {_NEEDS_BINDINGS}") from None
+        raise DeviceError(f"the hip back end {hiprtc.NEEDS_BINDINGS}") from None
     except RuntimeError as error:
-        raise DeviceError(f"the hip back end {_NEEDS_ROCM} and LD_LIBRARY_PATH ({_cause(str(error))})") from None
+        cause = hiprtc.loader_message(error)
+        raise DeviceError(f"the hip back end {hiprtc.NEEDS_ROCM} and LD_LIBRARY_PATH ({cause})") from None
     if status:
         raise DeviceError(f"the hip back end found no GPU that it can use ({status.name})")
     return hip

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import re
 import struct
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
 from msgspec import Struct
 
 from ingestor.backends.errors import CompileError
+from ingestor.backends.flags import flags_for
 from ingestor.recipe import SAFE_TEXT_RULE, Define, Source, is_safe_text
 from umd.files.disk import as_text
 from umd.graph.numbers import round_to_float32
@@ -29,30 +31,39 @@ _ALIAS = re.compile(r"(?:[^\s\"'(]*/)?(ukd[0-9]+_[A-Za-z0-9_.]*[A-Za-z0-9_])")
 
 
 class Program(Struct, frozen=True):
-    """Files go by aliases, so that neither a compiler nor a cache key sees where they are kept."""
+    """What one compile is given. Files go by aliases, so that no compiler or cache key sees where they are kept."""
 
     entry: str
     main: str
     headers: dict[str, str]
     paths: dict[str, Path]
+    flags: tuple[str, ...]
 
     def with_real_paths(self, log: str) -> str:
         return _ALIAS.sub(lambda found: str(self.paths.get(found[1], found[0])), log)
 
+    def rival_headers(self) -> Iterator[tuple[Path, Path]]:
+        """Each of the user's files that is named like a built-in one which is included too, with that one."""
+        built_in = {path.name: path for path in self.paths.values() if _is_built_in(path)}
+        for alias, path in self.paths.items():
+            is_exact_copy = _INCLUDE.fullmatch(self.headers[alias].strip())
+            if not is_exact_copy and path.name in built_in and not _is_built_in(path):
+                yield path, built_in[path.name]
 
-def assemble(source: Source, prelude: str) -> Program:
-    """The prelude comes before the defines, so that a define may take any name that the prelude uses."""
+
+def assemble(source: Source, backend: str) -> Program:
+    """Gathers a source's texts. The back end's prelude comes first, so that a define may take any name in it."""
     if not _IDENTIFIER.fullmatch(source.entry):
         raise CompileError(f"{source.path}: the entry point {source.entry!r} is not a C identifier")
     files = _Files()
+    prelude = files.add(SUPPORT / f"{backend}.h")
     lines = [
-        f'#include "{files.add(SUPPORT / prelude)}"',
+        f'#include "{prelude}"',
         *(_define(source.path, name, value) for name, value in sorted(dict(source.defines).items())),
         f'#include "{files.add(source.path)}"',
         f"UKD_ENTRY_POINT({source.entry})\n",
     ]
-    paths = {alias: path for path, alias in files.aliases.items()}
-    return Program(source.entry, "\n".join(lines), files.texts, paths)
+    return Program(source.entry, "\n".join(lines), files.texts, files.paths, flags_for(source, backend))
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
@@ -69,6 +80,7 @@ def read_bounded(path: Path, limit: int) -> bytes:
 class _Files:
     def __init__(self) -> None:
         self.aliases: dict[Path, str] = {}
+        self.paths: dict[str, Path] = {}
         self.texts: dict[str, str] = {}
 
     def add(self, path: Path) -> str:
@@ -79,7 +91,7 @@ class _Files:
         if len(self.aliases) == MAX_FILES:
             raise CompileError(f"{path}: a kernel may include at most {MAX_FILES} files")
         alias = f"ukd{len(self.aliases)}_" + re.sub(r"[^A-Za-z0-9.]|\.$", "_", path.name[-100:])
-        self.aliases[path] = alias
+        self.aliases[path], self.paths[alias] = alias, path
 
         def redirect(include: re.Match[str]) -> str:
             for folder in (path.parent, BUILT_IN_HEADERS):
@@ -88,8 +100,18 @@ class _Files:
             # It may be switched off; if not, the compiler reports it at the right line.
             return include[0]
 
-        self.texts[alias] = _INCLUDE.sub(redirect, _HIP_INCLUDE.sub("", _read_text(path)))
-        return alias
+        text = self.texts[alias] = _INCLUDE.sub(redirect, _HIP_INCLUDE.sub("", _read_text(path)))
+        # `#pragma once` tells files apart by name, so a built-in header and an exact copy of it must become one file.
+        for other, other_text in self.texts.items():
+            if other != alias and other_text == text and _is_built_in(path) != _is_built_in(self.paths[other]):
+                self.texts[alias] = f'#include "{other}"\n'
+                self.aliases[path] = other
+                break
+        return self.aliases[path]
+
+
+def _is_built_in(path: Path) -> bool:
+    return any(path.is_relative_to(folder.resolve()) for folder in (BUILT_IN_HEADERS, SUPPORT))
 
 
 def _read_text(path: Path) -> str:

@@ -2,18 +2,19 @@
 
 import os
 import re
-from typing import Literal
+from typing import Literal, get_args
 
 from umd.matching.device import DeviceFacts
 
 Backend = Literal["cpu", "hip", "cuda"]
+BACKENDS = get_args(Backend)
 
 KIB = 1 << 10
 GIB = 1 << 30
 
 
 class Target(DeviceFacts, frozen=True, kw_only=True, cache_hash=True):
-    """`lds_size` is the most shared memory that one block may use."""
+    """A kind of device to select and compile for. `lds_size` is the most shared memory that one block may use."""
 
     backend: Backend
     arch: str
@@ -56,7 +57,7 @@ def make_target(
     memory_bus_width: int | None = None,
     memory_clock_rate: int | None = None,
 ) -> Target:
-    """Adds the back end's launch limits, and the bandwidth in bytes a second. The clock is in kHz."""
+    """A target with its back end's launch limits, and its bandwidth in bytes a second. The clock is in kHz."""
     amd = backend == "hip"
     bandwidth = None
     if memory_bus_width and memory_clock_rate:
@@ -81,7 +82,7 @@ def make_target(
 
 
 def named_target(arch: str) -> Target | None:
-    """None unless `arch` is spelt like one. An arch outside the table has launch limits and little else."""
+    """The target of an arch, or None if it is not spelt like one. An unpublished one has little but launch limits."""
     if not _ARCH.fullmatch(arch):
         return None
     backend: Backend = "hip" if arch.startswith("gfx") else "cuda"

@@ -2,8 +2,11 @@
 
 import gc
 import logging
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 import click
@@ -30,6 +33,9 @@ COMMANDS = (
     "convert",
 )
 
+# These start processes, and wait for them in Python, where a signal's handler can run.
+_WITH_CHILDREN = ("run", "compile", "verify", "diff", "autotune")
+
 _EPILOG = """Start with `ukd new NAME`. `ukd COMMAND --help` shows a command's options.
 
 The exit status is 0 for yes, 1 for no (a decline, a fault or a wrong result) and 2 for input that cannot be used.
@@ -43,7 +49,7 @@ UKD_CACHE    Where compiled kernels are kept.
 
 
 class _Commands(click.Group):
-    """Importing only the command that runs keeps start-up short."""
+    """The subcommands. Only the one that runs is imported, which keeps start-up short."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*COMMANDS]  # `list` is a module of this package
@@ -57,8 +63,31 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, epilog=_EPILOG)
 @click.version_option(package_name="ukd", message="ukd %(version)s")
-def _ukd() -> None:
+@click.pass_context
+def _ukd(context: click.Context) -> None:
     """Check, explain, run, test and tune GPU kernels that are described in JSON."""
+    if context.invoked_subcommand in _WITH_CHILDREN and threading.current_thread() is threading.main_thread():
+        context.with_resource(_exiting_on_signals())
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Turns SIGTERM and SIGHUP into an exit that ends the children and removes the temporary files."""
+
+    def leave(number: int, frame: object) -> None:
+        # A second signal ends the process at once.
+        signal.signal(number, signal.SIG_DFL)
+        sys.exit(128 + number)
+
+    # One that is ignored, as under nohup, stays so.
+    caught = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in caught:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

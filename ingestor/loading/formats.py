@@ -16,6 +16,7 @@ from umd.matching.format import SDK_VERSION, Lets, Umd
 from umd.matching.pattern import PatternNodes
 
 Defines = dict[Identifier, Expression]
+Flags = Annotated[list[str], Meta(max_length=64)]
 ByArch = dict[str, UUID | list[UUID]]
 FieldType = Literal["bool", "int", "float", "string", "int_list"]
 EngineName = Annotated[str, Meta(pattern=r"^[^:\s]+:[^\s]+$", description='a name of the form "namespace:local"')]
@@ -100,8 +101,17 @@ class Kmd(Header, kw_only=True):
         MetadataSchema(self, place, faults)
 
 
+class FlagsByBackend(Strict):
+    all: Flags = []
+    cpu: Flags = []
+    cuda: Flags = []
+    hip: Flags = []
+
+
 class Build(Strict):
     defines: Defines = {}
+    # hipDNN has only the list.
+    flags: Flags | FlagsByBackend = []
 
 
 class HipSource(Strict, tag_field="kind", tag="hip"):

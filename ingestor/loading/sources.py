@@ -1,4 +1,4 @@
-"""Finding a kernel's code without leaving its root, and checking its defines."""
+"""Finding a kernel's code without leaving its root, and checking its defines and flags."""
 
 from collections.abc import Mapping
 from importlib.resources import files
@@ -6,27 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
+from ingestor.backends.flags import flag_fault
 from ingestor.loading.files import Entry, Root
-from ingestor.loading.formats import Defines, EmbeddedSource, HipSource, Hsaco, KernelSource, Ukd
-from ingestor.recipe import SAFE_TEXT_RULE, is_safe_text
+from ingestor.loading.formats import Defines, EmbeddedSource, Flags, FlagsByBackend, HipSource, Hsaco, KernelSource, Ukd
+from ingestor.recipe import SAFE_TEXT_RULE, Flag, is_safe_text
 from umd.expr import STRING, Checker, Expr
 from umd.expr.tree import walk
 from umd.files.diagnostics import Diagnostic, Document, Place, quoted
 
 
 class Code(Struct, frozen=True):
-    """`path` is None for the kinds that only hipDNN can launch."""
+    """A kernel's code for one launch. `path` is None for the kinds that only hipDNN can launch."""
 
     kind: str
     path: Path | None
     entry: str
     # Plain values, and expressions still to be worked out.
     defines: Mapping[str, Any]
+    flags: tuple[Flag, ...] = ()
 
 
 class SourceFinder:
-    """For the kernels of one pack. Thousands of them may name one file, which is looked for once."""
+    """Finds the code of one pack's kernels. Thousands of them may name one file, which is looked for once."""
 
     def __init__(self, checker: Checker) -> None:
         self._checker = checker
@@ -50,12 +53,15 @@ class SourceFinder:
         if where not in self._found:
             self._found[where] = _find(name, kind == "embedded_source", document, entry.root)
         path, defines = self._found[where], build.defines if build else {}
-        if path and not [value for value in defines.values() if type(value) is not int and not _is_plain(value)]:
+        written_flags = build.flags if build else []
+        unchecked = [value for value in defines.values() if type(value) is not int and not _is_plain(value)]
+        if path and not unchecked and not written_flags:
             return Code(kind, path, symbol, defines)
         place = entry.place / "kernel_source" if launch is None else entry.place / "sources" / launch
         defines = self.defines(defines, place / "build" / "defines", faults)
+        flags = _flags(written_flags, place / "build" / "flags", faults)
         if path:
-            return Code(kind, path, symbol, defines)
+            return Code(kind, path, symbol, defines, flags)
         cause = f"{quoted(name)} is missing, or outside {entry.root.folder}; its kernel never applies"
         faults.append((place / key).report("warning", cause))
         return None
@@ -81,6 +87,18 @@ class SourceFinder:
         return expr
 
 
+def _flags(written: Flags | FlagsByBackend, place: Place, faults: list[Diagnostic]) -> tuple[Flag, ...]:
+    """The flags as a `Source` takes them: those for all back ends, and then those for each one."""
+    groups = {"all": written} if isinstance(written, list) else asdict(written)
+    flags: list[Flag] = []
+    for backend, group in groups.items():
+        for index, flag in enumerate(group):
+            if fault := flag_fault(flag):
+                faults.append((place / index if group is written else place / backend / index).error(fault))
+            flags.append(flag if backend == "all" else (backend, flag))
+    return tuple(flags)
+
+
 def _is_plain(value: Any) -> bool:
     return type(value) in (int, bool) or (type(value) is str and is_safe_text(value) is not None)
 
@@ -90,7 +108,7 @@ def _is_graph_text(expr: Expr) -> bool:
 
 
 def _find(name: str, is_embedded: bool, document: Document, root: Root) -> Path | None:
-    """An embedded source is in a `kernels` folder beside the descriptor or above it, or else is one of ours."""
+    """A source's file. An embedded one is in a `kernels` folder beside the descriptor or above it, or is built in."""
     top = root.folder.resolve()
     folder = document.folder.resolve()
     places = [(folder / name, top)]

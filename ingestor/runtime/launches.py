@@ -24,7 +24,7 @@ class LaunchError(UkdError):
 
 
 def compile_launch(launch: Launch, target: Target) -> Binary:
-    """Needs no device. Raises unless the launch fits the kernel as it was compiled."""
+    """Compiles a launch's kernel, with no device. Raises unless the launch fits the kernel as it was compiled."""
     if isinstance(launch.code, CodeObject):
         if target.backend != "hip":
             raise CompileError(f"{launch.code.path} is an AMD code object, and cannot run on {target.arch}")
@@ -39,9 +39,10 @@ def compile_launch(launch: Launch, target: Target) -> Binary:
 
 
 class LoadedLaunches:
-    """What changes between calls sits in one array, into which every launch's arguments point.
+    """Launches that are loaded on a device, with their arguments.
 
-    `set_addresses` takes an address for each of `uids`, in order, and then the workspace's.
+    What changes between calls sits in one array, into which every launch's arguments point. `set_addresses` takes
+    an address for each of `uids`, in order, and then the workspace's.
     """
 
     def __init__(self, launches: Sequence[Launch], device: Device, uids: list[int]) -> None:

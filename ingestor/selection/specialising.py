@@ -40,14 +40,14 @@ def _sources(pack: Pack, kernel: Kernel, evaluate: Interpreter) -> dict[str, Sou
     return {
         name: CodeObject(code.path, code.entry)
         if code.kind == "hsaco"
-        else Source(code.path, code.entry, _defines(pack, code, evaluate))
+        else Source(code.path, code.entry, _defines(pack, code, evaluate), code.flags)
         for name, code in kernel.code.items()
         if code.path
     }
 
 
 def _defines(pack: Pack, code: Code, evaluate: Interpreter) -> tuple[tuple[str, Any], ...]:
-    """The kernel's own win over the pack's, and those over the engine's. An unknown one is left undefined."""
+    """The defines' values, less the unknown ones. The kernel's win over the pack's, and those over the engine's."""
     written = {**pack.defines, **code.defines}
     values = {name: evaluate(value) if isinstance(value, Expr) else value for name, value in written.items()}
     return tuple((name, value) for name, value in values.items() if value is not None)

@@ -2,21 +2,22 @@
 
 import hashlib
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct, msgpack
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ingestor.backends import Device, Target
 from ingestor.backends.code_object import MAX_CODE_OBJECT_BYTES
 from ingestor.backends.compiler import source_key
+from ingestor.backends.flags import flags_for
 from ingestor.backends.program import BUILT_IN_HEADERS, assemble, read_bounded
-from ingestor.recipe import CodeObject, Recipe, Source
+from ingestor.recipe import CodeObject, Launch, Recipe, Source
 from umd.graph import Graph
 
 
 def graph_id(graph: Graph) -> str:
-    """Equal for graphs that differ only in what they are called."""
+    """A digest that is equal for graphs that differ only in what they are called."""
     return hashlib.sha256(replace(graph, name="", id=None).key).hexdigest()[:20]
 
 
@@ -29,12 +30,12 @@ class Rig(Struct, frozen=True):
 
     @classmethod
     def of(cls, device: Device) -> Self:
-        """Raises if the compiler is missing."""
+        """Describes a device. Raises if its compiler is missing."""
         return cls(device.product, device.target, source_key(Source(BUILT_IN_HEADERS / "ukd.h", "any"), device.target))
 
 
 class Fingerprints:
-    """Covers a recipe's code, defines and launches, and the compiler. Each file is read once."""
+    """Digests of recipes: their code, defines, flags and launches, and the compiler. Each file is read once."""
 
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
@@ -46,17 +47,25 @@ class Fingerprints:
         covered = (
             self._rig.toolchain,
             recipe.workspace_bytes,
-            [(self._digest(launch.code), launch) for launch in recipe.launches],
+            [(self._digest(launch.code), self._described(launch)) for launch in recipe.launches],
         )
         # Paths are left out. The letter keeps a spreadsheet from taking the digits for a number.
         return "k" + hashlib.sha256(msgpack.encode(covered, enc_hook=lambda path: None)).hexdigest()[:20]
+
+    def _described(self, launch: Launch) -> dict[str, Any]:
+        """The launch, with only this back end's flags. Stored fingerprints rely on there being no key for none."""
+        code = asdict(launch.code)
+        code.pop("flags", None)
+        if isinstance(launch.code, Source) and (flags := flags_for(launch.code, self._rig.target.backend)):
+            code["flags"] = flags
+        return asdict(launch) | {"code": code}
 
     def _digest(self, code: Source | CodeObject) -> str:
         if code.path not in self._digests:
             if isinstance(code, CodeObject):
                 content, files = read_bounded(code.path, MAX_CODE_OBJECT_BYTES), [code.path.resolve()]
             else:
-                program = assemble(Source(code.path, "any"), f"{self._rig.target.backend}.h")
+                program = assemble(Source(code.path, "any"), self._rig.target.backend)
                 content, files = msgpack.encode(program.headers), list(program.paths.values())
             self._digests[code.path], self.files[code.path] = hashlib.sha256(content).hexdigest(), files
         return self._digests[code.path]

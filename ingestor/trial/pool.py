@@ -15,22 +15,26 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 class Crew:
-    """A child for each thread of a pool. `niceness` lowers their priority."""
+    """A pool of child processes, one for each thread. `niceness` lowers their priority."""
 
     def __init__(self, niceness: int = 0) -> None:
         self._niceness = niceness
         self._children: dict[int, Child] = {}
+        self._is_killed = False
 
     def own_child(self) -> Child:
-        """The calling thread's, which is replaced once it is lost."""
+        """The calling thread's child, which is replaced once it is lost."""
         child = self._children.get(threading.get_ident())
         if child is None or child.is_closed:
             child = self._children[threading.get_ident()] = Child(__name__, _ONE_THREAD)
             os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + self._niceness)
+        if self._is_killed:
+            child.kill()
         return child
 
     def kill(self) -> None:
-        """For any thread."""
+        """Kills every child, and any that is still starting. Safe to call from any thread."""
+        self._is_killed = True
         for child in list(self._children.values()):
             child.kill()
 
@@ -40,6 +44,6 @@ class Crew:
 
 
 def compile_ahead(launches: Sequence[Launch], target: Target) -> None:
-    """A worker then finds the binaries in the cache on disk."""
+    """Compiles the launches into the cache on disk, where a worker then finds them."""
     for launch in launches:
         compile_launch(launch, target)

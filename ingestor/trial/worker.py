@@ -23,9 +23,10 @@ _SLOWEST_GPU_RATE = 1e10
 
 
 class Worker:
-    """Give it a problem with `load`, then any number of recipes with `attempt`. For one thread at a time.
+    """A child process that tries kernels on a device, for one thread at a time.
 
-    A launch may take `timeout` seconds. The default is 10, and more for a large problem.
+    Give it a problem with `load`, then any number of recipes with `attempt`. A launch may take `timeout` seconds.
+    The default is 10, and more for a large problem.
     """
 
     def __init__(self, device: str | None = None, *, timeout: float | None = None) -> None:
@@ -35,6 +36,7 @@ class Worker:
         # The time limit for the problem that the child holds, and None while it holds none.
         self._limit: float | None = None
         self._child = Child(__name__)
+        self._is_killed = False
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +45,7 @@ class Worker:
         self.close()
 
     def load(self, problem: Problem | Path) -> None:
-        """A path is one that `Problem.save` wrote. It is read again after a restart, so keep it until then."""
+        """Sets the problem, or the file that `Problem.save` wrote. Keep that file, since a restart reads it again."""
         self._problem, self._limit = problem, None
         self._ready()
 
@@ -84,7 +86,8 @@ class Worker:
         return found
 
     def kill(self) -> None:
-        """For any thread: an attempt that is under way ends as a crash."""
+        """Kills the worker for good. An attempt that is under way ends as a crash. Safe to call from any thread."""
+        self._is_killed = True
         self._child.kill()
 
     def close(self) -> None:
@@ -95,13 +98,15 @@ class Worker:
             raise UkdError("the worker has no problem to try kernels on; call load first")
         if self._child.is_closed:
             self._child, self._limit = Child(__name__), None
+        if self._is_killed:
+            self._child.kill()
         if self._limit is None:
             default = self._call(_SETUP_SECONDS, "load", self._device, self._problem)
             self._limit = self._timeout or float(default)
         return self._limit
 
     def _recover(self) -> None:
-        """After most GPU faults every later call fails, and only a new process helps."""
+        """Ends the process if its device no longer works, as after most GPU faults."""
         self._limit = None
         try:
             self._call(_LEAST_SECONDS, "synchronize")

@@ -22,7 +22,10 @@ Result = TypeVar("Result")
 
 
 class Lab:
-    """`workers` is how many processes use the device. While there are fewer than `jobs`, others compile ahead."""
+    """The processes that compile and try kernels.
+
+    `workers` is how many use the device. While there are fewer than `jobs`, others compile ahead.
+    """
 
     def __init__(self, device: Device, jobs: int, timeout: float | None = None, workers: int | None = None) -> None:
         self.device, self.jobs = device, jobs
@@ -44,7 +47,7 @@ class Lab:
         self.close()
 
     def submit(self, problem: Problem, recipe: Recipe, timeout: float | None = None) -> Future[Outcome]:
-        """The future raises `DeviceError` if the problem cannot be laid out."""
+        """Queues a trial. The future raises `DeviceError` if the problem cannot be laid out."""
         return _submit(self._pool, self._try, problem, recipe, timeout)
 
     def in_turn(self, search: Callable[[], Result]) -> Result:
@@ -52,7 +55,7 @@ class Lab:
         return _submit(self._searcher, search).result()
 
     def close(self) -> None:
-        """Whoever waits for a trial, or submits another, gets `CancelledError`."""
+        """Ends every process. Whoever waits for a trial, or submits another, gets `CancelledError`."""
         self._is_closed = True
         processes: list[Worker | Crew] = [*self._workers, self._crew]
         for pool in (self._searcher, self._pool):
@@ -84,7 +87,7 @@ class Lab:
             self._check_open()
 
     def _compile(self, recipe: Recipe) -> None:
-        """If it fails, the worker meets the same error."""
+        """Compiles ahead. If that fails, the worker meets the same error."""
         self._check_open()
         with suppress(UkdError):
             self._crew.own_child().call(COMPILE_SECONDS, compile_ahead, recipe.launches, self.device.target)

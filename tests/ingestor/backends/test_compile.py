@@ -15,6 +15,7 @@ import pytest
 from ingestor.backends import CompileError, find_device, find_target
 from ingestor.backends.child import call_apart
 from ingestor.backends.compiler import compile_source, source_key
+from ingestor.backends.program import BUILT_IN_HEADERS
 from ingestor.recipe import Source
 from ingestor.runtime.launches import compile_launch
 from tests.ingestor.backends.dialect import DIALECT
@@ -23,13 +24,6 @@ from tests.ingestor.runtime.plans import scaling_recipe
 
 CPU = find_target("cpu")
 STORE = 'extern "C" __global__ void kernel(int* out) { *out = VALUE; }'
-
-
-@pytest.fixture(params=["cpu", "sm_90", "gfx942"])
-def target(request):
-    if compiler := {"sm_90": "nvrtc", "gfx942": "hiprtc"}.get(request.param):
-        request.getfixturevalue(compiler)
-    return find_target(request.param)
 
 
 def stored(source):
@@ -198,6 +192,33 @@ def test_headers_are_found_beside_the_file_that_includes_them(tmp_path):
         (tmp_path / name / "inner.h").write_text(f'#pragma once\n#include "outer.h"\nconst int {name} = {value};')
     includes = '#include "a/outer.h"\n  # include "b/outer.h"\n#if 0\n#include "absent.h"\n#endif\n'
     assert stored(write_source(tmp_path, includes + STORE, VALUE="a + b")) == 21
+
+
+def built_in(name):
+    return next(BUILT_IN_HEADERS.rglob(name)).read_text()
+
+
+def test_an_exact_copy_of_a_built_in_header_is_that_header(target, tmp_path):
+    for name in ("ukd.h", "activation.h"):
+        (tmp_path / name).write_text(built_in(name))
+    includes = '#include "ukd.h"\n#include "activation.h"\n#include "ukd.h"\n'
+    source = write_source(tmp_path, includes + STORE, VALUE="sizeof(ukd::HALF)")
+    assert len(compile_source(source, target).parameters) == 1
+
+
+def test_a_changed_copy_of_a_built_in_header_is_named_in_one_line(target, tmp_path):
+    (tmp_path / "ukd.h").write_text("// Mine.\n" + built_in("ukd.h"))
+    with pytest.raises(CompileError, match=rf"\A.* {tmp_path}/ukd.h is a changed copy of ukd's own ukd.h.*\Z"):
+        compile_source(write_source(tmp_path, f'#include "ukd.h"\n{STORE}', VALUE=1), target)
+
+
+def test_a_header_that_only_shares_a_built_in_name_is_the_user_s_own(tmp_path):
+    (tmp_path / "ukd.h").write_text("const int mine = 4;")
+    source = write_source(tmp_path, f'#include "ukd.h"\n{STORE}', VALUE="mine")
+    assert stored(source) == 4
+    (tmp_path / "ukd.h").write_text("const int mine = 4;\nconst int mine = 5;")
+    with pytest.raises(CompileError, match=r"ukd\.h:2.*redefinition"):
+        stored(source)
 
 
 def test_a_process_pool_compiles_with_only_a_target(tmp_path, monkeypatch):
