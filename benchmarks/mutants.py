@@ -2,7 +2,7 @@
 
     python -m benchmarks.mutants [PATTERN...]     # only the mutants whose line has one of the patterns
 
-The search is verify's own, with --strict and --special-values. A run that the true matcher would make too is taken
+The search is verify's own. A run that the true matcher would make too is taken
 to pass, which spares its compile and hides nothing while the built-in engines verify clean.
 """
 
@@ -20,8 +20,8 @@ from ingestor import Library
 from ingestor.backends import find_device
 from ingestor.trial import Outcome
 from ingestor.verify import Options, PackReport
-from ingestor.verify.hunt import Hunt
 from ingestor.verify.lab import Lab
+from ingestor.verify.pack import PackVerifier
 from ingestor.verify.rule import PackRule
 from umd.files import jsonc
 
@@ -96,7 +96,7 @@ class SparingLab(Lab):
 
     def __init__(self):
         super().__init__(find_device("cpu"), jobs=1)
-        self.library, self.new_runs = Library(device="cpu"), 0
+        self.library, self.new_runs = Library(device="cpu", allow=["winograd"]), 0
 
     def submit(self, problem, recipe, timeout=None):
         same = [each for each in self.library.select(recipe.graph).candidates if each.kernel == recipe.kernel]
@@ -121,9 +121,10 @@ def verdict(lab, file, matcher, far):
         # The pack that accepts the most goes first, at the default effort.
         for index, pack in enumerate(sorted(packs, key=lambda pack: len(pack.clauses))):
             effort = 0.2 if index else 1
-            options = Options(effort=effort, strict=True, special_values=True, far=far, shrink=False, most_failures=1)
-            report = PackReport(engine.name, pack.name)
-            Hunt(PackRule(pack, lab.device.target), lab, options, report, math.inf).run()
+            options = Options(effort=effort, far=far, shrink=False, most_failures=1)
+            rule = PackRule(pack, lab.device.target)
+            report = PackReport.of(pack, rule.meant_for_device())
+            PackVerifier(rule, lab, options, report, math.inf).run()
             if report.failures:
                 return "caught", f"{report.failures[0].status} in {pack.name}, after {report.generated} graphs"
             unchecked += report.unchecked

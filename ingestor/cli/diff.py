@@ -31,7 +31,7 @@ def command(
     no_builtin: bool,
     as_json: bool,
 ) -> None:
-    """Hunt for a graph on which two matchers disagree."""
+    """Search for a graph on which two matchers disagree."""
     from ingestor.verify.diff import diff
     from umd import Matcher
     from umd.expr import show
@@ -49,6 +49,8 @@ def command(
             say(f"Both accepted {found.both_accepted:,} of them. Clauses that only one has: {found.clauses_aimed_at}.")
             if not found.both_accepted:
                 say("Neither was seen to accept any graph, so they may both be too strict.")
+        if not found.both_accepted:
+            sys.exit(NO)
         return
     if output:
         case.graph.save(output)

@@ -8,6 +8,7 @@ import click
 from ingestor.cli.common import (
     NO,
     PATH,
+    allow_option,
     device_option,
     engine_option,
     graph_argument,
@@ -21,7 +22,6 @@ from ingestor.cli.common import (
     run_imports,
     say,
     say_json,
-    special_values_option,
     timeout_option,
 )
 from umd.files.diagnostics import quoted
@@ -29,7 +29,10 @@ from umd.files.errors import UkdError, did_you_mean
 
 if TYPE_CHECKING:
     from ingestor import Candidate, Library, Selection
+    from ingestor.recipe import Recipe
+    from ingestor.reference.inputs import Data
     from ingestor.trial import Outcome
+    from ingestor.trial.worker import Worker
 
 
 @click.command()
@@ -37,10 +40,16 @@ if TYPE_CHECKING:
 @click.option("--inputs", type=PATH, metavar="F.npz", help="Arrays by uid or name. Missing ones are random.")
 @click.option("--outputs", type=PATH, metavar="F.npz", help="Write the outputs here, by uid.")
 @knobs_option
+@allow_option
 @engine_option
-@click.option("--kernel", metavar="NAME", help="Run this kernel, by name or id.")
+@click.option("--kernel", metavar="NAME", help="Run this kernel, by name or id, whatever its relaxations.")
 @click.option("--seed", default=0, type=int, metavar="N", help="Of the random inputs.")
-@special_values_option
+@click.option(
+    "--data",
+    type=click.Choice(["ordinary", "special", "masked", "wide", "cancelling"]),
+    help="Try only this kind of random input. Default: each in turn.",
+)
+@click.option("--special-values", is_flag=True, help="The same as --data special.")
 @timeout_option
 @import_option
 @library_options
@@ -51,9 +60,11 @@ def command(
     inputs: Path | None,
     outputs: Path | None,
     knobs: Sequence[str],
+    allow: Sequence[str],
     engine: str | None,
     kernel: str | None,
     seed: int,
+    data: "Data | None",
     special_values: bool,
     timeout: float | None,
     imports: Sequence[Path],
@@ -65,6 +76,7 @@ def command(
     """Select a kernel, compile and launch it, check it against the reference, and time it."""
     from ingestor.backends import find_device
     from ingestor.reference import Malformed
+    from ingestor.reference.inputs import hard_data_for
     from ingestor.selection.catalog import NoKernelError
     from ingestor.trial import Problem
     from ingestor.trial.archive import read_inputs, write_outputs
@@ -77,14 +89,17 @@ def command(
     refuse_overwriting(outputs, graph_file, inputs)
     device = find_device(device).name
     library = open_library(roots, no_builtin, device)
-    selection = library.select(graph, knobs=parse_settings(knobs), engine=engine)
+    allowed = {*allow, *_relaxations_of(kernel, library)}
+    selection = library.select(graph, knobs=parse_settings(knobs), engine=engine, allow=allowed)
+    first: Data = data or ("special" if special_values else "ordinary")
     report: dict[str, Any] = dict.fromkeys(("engine", "kernel", "device", "verified", "max_error", "time_us"))
-    report |= {"device": device, "verified": False}
+    report |= {"device": device, "verified": False, "data": [], "relaxations": []}
     try:
-        recipe = (selection.best if kernel is None else _named(kernel, selection, library)).recipe()
-        report |= {"engine": recipe.engine, "kernel": recipe.kernel}
+        candidate = selection.best if kernel is None else _named(kernel, selection, library)
+        recipe = candidate.recipe()
+        report |= {"engine": recipe.engine, "kernel": recipe.kernel, "relaxations": sorted(candidate.relaxations)}
         with Worker(device, timeout=timeout) as worker:
-            problem = Problem.prepare(recipe.graph, seed=seed, inputs=given, special_values=special_values)
+            problem = Problem.prepare(recipe.graph, seed=seed, inputs=given, data=first)
             worker.load(problem)
             outcome = worker.attempt(recipe, timed=True)
             if outcome.status == "refused":
@@ -94,7 +109,9 @@ def command(
                 report["max_error"] = problem.max_error(results)
                 if outputs:
                     write_outputs(outputs, results)
-        report |= _findings(outcome)
+            report |= _findings(outcome) | {"data": [] if given else [first]}
+            if report["verified"] and not (given or data or special_values or candidate.relaxations):
+                report |= _on_hard_data(worker, recipe, seed, hard_data_for(recipe.graph))
     except NoKernelError as error:
         report |= {"status": "declined", "message": str(error)}
     except Malformed as error:
@@ -103,8 +120,31 @@ def command(
         say_json(report)
     else:
         _render(report)
-    if report["status"] not in ("verified", "unverified"):
+    if not report["verified"]:
         sys.exit(NO)
+
+
+def _relaxations_of(name: str | None, library: "Library") -> set[str]:
+    """The relaxations of the packs that have a kernel of this name or id."""
+    relaxed = [pack for engine in library.engines for pack in engine.packs if pack.relaxations]
+    homes = [pack for pack in relaxed if any(name in (kernel.name, str(kernel.id)) for kernel in pack.kernels)]
+    return {relaxation for pack in homes for relaxation in pack.relaxations}
+
+
+def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int, kinds: Sequence["Data"]) -> dict[str, Any]:
+    """Checks a kernel that is right on ordinary data on each further kind, up to the first that it fails."""
+    from ingestor.trial import Problem
+
+    tried: list[Data] = ["ordinary"]
+    for data in kinds:
+        problem = Problem.prepare(recipe.graph, seed=seed, data=data)
+        if problem.uncovered:
+            continue
+        tried.append(data)
+        worker.load(problem)
+        if not (outcome := worker.attempt(recipe)):
+            return _findings(outcome) | {"data": tried, "message": f"on {data} data, {outcome.message}"}
+    return {"data": tried}
 
 
 def _named(name: str, selection: "Selection", library: "Library") -> "Candidate":
@@ -146,6 +186,9 @@ def _render(report: dict[str, Any]) -> None:
         say(f"result  unverified: {report['message']}")
     else:
         say(f"result  FAILED ({report['status'].replace('_', ' ')}): {report['message']}")
+    if report["data"]:
+        excuse = f"; its relaxations are {', '.join(report['relaxations'])}" if report["relaxations"] else ""
+        say(f"data    {', '.join(report['data'])}{excuse}")
     if report["time_us"] is not None:
         spread = f", standard deviation {report['stddev_us']:,.2f}" if report["iterations"] > 1 else ""
         say(f"time    {report['time_us']:,.2f} us{spread}")

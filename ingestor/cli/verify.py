@@ -23,7 +23,6 @@ from ingestor.cli.common import (
     say_json,
     say_list,
     say_table,
-    special_values_option,
     timeout_option,
 )
 from umd.files.errors import UkdError
@@ -41,6 +40,9 @@ _PACK_KEYS = (
     "verified",
     "runs",
     "unreached",
+    "unverified",
+    "relaxations",
+    "not_held_to",
     "unchecked",
     "unexercised",
 )
@@ -63,8 +65,8 @@ _PACK_KEYS = (
     help="Scales the number of graphs and compiles. Default: 1.",
 )
 @click.option("--budget", type=float, callback=above_zero, metavar="SECONDS", help="Search until then.")
-@click.option("--strict", is_flag=True, help="Fail a pack that accepts a malformed graph.")
-@special_values_option
+# What these two ask for is always done.
+@click.option("--strict", "--special-values", is_flag=True, hidden=True, expose_value=False)
 @click.option(
     "--far/--no-far", default=None, help="Try offsets past 32 bits, which takes up to 9 GiB. Default: on a GPU."
 )
@@ -81,8 +83,6 @@ def command(
     seed: int,
     effort: float | None,
     budget: float | None,
-    strict: bool,
-    special_values: bool,
     far: bool | None,
     timeout: float | None,
     jobs: int | None,
@@ -92,7 +92,7 @@ def command(
     device: str | None,
     as_json: bool,
 ) -> None:
-    """Hunt for a graph that a pack accepts and its kernel gets wrong."""
+    """Search for a graph that a pack accepts and its kernel gets wrong."""
     from ingestor.backends import find_device
     from ingestor.cli.progress import Display
     from ingestor.verify import Options, verify
@@ -103,24 +103,24 @@ def command(
     roots = [*filter(None, [folder]), *roots]
     device = find_device(device).name
     library = open_library(roots, no_builtin, device)
-    options = Options(seed, effort, budget, strict, special_values, far)
+    options = Options(seed, effort, budget, far)
     with Display() as display:
         show = partial(_show_progress, display)
         report = verify(library, options, folder=folder, packs=pack, jobs=jobs, timeout=timeout, progress=show)
 
     flags = ["--device", device, *(word for root in roots for word in ("-d", str(root)))]
     flags += [word for file in imports for word in ("--import", str(file))]
-    flags += [flag for flag, is_set in (("--no-builtin", no_builtin), ("--special-values", special_values)) if is_set]
+    if no_builtin:
+        flags.append("--no-builtin")
     if seed:
         flags += ["--seed", str(seed)]
     if timeout:
         flags += ["--timeout", f"{timeout:g}"]
     failures = [_saved(pack, failure, output, flags) for pack in report.packs for failure in pack.failures]
-    warnings = [_saved(pack, pack.malformed, output, flags) for pack in report.packs if pack.malformed]
     if as_json:
-        say_json(_document(report, failures, warnings))
+        say_json(_document(report, failures))
     else:
-        _render(report, failures, warnings)
+        _render(report, failures)
     if not report.ok:
         sys.exit(NO)
 
@@ -140,6 +140,8 @@ def _saved(pack: "PackReport", failure: "Failure", folder: Path, flags: list[str
     folder.mkdir(parents=True, exist_ok=True)
     failure.graph.save(path)
     words = ["ukd", "run", str(path), "--engine", pack.engine, "--kernel", failure.kernel, *flags]
+    if failure.data != "ordinary":
+        words += ["--data", failure.data]
     return {
         "engine": pack.engine,
         "pack": pack.pack,
@@ -147,43 +149,58 @@ def _saved(pack: "PackReport", failure: "Failure", folder: Path, flags: list[str
         "also": failure.also,
         "status": failure.status,
         "problem": failure.problem,
+        "data": failure.data,
         "graph": str(path),
         "summary": summary(failure.graph),
         "command": shlex.join(words),
     }
 
 
-def _document(report: "Report", failures: list[dict[str, Any]], warnings: list[dict[str, Any]]) -> dict[str, Any]:
+def _document(report: "Report", failures: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "ok": report.ok,
         "device": report.device,
         "interrupted": report.is_interrupted,
         "failures": failures,
-        "warnings": warnings,
+        "warnings": [],
         "packs": [{key: getattr(pack, key) for key in _PACK_KEYS} for pack in report.packs],
         "undecided": report.undecided,
         "errors": [str(error) for error in report.errors],
     }
 
 
-def _render(report: "Report", failures: list[dict[str, Any]], warnings: list[dict[str, Any]]) -> None:
-    packs = report.packs
-    say_table(("pack", "generated", "accepted", "runs", "kernels", "result"), map(_row, packs))
-    say_list("\nKernels never reached:", [f"{pack.name}: {kernel}" for pack in packs for kernel in pack.unreached])
+def _render(report: "Report", failures: list[dict[str, Any]]) -> None:
+    packs = report.for_device
+    say_table(("pack", "generated", "accepted", "runs", "kernels", "result"), map(_row, report.packs))
+    unverified = [
+        f"{pack.name}: {kernel} {'ran, but was not fully compared' if pack.runs[kernel] else 'never ran'}"
+        for pack in packs
+        if not pack.failures
+        for kernel in pack.unverified
+    ]
+    say_list("\nKernels that were not verified:", unverified)
     say_list("\nClauses that never alone declined a graph, so may be redundant:", report.undecided)
     reasons = [(pack, *reason) for pack in packs for reason in pack.unchecked.most_common(2)]
     say_list("\nNot compared with the reference:", [f"{pack.name}: {why} ({count:,})" for pack, why, count in reasons])
-    for heading, findings in (("warning", warnings), ("FAILED", failures)):
-        for each in findings:
-            say(f"\n{heading} ({each['status'].replace('_', ' ')}): {each['engine']} / {each['kernel']}")
-            also = [f"other kernels of the pack that fail on it: {len(each['also'])}"] if each["also"] else []
-            for line in (*each["problem"].splitlines(), *also, *each["summary"], each["command"]):
-                say(f"  {line}")
+    relaxed = [
+        f"{pack.name}: not held to {', '.join(pack.not_held_to)} data, as it states {', '.join(pack.relaxations)}"
+        for pack in packs
+        if pack.not_held_to
+    ]
+    say_list("\nPacks with relaxations, which were tried on ordinary data only:", relaxed)
+    for each in failures:
+        data = "" if each["data"] == "ordinary" else f" on {each['data']} data"
+        say(f"\nFAILED ({each['status'].replace('_', ' ')}{data}): {each['engine']} / {each['kernel']}")
+        also = [f"other kernels of the pack that fail on it: {len(each['also'])}"] if each["also"] else []
+        for line in (*each["problem"].splitlines(), *also, *each["summary"], each["command"]):
+            say(f"  {line}")
     for pack in packs:
         if pack.unexercised:
             say(f"\nNOT EXERCISED: {pack.name}\n  {pack.unexercised}")
     passed = sum(pack.ok for pack in packs)
     verdict = f"{passed} of {len(packs)} packs passed, in {_runs(packs):,} runs on {report.device}"
+    if not packs:
+        verdict = f"nothing was verified: there is no kernel for {report.device}"
     if report.errors:
         verdict += "; some descriptors did not load"
     if report.is_interrupted:
@@ -192,9 +209,18 @@ def _render(report: "Report", failures: list[dict[str, Any]], warnings: list[dic
 
 
 def _row(pack: "PackReport") -> tuple[str, ...]:
-    result = "ok" if pack.ok else "FAILED" if pack.failures else "NOT EXERCISED"
-    reached = f"{len(pack.runs) - len(pack.unreached)} of {len(pack.runs)}"
-    return pack.name, f"{pack.generated:,}", f"{pack.accepted:,}", f"{_runs([pack]):,}", reached, result
+    judged = f"{len(pack.kernels) - len(pack.unverified)} of {len(pack.kernels)}"
+    return pack.name, f"{pack.generated:,}", f"{pack.accepted:,}", f"{_runs([pack]):,}", judged, _result(pack)
+
+
+def _result(pack: "PackReport") -> str:
+    if not pack.kernels:
+        return "for another device"
+    if pack.failures:
+        return "FAILED"
+    if pack.ok:
+        return "ok, relaxed" if pack.relaxations else "ok"
+    return "NOT EXERCISED" if pack.unexercised else "INCOMPLETE"
 
 
 def _runs(packs: list["PackReport"]) -> int:

@@ -17,7 +17,8 @@ Array = NDArray[Any]
 
 FLOAT32_ROUNDING = 2.0**-24
 # Devices may flush what lies below this to zero.
-_FLOAT32_SMALLEST_NORMAL = 2.0**-126
+FLOAT32_SMALLEST_NORMAL = 2.0**-126
+_FLOAT32_LARGEST = float(np.finfo(np.float32).max)
 # What is allowed for a reference that states no error, in roundings of its largest result.
 _UNSTATED_ROUNDINGS = 256
 
@@ -28,6 +29,10 @@ class Uncovered(UkdError):
 
 class Malformed(UkdError):
     """The graph has no right result: its dims or attributes contradict each other."""
+
+
+class BrokenReference(UkdError):
+    """A reference could not be imported, raised an exception, or gave something other than arrays."""
 
 
 class Estimate(NamedTuple):
@@ -61,8 +66,11 @@ def reference(op: str, operation: str | None = None) -> Callable[[Reference], Re
     return register
 
 
-def expected(graph: Graph, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimate]:
-    """Each output by uid, in logical shape. Its error allows for rounding to the output's type as well."""
+def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = False) -> dict[int, Estimate]:
+    """Each output by uid, in logical shape. Its error allows for rounding to the output's type as well.
+
+    `is_hard` says that the inputs are hard data, which is `Uncovered` wherever a sound kernel might miss the bound.
+    """
     if ragged := [tensor.name for tensor in graph.tensors.values() if tensor.ragged]:
         raise Uncovered(f'the reference does not cover ragged tensors, such as "{ragged[0]}"')
     steps = [(node, _reference_for(node)) for node in graph.ordered_nodes]
@@ -76,14 +84,17 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimat
             }
             try:
                 results = compute(node, **operands)
-            except (UkdError, MemoryError):
+                for edge, uid in node.outputs.items():
+                    if edge not in results:
+                        raise Uncovered(f'the reference for {node.op} does not give "{edge}"')
+                    known[uid] = _checked(results[edge], graph.tensors[uid], node)
+                    if is_hard:
+                        _require_firm_bound(results[edge], node, is_read_again=uid in last_reader)
+            except (Uncovered, Malformed, MemoryError):
                 raise
-            except Exception as error:  # it may be an author's
-                raise UkdError(f"the reference for {node.op} failed: {type(error).__name__}: {error}") from error
-            for edge, uid in node.outputs.items():
-                if edge not in results:
-                    raise Uncovered(f'the reference for {node.op} does not give "{edge}"')
-                known[uid] = _checked(results[edge], graph.tensors[uid], node)
+            except (Exception, SystemExit) as error:  # An author's function may raise anything.
+                cause = f"{type(error).__name__}: {error}"
+                raise BrokenReference(f"the reference for {node.op} failed: {cause}") from error
             del operands, results
             for uid in node.inputs.values():
                 if last_reader[uid] is node and graph.tensors[uid].virtual:
@@ -115,7 +126,7 @@ def _import_installed_references() -> None:
         try:
             entry.load()
         except Exception as error:
-            raise UkdError(f"cannot import the references in {entry.value}: {error!r}") from error
+            raise BrokenReference(f"cannot import the references in {entry.value}: {error!r}") from error
 
 
 def _given(tensor: Tensor, inputs: Mapping[int, ArrayLike]) -> Estimate:
@@ -137,8 +148,16 @@ def _checked(result: Estimate | Array, tensor: Tensor, node: Node) -> Estimate:
     if not isinstance(result, Estimate):
         largest = np.abs(values).max(where=finite, initial=0)
         result = Estimate(values, _UNSTATED_ROUNDINGS * FLOAT32_ROUNDING * largest)
+    np.broadcast_to(result.error, values.shape)  # A bound of another shape raises here, where it is blamed rightly.
     # An infinity is exact. Were its error infinite, any result would pass after a ReLU.
     return Estimate(values, result.error if finite.all() else np.where(finite, result.error, 0))
+
+
+def _require_firm_bound(result: Estimate | Array, node: Node, is_read_again: bool) -> None:
+    if not isinstance(result, Estimate):
+        raise Uncovered(f"the reference for {node.op} gives a plain array, whose bound holds only on ordinary data")
+    if is_read_again and np.abs(result.values).max(where=np.isfinite(result.values), initial=0) > _FLOAT32_LARGEST:
+        raise Uncovered("an intermediate result overflows float32")
 
 
 def _stored(result: Estimate, tensor: Tensor) -> Estimate:
@@ -151,7 +170,7 @@ def _stored(result: Estimate, tensor: Tensor) -> Estimate:
         limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         relative, absolute = float(limits.eps), np.array(float(limits.smallest_subnormal))
     bound = scaled_size(result.values, relative + FLOAT32_ROUNDING)
-    bound += absolute + _FLOAT32_SMALLEST_NORMAL
+    bound += absolute + FLOAT32_SMALLEST_NORMAL
     bound += result.error
     bound *= 1 + relative
     bound[~np.isfinite(result.values)] = 0

@@ -1,6 +1,7 @@
-"""Random inputs, scaled so that every branch of an activation is taken and a half output stays finite."""
+"""Random inputs: ordinary ones, and the kinds of hard data on which a shortcut in a kernel shows."""
 
 import math
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -8,11 +9,30 @@ from ingestor.reference.evaluation import Array
 from ingestor.runtime.arrays import numpy_dtype
 from umd.graph import Graph, Tensor
 
+Data = Literal["ordinary", "special", "masked", "wide", "cancelling"]
+HARD_DATA: tuple[Data, ...] = get_args(Data)[1:]
+
 _SPECIAL_VALUES = (math.nan, math.inf, -math.inf, 0.0, -0.0)
+# Their formulas give NaN at minus infinity and their limits are 0, so a kernel may fairly give either.
+_AMBIGUOUS_AT_INFINITY = ("GELU_FWD", "GELU_APPROX_TANH_FWD", "SWISH_FWD")
 _LARGEST_CLIP = 1e4
+# The other types are too narrow for hard data, and do not agree on what an overflow gives.
+_IEEE_TYPES = ("HALF", "BFLOAT16", "FLOAT", "DOUBLE")
+# The edge of each sum of products that holds the weights.
+_WEIGHTS = {"convolution_fwd": "w", "matmul": "b"}
 
 
-def random_values(graph: Graph, tensor: Tensor, seed: int, special_values: bool) -> Array:
+def hard_data_for(graph: Graph) -> tuple[Data, ...]:
+    """The kinds of hard data that the graph's types can hold, and that change at least one of its inputs."""
+    results = (graph.tensors[uid] for uid in graph.producers)
+    inputs = [tensor for tensor in graph.inputs if tensor.dtype in _IEEE_TYPES]
+    if not inputs or any(tensor.dtype not in (*_IEEE_TYPES, "BOOLEAN") for tensor in results):
+        return ()
+    has_special = any(_takes_special_values(graph, tensor) for tensor in inputs)
+    return tuple(data for data in HARD_DATA if data != "special" or has_special)
+
+
+def random_values(graph: Graph, tensor: Tensor, seed: int, data: Data) -> Array:
     """A flat array. Each tensor has a stream of its own, so supplying one input changes no other."""
     random = np.random.default_rng([seed % 2**64, tensor.uid % 2**64])
     dtype = numpy_dtype(tensor.dtype)
@@ -23,19 +43,82 @@ def random_values(graph: Graph, tensor: Tensor, seed: int, special_values: bool)
     # E8M0 holds only positive powers of two.
     values -= -0.5 if tensor.dtype == "FP8_E8M0" else 0.5
     values *= 2 * _amplitude(graph, tensor)
-    readers = {node.op for node in graph.nodes if tensor.uid in node.inputs.values()}
-    # A sum of products would spread one NaN over much of the output, and hide faults there.
-    if special_values and readers == {"pointwise"}:
-        count = min(tensor.numel // 3, len(_SPECIAL_VALUES))
-        values[random.choice(tensor.numel, count, replace=False)] = _SPECIAL_VALUES[:count]
+    if data != "ordinary" and values.size and tensor.dtype in _IEEE_TYPES:
+        values = _HARDENERS[data](values, graph, tensor, random)
     return values.astype(dtype, copy=False)
 
 
+def _special(values: Array, graph: Graph, tensor: Tensor, random: np.random.Generator) -> Array:
+    """Puts NaN, both infinities and both zeros among the values."""
+    if _takes_special_values(graph, tensor):
+        is_ambiguous = any(node.attributes.get("operation") in _AMBIGUOUS_AT_INFINITY for node in graph.nodes)
+        special = [value for value in _SPECIAL_VALUES if not (is_ambiguous and math.isinf(value))][: values.size // 3]
+        values[random.choice(values.size, len(special), replace=False)] = special
+    return values
+
+
+def _masked(values: Array, graph: Graph, tensor: Tensor, random: np.random.Generator) -> Array:
+    """Puts huge negative values beside exact zeros. Most weights are zero, so most sums must not feel a mask."""
+    luck = random.random(values.size, np.float32)
+    if axes := _summed_axes(graph, tensor):
+        terms = math.prod(tensor.dims[axis] for axis in axes)
+        values[luck > min(2 / terms, 0.5)] = 0
+    else:
+        values[luck > 0.75] = 0
+        values[luck <= max(0.125, luck.min())] = -_huge(graph)
+    return values
+
+
+def _wide(values: Array, graph: Graph, tensor: Tensor, random: np.random.Generator) -> Array:
+    """Spreads the sizes evenly over many binades. None is subnormal, and the product of two stays finite."""
+    binades = math.log2(_huge(graph))
+    return np.copysign(np.exp2(random.uniform(-binades, binades / 2, values.size)), values).astype(np.float32)
+
+
+def _cancelling(values: Array, graph: Graph, tensor: Tensor, random: np.random.Generator) -> Array:
+    """Adds a large offset, which weights that sum to zero take away again, as does an operand of the other sign."""
+    if axes := _summed_axes(graph, tensor):
+        order = tensor.stride_order
+        stored = values.reshape([tensor.dims[axis] for axis in order])
+        centred: Array = stored - stored.mean(tuple(map(order.index, axes)), keepdims=True)
+        return centred.reshape(-1)
+    is_pointwise = _readers(graph, tensor) == {"pointwise"}
+    values += math.sqrt(_huge(graph)) * (random.choice((-1, 1), values.size) if is_pointwise else 1)
+    return values
+
+
+_HARDENERS = {"special": _special, "masked": _masked, "wide": _wide, "cancelling": _cancelling}
+
+
+def _huge(graph: Graph) -> float:
+    """The size of a mask. It is far above ordinary values, and leaves room for sums of it."""
+    return 1e3 if any(tensor.dtype == "HALF" for tensor in graph.tensors.values()) else 1e9
+
+
+def _readers(graph: Graph, tensor: Tensor) -> set[str]:
+    return {node.op for node in graph.nodes if tensor.uid in node.inputs.values()}
+
+
+def _takes_special_values(graph: Graph, tensor: Tensor) -> bool:
+    """Weights take none: a kernel may fairly multiply them by padding, or skip it."""
+    is_operand = _readers(graph, tensor) <= {"pointwise", *_WEIGHTS} and not _summed_axes(graph, tensor)
+    return is_operand and tensor.numel >= 3
+
+
+def _summed_axes(graph: Graph, tensor: Tensor) -> tuple[int, ...]:
+    """The axes that a convolution or a matmul sums over, if the tensor is its weights."""
+    for node in graph.nodes:
+        if node.op in _WEIGHTS and node.inputs.get(_WEIGHTS[node.op]) == tensor.uid and tensor.rank:
+            return (max(tensor.rank - 2, 0),) if node.op == "matmul" else tuple(range(1, tensor.rank))
+    return ()
+
+
 def _amplitude(graph: Graph, tensor: Tensor) -> float:
+    """The size of ordinary values, at which every branch of an activation is taken and a half output stays finite."""
     node = next((node for node in graph.nodes if tensor.uid in node.inputs.values()), None)
     if node is None:
         return 1.0
-    if node.op in ("convolution_fwd", "matmul"):
+    if node.op in _WEIGHTS:
         dims = graph.tensors[node.inputs.get("w", node.inputs.get("a", tensor.uid))].dims
         terms = math.prod(dims[-1:] if node.op == "matmul" else dims[1:])
         # The sum then has a standard deviation of 3.

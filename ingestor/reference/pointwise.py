@@ -9,6 +9,7 @@ import numpy as np
 
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
+    FLOAT32_SMALLEST_NORMAL,
     Array,
     Estimate,
     Malformed,
@@ -94,7 +95,9 @@ def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
     rounded = [Estimate(x.values, x.error + 4 * FLOAT32_ROUNDING * np.abs(x.values)) for x in operands]
     values, error = _propagate(function, rounded)
     scale = np.abs(values) + (1 + np.abs(operands[0].values) if mode.endswith(_CANCELLING) else 0)
-    return {"out_0": Estimate(values, error + 8 * FLOAT32_ROUNDING * np.nan_to_num(scale, posinf=0))}
+    # A result that is flushed to zero may be scaled up again by a later node.
+    own_error = 8 * FLOAT32_ROUNDING * np.nan_to_num(scale, posinf=0) + FLOAT32_SMALLEST_NORMAL
+    return {"out_0": Estimate(values, error + own_error)}
 
 
 @reference("pointwise", "ADD")

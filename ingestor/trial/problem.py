@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from ingestor.reference import Uncovered, expected
+from ingestor.reference import Malformed, Uncovered, expected
 from ingestor.reference.evaluation import Array
-from ingestor.reference.inputs import random_values
+from ingestor.reference.inputs import Data, random_values
 from ingestor.runtime.arrays import numpy_dtype
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
@@ -37,9 +37,9 @@ class Problem(Struct, frozen=True, eq=False):
         *,
         seed: int = 0,
         inputs: Mapping[int, ArrayLike] | None = None,
-        special_values: bool = False,
+        data: Data = "ordinary",
     ) -> "Problem":
-        """Inputs that are not given, in logical shape, are random: with a few NaN and infinities on request.
+        """Makes the problem. `inputs` are in logical shape, and the others are random `data` of that kind.
 
         Raises `Malformed` for a graph that has no right result.
         """
@@ -47,17 +47,20 @@ class Problem(Struct, frozen=True, eq=False):
             _check_limits(tensor)
         stored = {}
         for tensor in graph.inputs:
+            if tensor.is_runtime_pass_by_value and not tensor.numel and any(each.numel for each in graph.outputs):
+                raise Malformed(f"{label(tensor)} is passed by value, but its dims {list(tensor.dims)} hold no value")
             if inputs and tensor.uid in inputs:
                 stored[tensor.uid] = supplied(tensor, np.asarray(inputs[tensor.uid]))
             else:
-                stored[tensor.uid] = _agreeing(tensor, random_values(graph, tensor, seed, special_values))
+                stored[tensor.uid] = _agreeing(tensor, random_values(graph, tensor, seed, data))
         try:
-            results = expected(graph, {uid: logical(graph.tensors[uid], x) for uid, x in stored.items()})
+            values = {uid: logical(graph.tensors[uid], flat) for uid, flat in stored.items()}
+            results = expected(graph, values, is_hard=data not in ("ordinary", "special"))
         except Uncovered as error:
             return cls(graph, stored, {}, str(error))
         narrowed = {
-            uid: (_flat(graph.tensors[uid], values, "FLOAT"), _flat(graph.tensors[uid], bound, "FLOAT"))
-            for uid, (values, bound) in results.items()
+            uid: (_flat(graph.tensors[uid], result, "FLOAT"), _flat(graph.tensors[uid], bound, "FLOAT"))
+            for uid, (result, bound) in results.items()
         }
         return cls(graph, stored, narrowed)
 

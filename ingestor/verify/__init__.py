@@ -1,4 +1,4 @@
-"""Hunts for a graph that a pack accepts and its kernel gets wrong."""
+"""Searches for a graph that a pack accepts and its kernel gets wrong."""
 
 from ingestor.verify.options import Options
 from ingestor.verify.report import Failure, PackReport, Report

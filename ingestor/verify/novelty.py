@@ -40,7 +40,7 @@ class Trial(NamedTuple):
         return cls(case, kernel, traits, kinds)
 
 
-class Shortlist:
+class TrialQueue:
     def __init__(self) -> None:
         self._seen: Counter[Hashable] = Counter()
         self._seen_by: defaultdict[Kernel, Counter[Hashable]] = defaultdict(Counter)

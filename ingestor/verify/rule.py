@@ -11,7 +11,8 @@ from ingestor.selection import natives
 from ingestor.selection.declines import pack_declines
 from ingestor.selection.filtering import Query, Sieve
 from ingestor.selection.specialising import make_recipe
-from umd.expr import Binding, Expr
+from umd.expr import Binding, Expr, Interpreter, references
+from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT
 from umd.graph import Graph
 from umd.testing.choices import Constants
 from umd.testing.distance import Gap, Miss, Ruler, all_of
@@ -20,7 +21,7 @@ from umd.testing.space import Case, Setting, Space
 
 
 class PackRule(Rule):
-    """Selection itself gives the verdicts. `kernels` are those that the device can run, and a case names one."""
+    """A pack's criteria, with selection itself giving the verdicts. A case names one of `kernels`."""
 
     def __init__(self, pack: Pack, target: Target) -> None:
         self.pack, self._target = pack, target
@@ -39,6 +40,15 @@ class PackRule(Rule):
         constants = Constants(self.exprs, [*defines, *(value for fields in metadata for value in fields.values())])
         self.space = Space(pack.pattern, Setting(metadata, target), constants)
 
+    def meant_for_device(self) -> list[Kernel]:
+        """The kernels of the device's arch, less those that its facts rule out whatever the graph."""
+        tests = [*self.pack.clauses, *(limit.test for limit in self.pack.dispatch.limits)]
+        tests = list(filter(_is_about_device, tests))
+        binding: Binding = [None] * FIRST_PATTERN_SLOT
+        binding[DEVICE_SLOT] = self._target
+        of_arch = self._sieve.kernels(self._sieve.for_arch)
+        return [kernel for kernel in of_arch if False not in map(Interpreter(binding, kernel.metadata), tests)]
+
     def kernel_of(self, case: Case) -> Kernel:
         index: int = case.choices["kernel"].value
         return self.kernels[index]
@@ -48,7 +58,7 @@ class PackRule(Rule):
         return self._sieve.kernels(applied[1]) if applied else ()
 
     def binding(self, graph: Graph) -> Binding:
-        """Of a graph that some kernel applies to."""
+        """The binding of a graph that some kernel applies to."""
         applied = self._apply(graph)
         assert applied
         return applied[0]
@@ -76,4 +86,10 @@ class PackRule(Rule):
         return Gap(0.25, (*misses, Miss(), Miss(["kind"])))
 
     def _query(self, graph: Graph) -> Query:
-        return Query(graph, self._target, {}, None)
+        return Query(graph, self._target, {}, None, self.pack.relaxations)
+
+
+def _is_about_device(test: Expr) -> bool:
+    """Whether the test reads the device, and nothing of the graph."""
+    roots = {label.partition(".")[0] for label in references([test])}
+    return "$device" in roots and roots <= {"$device", "$kernel", "$let"}

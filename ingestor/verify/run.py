@@ -15,9 +15,9 @@ from ingestor.backends.child import usable_cores
 from ingestor.library import Library
 from ingestor.loading.pack import Pack
 from ingestor.verify.clauses import undecided_clauses
-from ingestor.verify.hunt import Hunt
 from ingestor.verify.lab import Lab
 from ingestor.verify.options import Options
+from ingestor.verify.pack import PackVerifier
 from ingestor.verify.report import PackReport, Report
 from ingestor.verify.rule import PackRule
 from umd.files.diagnostics import errors_in
@@ -40,25 +40,29 @@ def verify(
     clauses: bool = True,
     progress: Callable[[list[PackReport]], None] = lambda reports: None,
 ) -> Report:
-    """Covers the packs that have a descriptor under `folder`, and whose "engine/pack" fits a pattern in `packs`.
+    """Verifies the packs that have a descriptor under `folder`, and whose "engine/pack" fits a pattern in `packs`.
 
     `clauses` says whether to look for those that never decide. Ctrl-C ends the run with what it has found.
     """
     started, device = time.monotonic(), find_device(library.device)
     errors = [fault for fault in errors_in(library.diagnostics) if _is_under(fault.file, folder)]
     chosen = [pack for engine in library.engines for pack in engine.packs if _is_chosen(pack, folder, packs)]
-    if not chosen:
-        wanted = f" that fits {', '.join(packs)}" if packs else ""
+    unmatched = [pattern for pattern in packs if not any(_fits(pack, pattern) for pack in chosen)]
+    if unmatched or not chosen:
+        wanted = f" that fits {', '.join(unmatched)}" if unmatched else ""
         cause = f"\n{errors[0]}" if errors else wanted
         raise UkdError(f"{folder or 'the library'} has no usable pack{cause}")
     rules = [PackRule(pack, device.target) for pack in chosen]
-    reports = [PackReport(pack.engine.name, pack.name) for pack in chosen]
+    reports = [PackReport.of(rule.pack, rule.meant_for_device()) for rule in rules]
     budget, waves = options.budget or math.inf, math.ceil(len(rules) / _PACKS_AT_ONCE)
 
-    def hunt(index: int) -> None:
+    def verify_pack(index: int) -> None:
         rule, report = rules[index], reports[index]
-        if rule.is_usable:
-            Hunt(rule, lab, options, report, started + budget * (index // _PACKS_AT_ONCE + 1) / waves).run()
+        if not report.kernels:
+            report.why_idle = f"it has no kernel for {device.target.arch}"
+        elif rule.is_usable:
+            deadline = started + budget * (index // _PACKS_AT_ONCE + 1) / waves
+            PackVerifier(rule, lab, options, report, deadline).run()
         else:
             report.why_idle = rule.refusal_of(Graph("", {}, ()))
 
@@ -66,7 +70,7 @@ def verify(
     with suppress(KeyboardInterrupt), _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
         examined = rules if clauses else []
         undecided = threads.submit(undecided_clauses, examined, lab, options.seed, budget * _CLAUSE_SHARE)
-        running: set[Future[Any]] = {undecided, *(threads.submit(hunt, index) for index in range(len(rules)))}
+        running: set[Future[Any]] = {undecided, *(threads.submit(verify_pack, index) for index in range(len(rules)))}
         while running:
             done, running = wait(running, 0.2, FIRST_EXCEPTION)
             for future in done:
@@ -78,9 +82,12 @@ def verify(
 
 def _is_chosen(pack: Pack, folder: Path | None, patterns: Sequence[str]) -> bool:
     entries = [pack.kdp, pack.udd, pack.engine.ued, *pack.matchers, *(kernel.family for kernel in pack.kernels)]
-    names = (pack.engine.name, pack.name, f"{pack.engine.name}/{pack.name}")
-    is_named = not patterns or any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+    is_named = not patterns or any(_fits(pack, pattern) for pattern in patterns)
     return is_named and any(_is_under(file, folder) for file in {entry.place.document.file for entry in entries})
+
+
+def _fits(pack: Pack, pattern: str) -> bool:
+    return any(fnmatchcase(name, pattern) for name in (pack.engine.name, pack.name, f"{pack.engine.name}/{pack.name}"))
 
 
 def _is_under(file: str, folder: Path | None) -> bool:
@@ -89,7 +96,7 @@ def _is_under(file: str, folder: Path | None) -> bool:
 
 @contextmanager
 def _quick_switching() -> Iterator[None]:
-    """A trial takes a dozen messages, and each would wait 5 ms for the thread that searches."""
+    """Switches threads often. A trial takes a dozen messages, and each would wait 5 ms for the searching thread."""
     usual = sys.getswitchinterval()
     sys.setswitchinterval(2e-4)
     try:

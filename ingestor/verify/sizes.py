@@ -19,8 +19,8 @@ def output_elements(graph: Graph) -> int:
     return sum(tensor.numel for tensor in graph.outputs)
 
 
-class Room(NamedTuple):
-    """`span_bytes` counts the gaps of views too."""
+class SizeLimit(NamedTuple):
+    """The most that a graph may have of each. `span_bytes` counts the gaps of views too."""
 
     elements: int
     flops: int
@@ -38,10 +38,21 @@ class Room(NamedTuple):
         )
 
 
-def rooms(target: Target, far: bool | None, workers: int) -> tuple[Room, Room]:
-    """For most trials, and for the few large ones. With `far`, those may have offsets past 32 bits."""
+class SizeLimits(NamedTuple):
+    """The limits for most trials, for the few large ones, and for a kernel that accepts nothing smaller."""
+
+    usual: SizeLimit
+    large: SizeLimit
+    largest: SizeLimit
+
+
+def size_limits(target: Target, far: bool | None, workers: int) -> SizeLimits:
+    """The limits on a device that `workers` processes share. With `far`, large graphs may have offsets past 32 bits."""
     is_cpu = target.backend == "cpu"
-    usual = Room(1 << 17, 1 << 23, 1 << 22) if is_cpu else Room(1 << 20, 1 << 28, 1 << 25)
     reaches_far = not is_cpu if far is None else far
     span_bytes = min((target.total_global_mem or 0) // (2 * workers), 9 << 30) if reaches_far else 0
-    return usual, Room(1 << 23, 1 << 28 if is_cpu else 1 << 31, max(span_bytes, 1 << 27))
+    return SizeLimits(
+        SizeLimit(1 << 17, 1 << 23, 1 << 22) if is_cpu else SizeLimit(1 << 20, 1 << 28, 1 << 25),
+        SizeLimit(1 << 23, 1 << 28 if is_cpu else 1 << 31, max(span_bytes, 1 << 27)),
+        SizeLimit(1 << 26, 1 << 32 if is_cpu else 1 << 37, max(span_bytes, 1 << 30)),
+    )

@@ -47,6 +47,7 @@ def test_a_kernel_by_name(run):
     assert status == 0
     assert f"ukd:relu / {last}\n" in printed
     assert "result  verified" in printed
+    assert "data    special\n" in printed
 
     status, printed = run(RELU, "--kernel", last[1:])
     assert status == 2
@@ -101,6 +102,7 @@ def altered_relu(tmp_path):
     ("body", "code", "message"),
     [
         ("y[i] = x[i]", 1, "FAILED (wrong): "),
+        ("y[i] = fmaxf(x[i], 0)", 1, "FAILED (wrong): on special data, "),
         ("*(volatile int*)(count * 8) = 0", 1, "FAILED ("),
         ("while (count) *(volatile float*)y = 0", 1, "FAILED (hang): did not finish in 1 s"),
         ("y[i] = z", 2, "relu.hip:2:"),
@@ -116,7 +118,7 @@ def test_an_op_without_a_reference_is_unverified(run, altered_relu):
     builder = GraphBuilder()
     builder.output(builder.pointwise("GEN_INDEX", builder.tensor("x", (16,))))
     status, printed = run(builder.build(), *altered_relu("y[i] = x[i]", "RELU_FWD", "GEN_INDEX"))
-    assert status == 0
+    assert status == 1
     assert "unverified: the reference does not cover pointwise GEN_INDEX" in printed
 
 

@@ -160,7 +160,7 @@ def test_inputs_follow_the_seed_and_reach_both_clips():
     first, again, other = (Problem.prepare(relu_graph((99,)), seed=seed).inputs[0] for seed in (1, 1, -2))
     assert first.tobytes() == again.tobytes() != other.tobytes()
     assert first.min() < 0 < 6 < first.max() < INF
-    special = Problem.prepare(relu_graph((99,)), special_values=True).inputs[0]
+    special = Problem.prepare(relu_graph((99,)), data="special").inputs[0]
     assert (np.isnan(special).sum(), np.isinf(special).sum()) == (1, 2)
 
 

@@ -19,6 +19,8 @@ extern "C" __global__ void negate(const float* a, const float* b, float* c, int 
     if (column < n) c[row * n + column] = sum;
 }
 """
+# The clauses that keep malformed graphs from the matmul.
+CONSISTENT = [{"==": ["$b.k", "$a.k"]}, {"==": ["$c.dims", ["$a.m", "$b.n"]]}]
 
 
 def starter(folder, *edits, without=None):
@@ -37,6 +39,19 @@ def starter(folder, *edits, without=None):
         matcher["criteria"]["and"].remove(without)
     (folder / "starter.kdp.json").write_text(json.dumps(pack))
     (folder / "starter.umd.json").write_text(json.dumps(matcher))
+    return folder
+
+
+def numbered(folder, numbers, clause, *edits):
+    """The starter, with one binary and a kernel for each value of a field `n`, which `clause` reads."""
+    starter(folder, *edits)
+    files = [folder / f"starter.{kind}.json" for kind in ("kmd", "kdp", "umd")]
+    fields, pack, matcher = documents = [jsonc.parse(file.read_bytes()) for file in files]
+    fields["fields"].insert(0, {"name": "n", "type": "int"})
+    pack["kernelDescriptors"][0]["variants"]["n"] = list(numbers)
+    matcher["criteria"]["and"].append(clause)
+    for file, document in zip(files, documents, strict=True):
+        file.write_text(json.dumps(document))
     return folder
 
 

@@ -9,11 +9,11 @@ from ingestor import Library
 from ingestor.backends import find_device, find_target
 from ingestor.trial import Outcome
 from ingestor.verify import Options, verify
-from ingestor.verify.aiming import Aimer
+from ingestor.verify.finding import GraphFinder
 from ingestor.verify.lab import Lab
 from ingestor.verify.rule import PackRule
-from ingestor.verify.sizes import rooms
-from ingestor.verify.witness import Witness
+from ingestor.verify.shrinking import FailureShrinker
+from ingestor.verify.sizes import size_limits
 from umd import Graph, GraphBuilder
 
 LIBRARY = Library(device="cpu")
@@ -21,7 +21,7 @@ PACKS = [pack for engine in LIBRARY.engines for pack in engine.packs]
 
 
 def test_every_pack_passes():
-    report = verify(LIBRARY, Options(effort=0.01, strict=True, special_values=True), clauses=False)
+    report = verify(LIBRARY, Options(effort=0.01), clauses=False)
     assert report.failures == []
     assert [pack.ok for pack in report.packs] == [True] * len(PACKS)
 
@@ -30,11 +30,11 @@ def test_every_kernel_is_reached_on_a_large_gpu_and_so_are_far_offsets():
     target = find_target("sm_90")
     for pack in PACKS:
         rule = PackRule(pack, target)
-        aimer = Aimer(rule, *rooms(target, None, 2), seed=0)
-        cases = [aimer.for_kernel(index) for index in range(len(rule.kernels))]
+        finder = GraphFinder(rule, size_limits(target, None, 2), seed=0)
+        cases = [finder.for_kernel(index) for index in range(len(rule.kernels))]
         assert [case and rule.kernel_of(case) for case in cases] == list(pack.kernels)
         if pack.name in ("strided", "direct"):
-            far = filter(None, (aimer.far() for _ in range(20)))
+            far = filter(None, (finder.far() for _ in range(20)))
             assert any(tensor.span > 2**31 for case in far for tensor in case.graph.inputs)
 
 
@@ -58,8 +58,8 @@ def test_a_failure_stands_though_it_does_not_recur():
     rule = PackRule(LIBRARY.engine("ukd:relu").packs[0], find_target("cpu"))
     case = rule.space.make({"kernel": 1, "relu.operation": "RELU_FWD", "relu.dim0": 9})
     with Lab(find_device("cpu"), jobs=1) as lab:
-        witness = Witness(rule, lab, Options(), math.inf)
-        failure = witness.of_failure(case, rule.kernel_of(case), Outcome("wrong", "a race"))
+        shrinker = FailureShrinker(rule, lab, Options(), math.inf)
+        failure = shrinker.of_failure(case, rule.kernel_of(case), Outcome("wrong", "a race"))
     assert (failure.graph, failure.problem) == (case.graph, "a race")
 
 

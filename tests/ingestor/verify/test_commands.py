@@ -2,14 +2,18 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
+from ingestor import Library
+from ingestor.verify import Options, verify
 from tests.ingestor.authoring import Authored
 from tests.ingestor.verify.engines import starter
 from tests.umd.testing.test_strategies import matcher_of
 from umd import Graph, Matcher
+from umd.files import jsonc
 
 QUICK = ("--effort", 0.05, "-j", 1)
 RELU = Path(__file__).parents[3] / "descriptors" / "relu"
@@ -28,7 +32,7 @@ def test_a_new_engine_passes_and_its_coverage_is_shown(ukd):
     ukd("new", "mine")
     matcher = Path("mine/mine.umd.json")
     matcher.write_text(matcher.read_text().replace('"$y.packed",', '"$y.packed", {">=": ["$y.numel", 0]},'))
-    status, printed = ukd("verify", "mine", *QUICK)
+    status, printed = ukd("verify", "mine", "--strict", "--special-values", *QUICK)
     assert status == 0
     assert "4 of 4" in printed
     assert "1 of 1 packs passed" in printed
@@ -52,10 +56,9 @@ def test_a_failure_comes_with_the_command_that_shows_it(ukd):
     ("spoil", "reason"),
     [
         (lambda engine: engine.clauses.append({"<": ["$x.rank", 0]}), "$x.rank < 0 is false"),
-        (lambda engine: engine.kdp.update(arch=["gfx942"]), "no kernel for cpu"),
         (lambda engine: engine.clauses.append({"==": ["$y.numel", 0]}), "only graphs that are empty"),
     ],
-    ids=["impossible", "another arch", "empty"],
+    ids=["impossible", "empty"],
 )
 def test_a_pack_that_was_never_exercised_does_not_pass(ukd, spoil, reason):
     engine = Authored(Path("engine"))
@@ -65,6 +68,79 @@ def test_a_pack_that_was_never_exercised_does_not_pass(ukd, spoil, reason):
     assert status == 1
     assert "NOT EXERCISED" in printed
     assert reason in printed
+
+
+def test_a_pack_for_another_arch_neither_passes_nor_fails(ukd):
+    engine = Authored(Path("engine/other"))
+    engine.kdp.update(arch=["gfx942"])
+    Path("engine").mkdir(exist_ok=True)
+    status, printed = ukd("verify", engine.write(), *QUICK)
+    assert status == 1
+    assert "nothing was verified: there is no kernel for cpu" in printed
+    starter(Path("engine/mine"))
+    status, printed = ukd("verify", "engine", *QUICK)
+    assert status == 0
+    assert "for another device" in printed
+    assert "1 of 1 packs passed" in printed
+
+
+def test_a_budget_that_ends_before_every_kernel_has_run_does_not_pass(ukd):
+    status, printed = ukd("verify", starter(Path("engine")), "--budget", 1e-9, "-j", 1)
+    assert status == 1
+    assert "starter[dtype=FLOAT,block_size=64] never ran" in printed
+
+
+def test_a_kernel_without_its_source_does_not_pass(ukd):
+    file = starter(Path("engine")) / "starter.kdp.json"
+    pack = json.loads(file.read_text())
+    lost = json.dumps(pack["kernelDescriptors"][0]).replace("starter.hip", "lost.hip").replace("[64]", "[128]")
+    pack["kernelDescriptors"].append(json.loads(lost) | {"id": "5a0c1c52-58a1-4f0e-9d55-7b1f6f0d2a11"})
+    file.write_text(json.dumps(pack))
+    status, printed = ukd("verify", "engine", *QUICK)
+    assert status == 1
+    assert "1 of 2   INCOMPLETE" in printed
+    assert "block_size=128] never ran" in printed
+
+
+def test_winograd_fails_on_masked_data_unless_it_states_its_relaxation(ukd):
+    folder = shutil.copytree(RELU.parent / "conv_fwd", Path("conv"), ignore=shutil.ignore_patterns("sm_90"))
+    file = folder / "winograd.kdp.json"
+    pack = jsonc.parse(file.read_bytes())
+    del pack["kernelDescriptors"][0]["variants"][1:]
+    file.write_text(json.dumps(pack))
+    library = Library(folder, builtin=False, device="cpu")
+    (relaxed,) = verify(library, Options(effort=0.001), packs=["winograd"], clauses=False).packs
+    assert relaxed.ok
+    assert "masked" in relaxed.not_held_to
+
+    del pack["relaxations"]
+    file.write_text(json.dumps(pack))
+    library = Library(folder, builtin=False, device="cpu")
+    (failure,) = verify(library, Options(shrink=False), packs=["winograd"], clauses=False).failures
+    assert (failure.status, failure.data) == ("wrong", "masked")
+    failure.graph.save("graph.json")
+    run = ("run", "graph.json", "--kernel", failure.kernel)
+    status, printed = ukd(*run, "-d", folder, "--no-builtin")
+    assert status == 1
+    assert f"on masked data, {failure.problem}" in printed
+    status, printed = ukd(*run)
+    assert status == 0
+    assert "data    ordinary; its relaxations are winograd" in printed
+
+
+def test_hard_data_is_in_the_command_and_a_relaxation_in_the_report(ukd):
+    file = starter(Path("engine"), ("ukd::to_float(a[i])", "fmaxf(ukd::to_float(a[i]), -1e30f)")) / "starter.kdp.json"
+    (failure,) = report_of(ukd("verify", "engine", "--json", *QUICK)[1])["failures"]
+    assert failure["command"].endswith("--data special")
+    status, printed = ukd(*shlex.split(failure["command"])[1:])
+    assert status == 1
+    assert failure["problem"] in printed
+
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"relaxations": ["finite"]}))
+    status, printed = ukd("verify", "engine", *QUICK)
+    assert status == 0
+    assert "not held to special, masked, wide, cancelling data, as it states finite" in printed
+    assert [ukd("run", failure["graph"], "-d", "engine", *flags)[0] for flags in ([], ["--allow", "finite"])] == [1, 0]
 
 
 def test_descriptors_that_did_not_load_do_not_pass(ukd):
@@ -92,6 +168,7 @@ def test_an_imported_file_gives_the_reference(ukd):
         (["missing"], "no such file or folder"),
         (["."], "has no usable pack"),
         (["--pack", "nothing*"], "that fits nothing*"),
+        (["--pack", "dense", "--pack", "dnese"], "that fits dnese"),
         (["--budget", "0"], "--budget must be above 0"),
         (["--device", "gfx942"], "a target to select and compile for"),
         (["--import", "missing.py"], "missing.py: cannot be imported"),
@@ -135,6 +212,12 @@ def test_diff_says_how_hard_it_looked(ukd):
     report = report_of(printed)
     assert (status, report["differ"], report["graph"]) == (0, False, None)
     assert report["graphs"] > report["both_accepted"] > 500
+
+
+def test_diff_does_not_pass_matchers_that_accept_nothing(ukd):
+    status, printed = ukd("diff", written("a.umd.json", {"==": ["$graph.node_count", 0]}), "a.umd.json")
+    assert status == 1
+    assert "Neither was seen to accept any graph" in printed
 
 
 def test_diff_chooses_the_kernel_and_the_device_too(ukd):

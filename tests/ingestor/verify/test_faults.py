@@ -1,16 +1,20 @@
 """Verify finds each kind of fault, and shrinks it."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
 
 from ingestor import Library, native
-from ingestor.reference import reference
+from ingestor.reference import Malformed, Uncovered, reference
 from ingestor.verify import Options, verify
+from ingestor.verify.sizes import SizeLimit, SizeLimits
 from tests.ingestor.authoring import Authored, scalar
 from tests.ingestor.selection.test_natives import CONVOLUTION
-from tests.ingestor.verify.engines import engine_of, matmul, starter, verified
+from tests.ingestor.verify.engines import CONSISTENT, engine_of, matmul, numbered, starter, verified
+from umd import GraphBuilder
+from umd.files.errors import UkdError
 from umd.testing import generator
 
 
@@ -61,9 +65,9 @@ def test_a_clause_that_is_left_out_is_found(tmp_path, clause, shows_it):
 
 
 def test_a_tiled_matmul_fails_until_its_matcher_asks_for_whole_tiles(tmp_path):
-    (failure,) = verified(matmul(tmp_path).write()).failures
+    (failure,) = verified(matmul(tmp_path, *CONSISTENT).write()).failures
     assert sizes(failure.graph) == {"a": 1, "b": 1, "c": 1}
-    mended = verified(matmul(tmp_path, {"divisible": ["$a.k", 16]}).write())
+    mended = verified(matmul(tmp_path, *CONSISTENT, {"divisible": ["$a.k", 16]}).write())
     assert mended.ok
     assert mended.verified > 20
 
@@ -75,27 +79,113 @@ def test_a_narrow_matcher_is_reached_and_its_loose_clause_found(tmp_path):
         {"==": [{"%": ["$a.k", 8]}, 0]},
         {">": ["$a.k", 100]},
     ]
-    (failure,) = verified(matmul(tmp_path, *narrow).write(), effort=1).failures
+    (failure,) = verified(matmul(tmp_path, *CONSISTENT, *narrow).write(), effort=1).failures
     a, b, _ = failure.graph.tensors.values()
     assert (a.dims[0], b.dims[1] % 192, a.dims[1] % 16) == (128, 0, 8)
 
 
 def test_a_pack_that_takes_only_large_graphs_gets_them(tmp_path):
-    assert verified(matmul(tmp_path, {"==": ["$a.k", 1 << 18]}).write(), effort=0.01).ok
+    assert verified(matmul(tmp_path, *CONSISTENT, {"==": ["$a.k", 1 << 18]}).write(), effort=0.01).ok
 
 
-def test_a_malformed_graph_fails_only_a_strict_run(tmp_path):
-    folder = matmul(tmp_path, {"divisible": ["$a.k", 16]}).write()
-    lenient, strict = verified(folder, effort=0.15), verified(folder, effort=0.15, strict=True)
-    assert lenient.ok
-    assert [lenient.malformed] == strict.failures
-    assert "no right result" in lenient.malformed.problem
+def test_a_malformed_graph_is_a_failure(tmp_path):
+    (failure,) = verified(matmul(tmp_path, {"divisible": ["$a.k", 16]}).write(), effort=0.15).failures
+    assert failure.status == "malformed"
+    assert "no right result" in failure.problem
 
 
-def test_special_values_are_tried_on_request(tmp_path):
-    folder = starter(tmp_path, ("ukd::to_float(a[i])", "fmaxf(ukd::to_float(a[i]), -1e30f)"))
-    assert verified(folder).ok
-    assert "expected" in verified(folder, special_values=True).failures[0].problem
+@pytest.mark.parametrize(
+    ("old", "new", "data"),
+    [
+        ("ukd::to_float(a[i])", "fmaxf(ukd::to_float(a[i]), -1e30f)", "special"),
+        ("ukd::to_float(a[i])", "(a[i] < -1e6f && a[i] > -1e30f ? -1e6f : a[i])", "masked"),
+        ("ukd::to_float(a[i])", "(fabsf(a[i]) < 1e-7f ? 0 * a[i] : a[i])", "wide"),
+    ],
+)
+def test_hard_data_is_tried_unasked(tmp_path, old, new, data):
+    (failure,) = verified(starter(tmp_path, (old, new))).failures
+    assert (failure.status, failure.data) == ("wrong", data)
+
+
+def test_a_plain_array_holds_a_kernel_to_no_extreme_sizes(tmp_path):
+    reference("pointwise", "MUL")(lambda node, in_0, in_1: {"out_0": in_0.values * in_1.values})
+    report = verified(starter(tmp_path), effort=0.01)
+    assert report.ok
+    assert "gives a plain array" in report.unchecked.most_common(1)[0][0]
+
+
+def raise_(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda: raise_(ValueError("a slip")), "ValueError: a slip"),
+        (lambda: raise_(UkdError("a slip")), "UkdError: a slip"),
+        (lambda: sys.exit(0), "SystemExit"),
+        (lambda: None, "TypeError"),
+        (lambda: {"out_0": "text"}, "ValueError"),
+    ],
+)
+def test_a_reference_that_breaks_on_some_graphs_is_a_failure(tmp_path, slip, message):
+    @reference("pointwise", "MUL")
+    def product(node, in_0, in_1):
+        return slip() if in_0.values.size > 8 else {"out_0": in_0.values * in_1.values}
+
+    (failure,) = verified(starter(tmp_path)).failures
+    assert (failure.status, sizes(failure.graph)["y"]) == ("broken_reference", 9)
+    assert message in failure.problem
+
+
+def test_a_reference_may_leave_some_graphs_uncovered(tmp_path):
+    @reference("pointwise", "MUL")
+    def product(node, in_0, in_1):
+        return raise_(Uncovered("too large")) if in_0.values.size > 64 else {"out_0": in_0.values * in_1.values}
+
+    report = verified(starter(tmp_path))
+    assert report.ok
+    assert report.unchecked["too large"]
+
+
+def test_a_kernel_that_runs_only_on_uncovered_graphs_does_not_pass(tmp_path):
+    @reference("pointwise", "MUL")
+    def product(node, in_0, in_1):
+        return raise_(Uncovered("too large")) if in_0.values.size > 64 else {"out_0": in_0.values * in_1.values}
+
+    report = verified(numbered(tmp_path, [8, 100], {"==": ["$y.numel", "$kernel.n"]}), effort=0.01)
+    assert (report.ok, report.failures, report.unreached) == (False, [], [])
+    assert report.unverified == ["starter[n=100,dtype=FLOAT,block_size=64]"]
+
+
+def test_every_kernel_runs_at_any_effort(tmp_path):
+    edit = ("i < count", "i < count && count != 23")
+    folder = numbered(tmp_path, range(1, 31), {"==": ["$y.numel", "$kernel.n"]}, edit)
+    report = verified(folder, effort=0.001)
+    assert [sizes(failure.graph)["y"] for failure in report.failures] == [23]
+    assert (len(report.passed), report.unverified) == (29, [])
+
+
+def test_a_kernel_gets_the_largest_graphs_if_it_needs_them_and_does_not_pass_beyond(tmp_path, monkeypatch):
+    limits = SizeLimits(*(SizeLimit(elements, 1 << 30, 1 << 30) for elements in (100, 1000, 10_000)))
+    monkeypatch.setattr("ingestor.verify.pack.size_limits", lambda *_: limits)
+    report = verified(numbered(tmp_path, [1, 2000, 20_000], {">": ["$y.numel", "$kernel.n"]}), effort=0.01)
+    assert (report.ok, report.failures) == (False, [])
+    assert report.unverified == report.unreached == ["starter[n=20000,dtype=FLOAT,block_size=64]"]
+
+
+def test_a_kernel_that_the_devices_facts_rule_out_does_not_count(tmp_path):
+    report = verified(numbered(tmp_path, [1, 1 << 40], {"<": ["$kernel.n", "$device.lds_size"]}), effort=0.01)
+    assert report.ok
+    assert list(report.kernels.values()) == ["starter[n=1,dtype=FLOAT,block_size=64]"]
+
+
+def test_a_pass_by_value_tensor_with_no_element_is_malformed():
+    builder = GraphBuilder()
+    number = builder.tensor("b", (0,), is_runtime_pass_by_value=True)
+    builder.node("pointwise", {"in_0": number}, {"out_0": builder.tensor("y", (1,))}, operation="GEN_INDEX")
+    with pytest.raises(Malformed, match='"b" is passed by value'):
+        Options().problem(builder.build())
 
 
 def test_a_seed_gives_the_same_run_whatever_the_jobs(tmp_path):
@@ -108,7 +198,7 @@ def test_a_seed_gives_the_same_run_whatever_the_jobs(tmp_path):
 
 def test_an_interrupted_run_keeps_what_it_found_and_does_not_pass(tmp_path):
     def interrupt(packs):
-        if packs[0].verified:
+        if packs[0].passed:
             raise KeyboardInterrupt
 
     library = Library(starter(tmp_path), builtin=False, device="cpu")
@@ -124,6 +214,7 @@ def test_an_op_of_ones_own_passes_only_with_a_reference(tmp_path):
         if (row < rows) y[row] = sum;
     }"""
     clauses = [{"==": ["$node.custom_op_id", "row_sum"]}, {"has_layout": ["$x", [0, 1]]}, "$y.packed"]
+    clauses.append({"==": ["$y.dims", ["$x.dims[0]"]]})
     engine = engine_of(tmp_path, "custom_op", {"inputs[0]": "$x?"}, {"outputs[0]": "$y?"}, clauses, source)
     engine.udd["args_signature"] += [scalar("rows", "i32", "$x.dims[0]"), scalar("columns", "i32", "$x.dims[1]")]
 

@@ -30,7 +30,7 @@ def check_every_kernel(library, graph, device):
     """Gives the kernels' names."""
     candidates = library.select(graph, device=device.name).candidates
     assert candidates
-    bench = Bench(Problem.prepare(graph, special_values=True), device)
+    bench = Bench(Problem.prepare(graph, data="special"), device)
     outcomes = {candidate.kernel: bench.check(candidate.recipe()) for candidate in candidates}
     assert {kernel: outcome for kernel, outcome in outcomes.items() if outcome.status != "verified"} == {}
     return set(outcomes)

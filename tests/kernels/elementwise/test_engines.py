@@ -37,7 +37,7 @@ def test_the_cases_reach_every_kernel():
 @pytest.mark.parametrize("name", MORE_CASES)
 def test_the_best_kernel_is_right(name):
     graph = MORE_CASES[name]
-    outcome = Bench(Problem.prepare(graph, special_values=True), CPU).check(LIBRARY.select(graph).best.recipe())
+    outcome = Bench(Problem.prepare(graph, data="special"), CPU).check(LIBRARY.select(graph).best.recipe())
     assert (outcome.status, outcome.message) == ("verified", "")
 
 

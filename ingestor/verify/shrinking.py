@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 
-from ingestor.backends import DeviceError
 from ingestor.loading.kernel import Kernel
 from ingestor.reference import Malformed
-from ingestor.trial import Outcome
+from ingestor.reference.evaluation import BrokenReference
+from ingestor.reference.inputs import Data
+from ingestor.trial import Outcome, Problem
 from ingestor.verify.lab import HASTY_SECONDS, Lab
 from ingestor.verify.options import Options
 from ingestor.verify.report import Failure
@@ -20,31 +21,34 @@ from umd.testing.space import Case
 _SHRINK_SECONDS, _OVERTIME_SECONDS = 30, 10
 
 
-class Witness:
-    """It takes a limited time, and only a little of that after the hunt's `deadline`."""
+class FailureShrinker:
+    """Shrinks a failure on one kind of `data`. It takes a limited time, and only a little of that after `deadline`."""
 
-    def __init__(self, rule: PackRule, lab: Lab, options: Options, deadline: float) -> None:
-        self._rule, self._lab, self._options = rule, lab, options
+    def __init__(self, rule: PackRule, lab: Lab, options: Options, deadline: float, data: Data = "ordinary") -> None:
+        self._rule, self._lab, self._options, self._data = rule, lab, options, data
         self._deadline = min(time.monotonic() + _SHRINK_SECONDS, deadline + _OVERTIME_SECONDS)
 
-    def of_malformed(self, case: Case, kernel: Kernel, cause: str) -> Failure:
-        causes = {case.graph: cause}
+    def of_reference(self, case: Case, kernel: Kernel, error: Malformed | BrokenReference) -> Failure:
+        """The failure for a graph on which the reference raised `error`."""
+        errors: dict[Graph, UkdError] = {case.graph: error}
 
-        def is_malformed(smaller: Case) -> bool:
+        def raises_too(smaller: Case) -> bool:
             try:
                 if self._is_worth_trying(smaller.graph, kernel):
-                    self._options.problem(smaller.graph)
-            except Malformed as error:
-                causes[smaller.graph] = str(error)
-            except UkdError:
-                pass
-            return smaller.graph in causes
+                    self._problem(smaller.graph)
+            except UkdError as other:
+                if type(other) is type(error):
+                    errors[smaller.graph] = other
+            return smaller.graph in errors
 
-        graph = shrink(self._rule.space, case, is_malformed).graph
-        return Failure(kernel.name, graph, "malformed", f"accepts a graph that has no right result: {causes[graph]}")
+        graph = shrink(self._rule.space, case, raises_too).graph
+        if isinstance(error, BrokenReference):
+            return Failure(kernel.name, graph, "broken_reference", str(errors[graph]), self._data)
+        problem = f"accepts a graph that has no right result: {errors[graph]}"
+        return Failure(kernel.name, graph, "malformed", problem, self._data)
 
     def of_failure(self, case: Case, kernel: Kernel, outcome: Outcome) -> Failure | None:
-        """None if what looked like a hang was only the cpu back end being slow."""
+        """The failure for a bad outcome, or None if what looked like a hang was only the cpu back end being slow."""
         outcomes, is_hung = {case.graph: outcome}, outcome.status == "hang"
 
         def fails(smaller: Case) -> bool:
@@ -57,15 +61,18 @@ class Witness:
         graph = shrink(self._rule.space, case, fails).graph
         outcome = outcomes[graph]
         if is_hung and graph != case.graph:
-            outcome = _result(self._lab.submit(self._options.problem(graph), self._rule.recipe(graph, kernel)))
+            outcome = _result(self._lab.submit(self._problem(graph), self._rule.recipe(graph, kernel)))
         if outcome and self._lab.device.name != "cpu":
             graph, outcome = case.graph, outcomes[case.graph]
-        return None if outcome else Failure(kernel.name, graph, outcome.status, outcome.message)
+        return None if outcome else Failure(kernel.name, graph, outcome.status, outcome.message, self._data)
 
     def outcomes(self, failure: Failure, kernels: Iterable[Kernel]) -> dict[Kernel, Outcome]:
-        """Of other kernels on the same graph."""
+        """The outcomes of other kernels on the same graph."""
         futures = {kernel: self._submit(failure.graph, kernel, failure.status == "hang") for kernel in kernels}
         return {kernel: _result(future) for kernel, future in futures.items() if future}
+
+    def _problem(self, graph: Graph) -> Problem:
+        return self._options.problem(graph, self._data)
 
     def _is_worth_trying(self, graph: Graph, kernel: Kernel) -> bool:
         return self._options.shrink and time.monotonic() < self._deadline and kernel in self._rule.applicable(graph)
@@ -75,7 +82,7 @@ class Witness:
             return None
         try:
             recipe = self._rule.recipe(graph, kernel)
-            return self._lab.submit(self._options.problem(graph), recipe, HASTY_SECONDS if is_hasty else None)
+            return self._lab.submit(self._problem(graph), recipe, HASTY_SECONDS if is_hasty else None)
         except UkdError:
             return None
 
@@ -83,7 +90,7 @@ class Witness:
 def _result(future: Future[Outcome] | None) -> Outcome:
     try:
         return future.result() if future else Outcome("unverified")
-    except DeviceError:
+    except UkdError:
         return Outcome("unverified")
 
 

@@ -1,13 +1,13 @@
 """The graphs that a pack accepts, in the order in which they are worth finding."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
 from random import Random
 
 from ingestor.loading.kernel import Kernel
 from ingestor.verify.rule import PackRule
-from ingestor.verify.sizes import BULK, Room, output_elements, widest_span
+from ingestor.verify.sizes import BULK, SizeLimit, SizeLimits, output_elements, widest_span
 from umd.expr import Expr
 from umd.testing.choices import SIZES, Choice
 from umd.testing.distance import Gap, Miss, all_of
@@ -20,29 +20,47 @@ _AIMS_FOR_EACH_LARGE = 20
 _BLIND_SAMPLES = 20_000
 
 
-class Aimer:
-    def __init__(self, rule: PackRule, usual: Room, large: Room, seed: int) -> None:
-        self._rule, self._usual, self._large = rule, usual, large
+class GraphFinder:
+    """A search for graphs: one for each kernel, and then those at the edges of what the pack accepts."""
+
+    def __init__(self, rule: PackRule, limits: SizeLimits, seed: int) -> None:
+        self._rule = rule
+        self._usual, self._large, self._largest = limits
         self.explorer = Explorer(rule, rule.space, Random(seed), self._to_fit)
-        # Those that accept no graph of the usual size.
-        self._need_room: set[Kernel] = set()
+        # The limit within which each kernel's graph was found.
+        self._limits: dict[Kernel, SizeLimit] = {}
 
     def for_kernel(self, index: int) -> Case | None:
         """A well-formed graph on which the kernel has something to do."""
-        explorer, kernel = self.explorer, self._rule.kernels[index]
+        explorer = self.explorer
         # The first graph is the hardest to find, and shows the way to the rest.
         attempts = 12 if not explorer.tried else 6 if explorer.pool else 2
         if self._rule.pack.symbols and not explorer.tried:
             explorer.sampled(self._to_work, _BLIND_SAMPLES)
-        for _ in range(2):
-            if case := explorer.keep(explorer.reach(self._to_work, attempts, {"kernel": index}, 60)):
+        return explorer.keep(self._within([self._usual, self._large], index, attempts))
+
+    def for_missed_kernel(self, index: int, tried: Container[bytes]) -> Case | None:
+        """Another graph for the kernel, from a search that goes up to the largest size.
+
+        `tried` has the keys of the graphs that will not do.
+        """
+        return self._within([self._usual, self._large, self._largest], index, 6, tried)
+
+    def _within(
+        self, limits: Sequence[SizeLimit], index: int, attempts: int, tried: Container[bytes] = ()
+    ) -> Case | None:
+        """A graph for the kernel, within the first of the limits that has one."""
+        kernel = self._rule.kernels[index]
+        for limit in limits:
+            self._limits[kernel] = limit
+            case = self.explorer.reach(self._to_work, attempts, {"kernel": index}, 60)
+            if case and case.graph.key not in tried:
                 return case
-            self._need_room.add(kernel)
-        self._need_room.remove(kernel)
+        del self._limits[kernel]
         return None
 
     def edges(self) -> Iterator[Case | None]:
-        """None for each aim that was missed."""
+        """An endless supply of graphs at the edges, with None for each aim that was missed."""
         edges = self.explorer.edges()
         for aim in cycle([self._long_axis, self._unmet_condition, self._long_axis, self.far]):
             for case in islice(edges, _AIMS_FOR_EACH_LARGE - 1):
@@ -66,11 +84,11 @@ class Aimer:
         return bool(self._usual.to_fit(case))
 
     def is_outsize(self, case: Case) -> bool:
-        """Larger than its kernel needs."""
+        """Whether the graph is larger than its kernel needs."""
         return bool(self._to_fit(case))
 
     def _to_fit(self, case: Case) -> Gap:
-        return (self._large if self._rule.kernel_of(case) in self._need_room else self._usual).to_fit(case)
+        return self._limits.get(self._rule.kernel_of(case), self._usual).to_fit(case)
 
     def _to_work(self, case: Case) -> Gap:
         empty = [choice for choice in case.choices.values() if choice.topic == "size" and choice.value == 0]
