@@ -171,10 +171,10 @@ class Library:
         graph = graph if isinstance(graph, Graph) else Graph.from_bytes(graph)
         query = Query(graph, target, knobs, max_workspace, allow)
         preferred = None if engine is None else self.engine(engine).name
-        twins, key = (
-            self._twins,
-            (linked, structure_key(graph), device or self.device, repr(knobs), max_workspace, allow),
-        )
+        if not self._cache_size:
+            return sieves[target.arch].select(query, preferred, order or "estimate")
+        twins = self._twins
+        key = linked, structure_key(graph), device or self.device, repr(knobs), max_workspace, allow
         twin = twins.get(key)
         selection = sieves[target.arch].select(query, preferred, order or "estimate", twin)
         if twin is None:

@@ -97,10 +97,10 @@ class Catalog:
         """The speed by which engines are ordered, if a heuristic gives one."""
         if order not in self._tflops:
             ranker, target = self.sieves.ranker(self.engine), self.query.target
-            by_score = order == "score"
-            self._tflops[order] = (
-                ranker.top_speed(self.ranking, target) if by_score else ranker.estimate(self.offers, target)
-            )
+            if order == "score":
+                self._tflops[order] = ranker.top_speed(self.ranking, target)
+            else:
+                self._tflops[order] = ranker.estimate(self.offers, target)
         return self._tflops[order]
 
     @lazy

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from msgspec import json, msgpack, structs
+from msgspec import json, msgpack
+from msgspec.structs import astuple, replace
 
 from ingestor.loading.engine import Engine
 from ingestor.loading.pack import Pack
@@ -19,17 +20,21 @@ Dependence = Literal["structure", "uids", "names"]
 
 def structure_key(graph: Graph) -> bytes:
     """Everything in the graph but its names and its id, with each uid replaced by its place in `uids_in_order`."""
-    places = {uid: place for place, uid in enumerate(uids_in_order(graph))}
-    rows: list[Any] = [structs.astuple(graph)[3:-1]]
-    for uid in places:
-        tensor = graph.tensors[uid]
-        offsets = tensor.ragged_offset_tensor_uid
-        tensor = tensor if offsets is None else structs.replace(tensor, ragged_offset_tensor_uid=places[offsets])
-        rows.append(structs.astuple(tensor)[2:])
+    # Every selection that is not remembered pays for this, so it is one flat list that plain loops fill.
+    places: dict[int, int] = {}
+    row: list[Any] = [astuple(graph)[3:-1], len(graph.nodes)]
     for node in graph.nodes:
-        edges = [places[uid] for uid in (*node.inputs.values(), *node.outputs.values())]
-        rows.append((node.op, node.compute_data_type, [*node.inputs], [*node.outputs], edges, node.attributes))
-    return msgpack.encode(rows)
+        row += node.op, node.compute_data_type, node.attributes, len(node.inputs), len(node.outputs)
+        for edges in (node.inputs, node.outputs):
+            for edge, uid in edges.items():
+                row += edge, places.setdefault(uid, len(places))
+    for uid in graph.tensors:
+        places.setdefault(uid, len(places))
+    for tensor in map(graph.tensors.__getitem__, places):
+        if (offsets := tensor.ragged_offset_tensor_uid) is not None:
+            tensor = replace(tensor, ragged_offset_tensor_uid=places[offsets])
+        row.append(astuple(tensor)[2:])
+    return msgpack.encode(row)
 
 
 def uids_in_order(graph: Graph) -> list[int]:

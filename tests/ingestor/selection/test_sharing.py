@@ -74,9 +74,8 @@ def test_criteria_that_read_a_uids_value_are_tested_again_for_other_uids_only(en
 
 def test_a_heuristic_that_reads_a_uid_ranks_again(engine):
     score = {"*": [{"-": ["$x.uid", 50]}, "$kernel.block"]}
-    engine.ued["heuristic"] = engine.add("uhd", "odd", adapter="formula", objective="max", formula={"score": score})[
-        "id"
-    ]
+    uhd = engine.add("uhd", "odd", adapter="formula", objective="max", formula={"score": score})
+    engine.ued["heuristic"] = uhd["id"]
     library = engine.library()
     assert [names(library.select(each))[0] for each in (negation(), renamed(negation()))] == ["b64", "b256"]
 
