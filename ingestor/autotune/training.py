@@ -7,7 +7,7 @@ from ingestor.loading.engine import Engine
 from ingestor.selection.catalog import Candidate
 from uhd.models.format import Uhd
 from uhd.timings.columns import Recorder
-from uhd.training.subject import Subject, SubjectKernel
+from uhd.training.engine import EngineInfo, KernelInfo
 
 _recorder = lru_cache(maxsize=256)(Recorder)
 
@@ -19,13 +19,13 @@ def table_row(candidate: Candidate) -> dict[str, Any]:
     return {"engine": candidate.engine, "kernel": candidate.kernel, **features}
 
 
-def subject_of(engine: Engine) -> Subject:
+def subject_of(engine: Engine) -> EngineInfo:
     members = sorted(
         ((kernel, pack) for pack in engine.packs for kernel in pack.kernels), key=lambda each: each[0].standing
     )
-    kernels = [SubjectKernel(kernel.name, kernel.id, kernel.metadata, pack.checker) for kernel, pack in members]
+    kernels = [KernelInfo(kernel.name, kernel.id, kernel.metadata, pack.checker) for kernel, pack in members]
 
     def heuristics(arch: str) -> list[Uhd]:
         return [entry.descriptor for entry in engine.heuristics_for("sort_kernel_catalog", arch)]
 
-    return Subject(engine.name, engine.ranker.revisions, kernels, heuristics)
+    return EngineInfo(engine.name, engine.ranker.revisions, kernels, heuristics)

@@ -40,9 +40,9 @@ class Offer(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """`order` holds positions in the offers' kernels laid end to end, the best first. `raw` is by position.
+    """The order of an engine's kernels, as positions in the offers' kernels laid end to end, the best first.
 
-    `fallbacks` says which heuristics were passed over, or left some kernels to the next.
+    `raw` is by position. `fallbacks` says which heuristics were passed over, or left some kernels to the next.
     """
 
     offers: Sequence[Offer]
@@ -58,7 +58,7 @@ class Ranking(NamedTuple):
 
     @property
     def notes(self) -> list[str]:
-        """For `--explain`: the heuristics that were passed over, and whether the model had to extrapolate."""
+        """The notes for `--explain`: the heuristics that were passed over, and whether the model had to extrapolate."""
         by = self.by
         found = [by.outside_training(offer.pack.checker, offer.binding) for offer in self.offers if by]
         outside = ", ".join(islice(dict.fromkeys(cause for causes in found for cause in causes), _MOST_CAUSES))
@@ -222,7 +222,7 @@ class Ranker:
 
 
 def kernel_at(offers: Sequence[Offer], position: int) -> tuple[Offer, Kernel]:
-    """`position` counts through the offers' kernels laid end to end."""
+    """A kernel and its offer. `position` counts through the offers' kernels laid end to end."""
     for offer in offers:
         if position < len(offer.kernels):
             break

@@ -35,7 +35,7 @@ class Model:
         return lambda binding: features.every.rows(binding, kernels)
 
     def scores(self, shares: list[Any]) -> tuple[list[float], list[bool] | None]:
-        """Also which candidates rank ahead of the others whatever their scores, if any do."""
+        """The scores, and which candidates rank ahead of the others whatever their scores, if any do."""
         scores = self._predict(_matrix(shares))
         if np.isnan(scores).any():
             raise ModelError("the model gave a score that is not a number")

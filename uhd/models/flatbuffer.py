@@ -25,8 +25,8 @@ class Buffer:
         # Tables may share vectors, so a small file could otherwise stand for a huge model.
         self.unread = 4 * len(data)
 
-    def root(self) -> "Table":
-        return Table(self, self.unpack(_OFFSET, 0))
+    def root(self) -> "BufferTable":
+        return BufferTable(self, self.unpack(_OFFSET, 0))
 
     def unpack(self, layout: struct.Struct, position: int) -> Any:
         if not 0 <= position <= len(self.data) - layout.size:
@@ -44,7 +44,7 @@ class Buffer:
         return vector
 
 
-class Table:
+class BufferTable:
     def __init__(self, buffer: Buffer, position: int) -> None:
         self._buffer = buffer
         self._position = position
@@ -52,7 +52,7 @@ class Table:
         self._slots = buffer.unpack(_SLOT, self._vtable) // 2 - 2
 
     def scalar(self, slot: int, code: str, default: Any = 0) -> Any:
-        """`code` is a format character of `struct`."""
+        """The number in a slot. `code` is a format character of `struct`."""
         field = self._field(slot)
         return self._buffer.unpack(struct.Struct(f"<{code}"), field) if field else default
 
@@ -63,15 +63,15 @@ class Table:
     def text(self, slot: int) -> str:
         return self.vector(slot, "u1").tobytes().decode(errors="replace")
 
-    def table(self, slot: int) -> "Table | None":
+    def table(self, slot: int) -> "BufferTable | None":
         start = self._target(slot)
-        return Table(self._buffer, start) if start else None
+        return BufferTable(self._buffer, start) if start else None
 
-    def tables(self, slot: int, most: int, what: str) -> list["Table"]:
+    def tables(self, slot: int, most: int, what: str) -> list["BufferTable"]:
         offsets, start = self.vector(slot, "<u4"), self._target(slot) + 4
         if len(offsets) > most:
             raise ModelError(f"the model has {len(offsets):,} {what}; the limit is {most:,}")
-        return [Table(self._buffer, start + 4 * index + offset) for index, offset in enumerate(offsets.tolist())]
+        return [BufferTable(self._buffer, start + 4 * index + offset) for index, offset in enumerate(offsets.tolist())]
 
     def _field(self, slot: int) -> int:
         offset = self._buffer.unpack(_SLOT, self._vtable + 4 + 2 * slot) if slot < self._slots else 0

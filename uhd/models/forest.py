@@ -36,7 +36,7 @@ _BLOCK_WORDS = 1 << 15
 
 
 class Tree(NamedTuple):
-    """An entry for each node, the root first. `left` is -1 at a leaf. A value at the threshold goes left."""
+    """A tree as arrays over its nodes, root first. `left` is -1 at a leaf. A value at the threshold goes left."""
 
     feature: NDArray[Any]
     threshold: NDArray[Any]
@@ -47,7 +47,7 @@ class Tree(NamedTuple):
 
 class Forest:
     def __init__(
-        self, trees: Sequence[Tree], feature_count: int, base: float = 0.0, room: int = MOST_TABLE_BYTES
+        self, trees: Sequence[Tree], feature_count: int, base: float = 0.0, most_bytes: int = MOST_TABLE_BYTES
     ) -> None:
         nodes, roots = _joined(trees or [Tree(*np.array([[0], [0], [-1], [-1], [0]]))], feature_count)
         first, count = _leaf_ranges(nodes, roots)
@@ -69,8 +69,8 @@ class Forest:
         self.bounds = [_distinct_then_infinity(nodes.threshold[own]) for own in splits_of]
         self.starts: list[int] = np.cumsum([0, *map(len, self.bounds)]).tolist()
         self.all_bounds: list[float] = np.concatenate(self.bounds).tolist()
-        if 8 * self.starts[-1] * self.words > room:
-            raise ModelError(f"the trees need more than {room >> 20} MiB of look-up tables")
+        if 8 * self.starts[-1] * self.words > most_bytes:
+            raise ModelError(f"the trees need more than {most_bytes >> 20} MiB of look-up tables")
 
         self.table: Words = np.zeros((self.starts[-1], self.words), np.uint64)
         self.tables = np.split(self.table, self.starts[1:-1])
@@ -122,7 +122,7 @@ class Scorer:
         self._blocks = [(span, block, offsets[block.shape[1]]) for span, block in zip(spans, blocks, strict=True)]
 
     def score(self, problem: Sequence[float], mixed: Floats | None = None) -> Floats:
-        """`mixed` has a row for each kernel, of the features that both decide."""
+        """Each kernel's score. `mixed` has a row for each kernel, of the features that both decide."""
         forest = self._forest
         rows = [*map(bisect_left, repeat(forest.all_bounds), problem, self._starts, self._ends)]
         possible = np.bitwise_and.reduce(forest.table.take(rows, 0))
@@ -152,14 +152,14 @@ class Scorer:
 
 
 def _slots(bits: Words) -> NDArray[np.int64]:
-    """Overwrites its argument."""
+    """For each word with one bit set, that bit's index among the leaf values. It overwrites its argument."""
     bits *= _DE_BRUIJN
     bits >>= _TOP_SIX_BITS
     return bits.view(np.int64)
 
 
 def _distinct_then_infinity(values: Floats) -> Floats:
-    """`np.unique` would import `numpy.ma`, which takes as long as loading a model."""
+    """The sorted distinct values, then infinity. `np.unique` would import `numpy.ma`, which is slow to load."""
     values = np.sort(values)
     return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]], [np.inf]])
 

@@ -78,7 +78,7 @@ class Score(Strict):
         return self.metric or {"tflops": "tflops", "ms": "time"}.get((self.units or "").lower())
 
 
-class Span(Strict):
+class ValueRange(Strict):
     min: int | float
     max: int | float
 
@@ -144,7 +144,7 @@ class Uhd(Header, kw_only=True):
     features_hash: str | None = None
     features_signature: Annotated[list[Expression], Meta(max_length=MOST_FEATURES)] = field(default_factory=list)
     categorical_encoding: Encoding = field(default_factory=dict)
-    training_range: dict[str, Span | list[str]] = field(default_factory=dict)
+    training_range: dict[str, ValueRange | list[str]] = field(default_factory=dict)
 
     @classmethod
     def refuse_other_forms(cls, members: dict[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from uhd.errors import MissingModel, ModelError
 from uhd.models.features import Features, FeatureSet, Lowered, check_feature, default_of, marks_kernels
-from uhd.models.format import Span, TrainedAgainst, Uhd
+from uhd.models.format import TrainedAgainst, Uhd, ValueRange
 from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, show
 from umd.expr.tree import constant
 from umd.files.diagnostics import DescriptorError, Diagnostic, Place, errors_in, has_errors
@@ -31,7 +31,7 @@ _UNDO: dict[str, Callable[[float], float]] = {
 
 
 class Heuristic:
-    """`packs` holds the checker of each pack of the engine, and `loaded` the revisions of its descriptors.
+    """A UHD bound to an engine. `packs` holds each pack's checker, and `loaded` the descriptors' revisions.
 
     Methods raise ModelError when the heuristic cannot be used. `static_order` scores nothing, and has no use for this.
     """
@@ -57,7 +57,7 @@ class Heuristic:
         self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))
 
     def share(self, pack: Checker, kernels: Sequence[Metadata]) -> Share:
-        """Does all the work that needs no problem. Keep the result for as long as these kernels are the catalog."""
+        """A pack's share, with all the work done that needs no problem. Keep it while these kernels are the catalog."""
         if isinstance(model := self._model, str):
             raise ModelError(model)
         if native := self._native:
@@ -113,7 +113,7 @@ class Heuristic:
         return order, raw
 
     def score(self, raw: float) -> float | None:
-        """In the units of the metric. None if there is no score, or the transform cannot give that value."""
+        """A score in the metric's units. None if there is no score, or the transform cannot give that value."""
         try:
             score = _UNDO[self.uhd.score.transform](raw)
         except (OverflowError, ValueError):
@@ -137,7 +137,7 @@ class Heuristic:
                 value = evaluate(pack.check_alone(reference))
             except DescriptorError:
                 continue
-            if isinstance(seen, Span) and isinstance(value, int | float) and not seen.min <= value <= seen.max:
+            if isinstance(seen, ValueRange) and isinstance(value, int | float) and not seen.min <= value <= seen.max:
                 found.append(f"{reference} = {value} (trained on {seen.min} to {seen.max})")
             elif isinstance(seen, list) and isinstance(value, str) and value not in seen:
                 found.append(f"{reference} = {show(value)} (trained on {', '.join(seen)})")
@@ -169,7 +169,7 @@ class Heuristic:
 
     @cached_property
     def _model(self) -> "Model | str | None":
-        """Text says why there is none, so that a broken file is read only once."""
+        """The model, or the reason why there is none, so that a broken file is read only once."""
         if (mismatch := self._mismatch()) or not self.uhd.reads_features:
             return mismatch
         from uhd.models.adapters import load_model
@@ -199,7 +199,7 @@ class Heuristic:
         return [self._check_feature(pack, index, faults) for index in range(len(self.uhd.features_signature))]
 
     def _check_feature(self, pack: Checker, index: int, faults: list[Diagnostic]) -> Expr:
-        """A feature with a default takes it in a pack that lacks its names, as long as another pack has them."""
+        """A feature in one pack. It is its default where the pack lacks its names, if another pack has them."""
         default = default_of(self.uhd.features_signature[index])
         lacks_lets = not self._lets_read[index] <= self._lets(pack).keys()
         if default is not None and (lacks_lets or has_errors(self._checked_in(pack, index)[1])):
@@ -211,7 +211,7 @@ class Heuristic:
         return expr
 
     def _checked_in(self, pack: Checker, index: int) -> tuple[Expr, list[Diagnostic]]:
-        """Packs that agree on the pattern and on the feature's `let` names share one check."""
+        """A feature and its faults. Packs that agree on the pattern and on its `let` names share one check."""
         lets = self._lets(pack)
         key = (index, self._first_alike(pack), *(name in lets and lets[name].key for name in self._lets_read[index]))
         if key not in self._checked:

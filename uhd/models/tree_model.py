@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from uhd.errors import ModelError
 from uhd.models import flatbuffer
-from uhd.models.flatbuffer import Table
+from uhd.models.flatbuffer import BufferTable
 from uhd.models.forest import MOST_LEAVES, MOST_TABLE_BYTES, Floats, Forest, Mask, Tree
 from uhd.models.format import MOST_FEATURES
 
@@ -40,7 +40,7 @@ class TreeModel:
 
         nodes = 0
 
-        def forest(tables: list[Table]) -> Forest:
+        def forest(tables: list[BufferTable]) -> Forest:
             nonlocal nodes
             trees = []
             for table in tables:
@@ -70,7 +70,7 @@ class TreeModel:
 def write_trees(
     trees: Sequence[Tree], feature_count: int, features_hash: str, samples: int = 0, arches: Sequence[str] = ()
 ) -> bytes:
-    """The node-array form. It holds no date, so equal training gives equal files."""
+    """A model file in the node-array form. It holds no date, so equal training gives equal files."""
     tables = [
         {slot: np.asarray(tree[slot], dtype) for slot, dtype in enumerate(_NODE_ARRAYS)}
         | {5: np.zeros(len(tree.left), bool), 6: np.ones(len(tree.left), bool)}
@@ -83,7 +83,7 @@ def write_trees(
 def from_splits(
     feature: NDArray[Any], threshold: Floats, left: NDArray[Any], right: NDArray[Any], leaves: NDArray[Any]
 ) -> Tree:
-    """From the form in which a child is a split's index, or the complement of a leaf's."""
+    """A tree, from the form in which a child is a split's index, or the complement of a leaf's."""
     if not len(feature) == len(threshold) == len(left) == len(right):
         raise ModelError("the arrays of a tree differ in length")
     children = np.array([left, right], np.int64)
@@ -95,7 +95,7 @@ def from_splits(
     return Tree._make([*splits, np.concatenate([np.zeros(len(feature)), leaves])])
 
 
-def _tree(table: Table, thresholds: Floats) -> Tree:
+def _tree(table: BufferTable, thresholds: Floats) -> Tree:
     if not table.scalar(18, "B"):
         feature, threshold, left, right, value = map(table.vector, range(5), _NODE_ARRAYS)
         return Tree(feature, _inclusive(threshold, table.vector(6, "u1")), left, right, value)
@@ -110,7 +110,7 @@ def _tree(table: Table, thresholds: Floats) -> Tree:
 
 
 def _inclusive(threshold: Floats, is_inclusive: NDArray[np.uint8]) -> Floats:
-    """`<` is `<=` on the next lower double."""
+    """The thresholds as `<=` tests them, since `<` is `<=` on the next lower double."""
     if len(is_inclusive) not in (0, len(threshold)):
         raise ModelError("the arrays of a tree differ in length")
     if b"\0" not in is_inclusive.tobytes():
@@ -118,7 +118,7 @@ def _inclusive(threshold: Floats, is_inclusive: NDArray[np.uint8]) -> Floats:
     return np.where(is_inclusive | ~np.isfinite(threshold), threshold, np.nextafter(threshold, -np.inf))
 
 
-def _union(table: Table, slot: int, members: dict[int, str]) -> NDArray[Any]:
+def _union(table: BufferTable, slot: int, members: dict[int, str]) -> NDArray[Any]:
     tag = table.scalar(slot, "B")
     if not tag:
         return np.empty(0, np.intp)

@@ -60,13 +60,13 @@ class Recorder:
 
 
 def table_checker(timings: Timings) -> Checker:
-    """The columns are the symbols."""
+    """A checker whose symbols are the table's columns."""
     types = {name: frozenset(map(type, column)) - {type(None)} for name, column in timings.columns.items()}
     return Checker(Scope(symbols={name: type or NUMBER | BOOL for name, type in types.items()}), [])
 
 
 def feature_matrix(timings: Timings, signature: Sequence[Expression], encoding: Encoding) -> Floats:
-    """Unknown is NaN. Each feature is worked out once for each distinct value of the columns that it reads."""
+    """Each row's features, NaN where unknown. Each is worked out once per distinct value of the columns it reads."""
     checker = table_checker(timings)
     by_columns: dict[tuple[str, ...], dict[int, Expr]] = defaultdict(dict)
     for position, written in enumerate(signature):
@@ -153,7 +153,7 @@ def _follows_from(recorded: set[str], let: Expr, scope: Scope) -> bool:
 
 
 def _binding(scope: Scope, symbols: Mapping[str, Any]) -> Binding:
-    """Stands in for the match that gave the row. What the row lacks is absent."""
+    """A binding that stands in for the match that gave the row. What the row lacks is absent."""
     fields: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, value in symbols.items():
         root, _, field = name.partition(".")

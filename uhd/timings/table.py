@@ -57,7 +57,7 @@ class Timings:
         return np.minimum.reduceat(self.milliseconds, self.starts)[self.problem] / self.milliseconds
 
     def only(self, rows: Iterable[int], reason: str = "") -> "Timings":
-        """With a reason, the other rows are counted as left out."""
+        """The timings of these rows. With a reason, the other rows are counted as left out."""
         rows = list(rows)
         left_out = self.left_out + Counter({reason: len(self) - len(rows)} if reason else {})
         table = {name: [cells[row] for row in rows] for name, cells in self._table.items()}
@@ -74,11 +74,11 @@ def numbered(values: Iterable[Hashable]) -> Indices:
 
 
 def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
-    """Rows that name another engine are left out. Where a kernel was timed twice, the later row counts."""
+    """The usable rows of some tables, less other engines'. Where a kernel was timed twice, the later row counts."""
     left_out = Counter[str]()
-    sheets = [Sheet(path, TIME) for path in paths]
-    failed = _failed_kernels(sheets, engine)
-    parts = [_usable_rows(sheet, engine, left_out) for sheet in sheets]
+    csv_files = [Sheet(path, TIME) for path in paths]
+    failed = _failed_kernels(csv_files, engine)
+    parts = [_usable_rows(file, engine, left_out) for file in csv_files]
     table = {
         name: [cell for part in parts for cell in part.get(name) or [None] * len(part[TIME])]
         for name in dict.fromkeys(name for part in parts for name in part)
@@ -90,7 +90,7 @@ def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
     if len(engines := sorted(set(table["engine"]) - {""})) > 1:
         raise TrainingError(f"{files}: the rows are of {quoted(engines)}; choose one with --engine")
 
-    origins = [(sheet, row) for sheet in sheets for row in range(len(sheet.lines))]
+    origins = [(file, row) for file in csv_files for row in range(len(file.lines))]
     for name in [name for name in table if "." in name]:
         table[name] = _of_one_type(name, table[name], origins)
     latest = _latest_rows(table, origins)
@@ -98,11 +98,11 @@ def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
     return Timings({name: [column[row] for row in latest] for name, column in table.items()}, +left_out, failed)
 
 
-def _failed_kernels(sheets: Sequence[Sheet], engine: str | None) -> frozenset[str]:
-    """Those that went wrong on any problem, and those that were refused on every one."""
+def _failed_kernels(csv_files: Sequence[Sheet], engine: str | None) -> frozenset[str]:
+    """The kernels that went wrong on any problem, and those that were refused on every one."""
     reasons: dict[str, set[str]] = defaultdict(set)
-    for sheet in sheets:
-        for kernel, why, owner in zip(*map(sheet.texts, ("kernel", "skip_reason", "engine")), strict=True):
+    for file in csv_files:
+        for kernel, why, owner in zip(*map(file.texts, ("kernel", "skip_reason", "engine")), strict=True):
             if not engine or owner in ("", engine):
                 reasons[kernel].add(why.partition(":")[0])
     return frozenset(
@@ -110,17 +110,17 @@ def _failed_kernels(sheets: Sequence[Sheet], engine: str | None) -> frozenset[st
     )
 
 
-def _usable_rows(sheet: Sheet, engine: str | None, left_out: Counter[str]) -> dict[str, list[Any]]:
-    features = [name for name in sheet.names if "." in name]
+def _usable_rows(file: Sheet, engine: str | None, left_out: Counter[str]) -> dict[str, list[Any]]:
+    features = [name for name in file.names if "." in name]
     if odd := [name for name in features if not _FEATURE.fullmatch(name)]:
-        raise TrainingError(f'{sheet.path}: the column {quoted(odd[0])} is not a reference, such as "x.dims[0]"')
-    reasons = _reasons_to_leave_out(sheet, engine)
+        raise TrainingError(f'{file.path}: the column {quoted(odd[0])} is not a reference, such as "x.dims[0]"')
+    reasons = _reasons_to_leave_out(file, engine)
     left_out.update(filter(None, reasons))
-    sheet.keep([row for row, reason in enumerate(reasons) if not reason])
+    file.keep([row for row, reason in enumerate(reasons) if not reason])
 
-    table: dict[str, list[Any]] = {name: sheet.texts(name) for name in _IDENTITY}
-    table |= {name: sheet.values(name) for name in (TIME, *features)}
-    table["is_unverified"] = [text.partition(":")[0] == "unverified" for text in sheet.texts("validation")]
+    table: dict[str, list[Any]] = {name: file.texts(name) for name in _IDENTITY}
+    table |= {name: file.values(name) for name in (TIME, *features)}
+    table["is_unverified"] = [text.partition(":")[0] == "unverified" for text in file.texts("validation")]
     metadata = sorted(name for name in features if name.startswith("kernel."))
     for row, kernel in enumerate(table["kernel"]):
         table["kernel"][row] = kernel or " ".join(
@@ -128,26 +128,26 @@ def _usable_rows(sheet: Sheet, engine: str | None, left_out: Counter[str]) -> di
         )
     for name in ("benchmark", "kernel"):
         if "" in table[name]:
-            raise sheet.error(table[name].index(""), f'the row has no "{name}"')
+            raise file.error(table[name].index(""), f'the row has no "{name}"')
     return table
 
 
-def _reasons_to_leave_out(sheet: Sheet, engine: str | None) -> list[str]:
+def _reasons_to_leave_out(file: Sheet, engine: str | None) -> list[str]:
     reasons = [
         "" if isinstance(time, int | float) and time is not True and 0 < time < math.inf else "no positive time"
-        for time in sheet.values(TIME)
+        for time in file.values(TIME)
     ]
     for name in _VERDICTS:
-        for row, cell in enumerate(sheet.values(name)):
+        for row, cell in enumerate(file.values(name)):
             verdict = _VERDICT_WORDS.get(cell.casefold()) if isinstance(cell, str) else cell != 0
             if verdict is None:
-                raise sheet.error(row, f"{name} must be true or false, found {quoted(cell)}")
+                raise file.error(row, f"{name} must be true or false, found {quoted(cell)}")
             if not verdict:
                 reasons[row] = f"{name} is false"
-    for row, (benchmark, kernel) in enumerate(zip(sheet.texts("benchmark"), sheet.texts("kernel"), strict=True)):
+    for row, (benchmark, kernel) in enumerate(zip(file.texts("benchmark"), file.texts("kernel"), strict=True)):
         if benchmark.casefold() in _SUMMARY_WORDS and not kernel:
             reasons[row] = "a summary of the other rows"
-    for row, (why, owner) in enumerate(zip(sheet.texts("skip_reason"), sheet.texts("engine"), strict=True)):
+    for row, (why, owner) in enumerate(zip(file.texts("skip_reason"), file.texts("engine"), strict=True)):
         if engine and owner not in ("", engine):
             reasons[row] = "timed on another engine"
         elif reasons[row] and why:
@@ -156,7 +156,7 @@ def _reasons_to_leave_out(sheet: Sheet, engine: str | None) -> list[str]:
 
 
 def _of_one_type(name: str, column: list[Cell], origins: list[tuple[Sheet, int]]) -> list[Any]:
-    """A stray word among numbers is a typing mistake. Numbers among many words are words too."""
+    """The column in one type. A stray word among numbers is a mistake, and numbers among many words are words."""
     kinds = Counter(map(type, column))
     numbers = kinds[int] + kinds[float] + kinds[bool]
     if kinds[str] and numbers > kinds[str]:

@@ -34,7 +34,7 @@ class Grown(NamedTuple):
 
 
 def grow(rows: Floats, target: Floats, gradient: Gradient | None, count: int, leaves: int, seed: int) -> Grown:
-    """Without a gradient, the trees fit `target` by least squares."""
+    """Boosted trees, with each feature's gain. Without a gradient, they fit `target` by least squares."""
     try:
         import lightgbm
     except ImportError:
@@ -59,7 +59,7 @@ def grow(rows: Floats, target: Floats, gradient: Gradient | None, count: int, le
 
 
 def trees_of(booster: Any) -> list[Tree]:
-    """Read from LightGBM's text form, which keeps every digit."""
+    """A booster's trees, read from LightGBM's text form, which keeps every digit."""
     sections = booster.model_to_string().partition("end of trees")[0].split("\nTree=")[1:]
     return [_tree(dict(line.split("=") for line in section.splitlines()[1:] if line)) for section in sections]
 

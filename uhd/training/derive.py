@@ -7,7 +7,7 @@ from itertools import combinations, islice, product
 from typing import Any
 
 from uhd.models.features import literal
-from uhd.models.format import Encoding, Span
+from uhd.models.format import Encoding, ValueRange
 from uhd.timings.table import Timings
 from umd.files.documents import Expression
 
@@ -21,8 +21,9 @@ _NOT_FEATURES = (".uid", "device.arch")
 
 
 def candidates(timings: Timings, has_tilings: bool = False) -> tuple[list[Expression], Encoding]:
-    """Plainest first. All but a kernel's own fields have a default, so that they serve graphs of any rank.
+    """The features to try, the plainest first, and the codes of their strings.
 
+    All but a kernel's own fields have a default, so that they serve graphs of any rank.
     `has_tilings` says that `let` names already relate the kernel to the problem.
     """
     seen = {name: set(column) for name, column in timings.columns.items() if not name.endswith(_NOT_FEATURES)}
@@ -49,9 +50,9 @@ def candidates(timings: Timings, has_tilings: bool = False) -> tuple[list[Expres
     return features + [_or(feature, _ABSENT) for feature in derived], encoding
 
 
-def training_range(timings: Timings, rows: list[int]) -> dict[str, Span | list[str]]:
+def training_range(timings: Timings, rows: list[int]) -> dict[str, ValueRange | list[str]]:
     """The shapes, sizes and types of the problems of those rows."""
-    ranges: dict[str, Span | list[str]] = {}
+    ranges: dict[str, ValueRange | list[str]] = {}
     ranks: dict[str, list[int]] = defaultdict(lambda: [0] * len(rows))
     for name, column in timings.columns.items():
         if name.startswith(("kernel.", "let.", "device.")) or re.search(r"\.(strides\[|uid$|alignment$)", name):
@@ -59,13 +60,15 @@ def training_range(timings: Timings, rows: list[int]) -> dict[str, Span | list[s
         values = [column[row] for row in rows]
         known = set(values) - {None}
         if _all(known, int):
-            ranges[f"${name}"] = Span(min=min(known), max=max(known))
+            ranges[f"${name}"] = ValueRange(min=min(known), max=max(known))
         elif _all(known, str) and len(known) <= MOST_CATEGORIES:
             ranges[f"${name}"] = sorted(known)
         if axis := _AXIS.fullmatch(name):
             ranks[axis[1]] = [rank + (value is not None) for rank, value in zip(ranks[axis[1]], values, strict=True)]
     present = {tensor: set(found) - {0} for tensor, found in ranks.items()}
-    return {f"${name}.rank": Span(min=min(found), max=max(found)) for name, found in present.items() if found} | ranges
+    return {
+        f"${name}.rank": ValueRange(min=min(found), max=max(found)) for name, found in present.items() if found
+    } | ranges
 
 
 def _tensors(whole: list[str], seen: dict[str, set[Any]]) -> list[list[Expression]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from uhd.models.forest import Floats, Forest, Indices, Mask, Tree
 from uhd.training.boosting import grow
-from uhd.training.log_trees import staircase
+from uhd.training.log_trees import logarithm_as_trees
 from uhd.training.objective import merit, ranking_gradient
 
 FOLDS = 5
@@ -27,7 +27,7 @@ Loss = Callable[[Indices, Floats], float]
 
 
 class Fitted(NamedTuple):
-    """`features` are the matrix's columns that the trees read, in the order in which they number them."""
+    """A fitted model. `features` are the matrix's columns that the trees read, in the trees' numbering."""
 
     features: Indices
     trees: list[Tree]
@@ -40,8 +40,8 @@ class Fitted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task:
-    """`cost` is each feature's share of the time that a ranking may spend on features.
+class FittingJob:
+    """The data and settings of one model. `cost` is each feature's share of a ranking's time for features.
 
     With `problem`, the target is each row's efficiency, and the model ranks the rows of a problem.
     `formula` is the column, if any, that holds a formula's scores. Boosting starts from those.
@@ -66,10 +66,10 @@ class Task:
         return model, scores
 
     def _fit(self, rows: Mask, trees: int) -> Fitted:
-        """A short pilot chooses the features."""
-        pilot = self._grow(rows, np.arange(self.rows.shape[1]), _PILOT_ROUNDS)
-        by_worth = np.argsort(-pilot.gains / self.cost, kind="stable")
-        is_kept = (self.cost[by_worth].cumsum() <= 1) & (pilot.gains[by_worth] > 0)
+        """A model of these rows, over the features that a short first fit found worth their cost."""
+        first_fit = self._grow(rows, np.arange(self.rows.shape[1]), _PILOT_ROUNDS)
+        by_worth = np.argsort(-first_fit.gains / self.cost, kind="stable")
+        is_kept = (self.cost[by_worth].cumsum() <= 1) & (first_fit.gains[by_worth] > 0)
         is_kept[0] = True
         return self._grow(rows, np.sort(by_worth[is_kept | (by_worth == self.formula)]), trees)
 
@@ -98,7 +98,7 @@ class Task:
             problem, start = self.problem[rows], np.zeros(len(target))
             if self.formula is not None:
                 position = int(features.searchsorted(self.formula))
-                given = staircase(position, matrix[:, position], merit(target), problem)
+                given = logarithm_as_trees(position, matrix[:, position], merit(target), problem)
                 start = Forest(given, len(features)).predict(matrix)
             gradient = ranking_gradient(target, problem, start, self.seed)
         grown = grow(matrix, target, gradient, trees, self.leaves, self.seed)
@@ -109,5 +109,6 @@ def folds(group: Indices, takes_part: Mask, seed: int) -> Indices:
     """Each row's fold, or -1 if it takes no part. The rows of a group share one."""
     groups, group_of = np.unique(group[takes_part], return_inverse=True)
     fold = np.full(len(group), -1)
-    fold[takes_part] = (np.random.default_rng(seed).permutation(len(groups)) % FOLDS)[group_of]
+    fold_of_group = np.random.default_rng(seed).permutation(len(groups)) % FOLDS
+    fold[takes_part] = fold_of_group[group_of]
     return fold

@@ -11,8 +11,8 @@ _LEAVES = 63
 _REACH = 8
 
 
-def staircase(feature: int, values: Floats, target: Floats, problem: Indices) -> list[Tree]:
-    """The multiple is the one that best explains how the target differs between the rows of each problem.
+def logarithm_as_trees(feature: int, values: Floats, target: Floats, problem: Indices) -> list[Tree]:
+    """Trees that sum to the multiple that best explains how the target differs between the rows of each problem.
 
     The trees' steps are staggered, so that their sum has steps of a few percent.
     """

@@ -15,7 +15,7 @@ _MOST_MOVED = 256
 
 
 class Quality(Struct, frozen=True):
-    """`mean_slowdown` is 0.02 where the picks take 2% longer than the best. `top1` is the share that are the best."""
+    """How good some picks are. `mean_slowdown` is 0.02 if they take 2% longer, and `top1` is the share that win."""
 
     geometric_mean: float
     percentile_5: float
@@ -55,9 +55,11 @@ def best_static_order(timings: Timings, rows: Indices) -> Floats:
         others = order[order != moved]
         place = np.argsort(np.append(others, moved))[own]
         # For each problem that the kernel serves, the row that is picked without it.
-        first_rows = np.minimum.reduceat(place * len(rows) + np.arange(len(rows)), starts) % len(rows)
+        place_then_row = place * len(rows) + np.arange(len(rows))
+        first_rows = np.minimum.reduceat(place_then_row, starts) % len(rows)
         rival = first_rows[problem[own == moved]]
         saved = np.bincount(place[rival], loss[rival] - loss[own == moved], count)
+        # In any place, the kernel replaces every rival from that place on.
         order = np.insert(others, saved[::-1].cumsum()[::-1].argmax(), moved)
     return -np.argsort(order)[kernel].astype(np.float64)
 

@@ -22,7 +22,7 @@ class Pick(Struct, frozen=True):
 
 
 class EstimateQuality(Struct, frozen=True):
-    """Errors are shares of the best speed, on held-out problems."""
+    """The errors of an engine estimate, as shares of the best speed, on held-out problems."""
 
     trees: int
     median_error: float
@@ -30,7 +30,7 @@ class EstimateQuality(Struct, frozen=True):
 
 
 class Report(Struct, kw_only=True):
-    """`quality` is on the `held_out` problems: of `model`, of `static_order`, and of whatever else was compared."""
+    """The result of training. `quality` is on the `held_out` problems, for the model and each other ranking."""
 
     name: str
     arch: str

@@ -13,15 +13,15 @@ import numpy as np
 
 from uhd.errors import TrainingError
 from uhd.models.forest import Floats, Indices, Mask
-from uhd.models.format import Artifact, Attach, Encoding, Role, Score, Span, Uhd, features_hash, trained_id
+from uhd.models.format import Artifact, Attach, Encoding, Role, Score, Uhd, ValueRange, features_hash, trained_id
 from uhd.models.tree_model import from_splits, write_trees
 from uhd.timings.columns import feature_matrix, table_checker
 from uhd.timings.table import Timings, numbered
 from uhd.training import derive, page
-from uhd.training.fitting import Fitted, Task, folds
+from uhd.training.engine import EngineInfo
+from uhd.training.fitting import Fitted, FittingJob, folds
 from uhd.training.quality import Quality, best_static_order, picks, picks_of
 from uhd.training.report import EstimateQuality, Report, worst_picks
-from uhd.training.subject import Subject
 from umd.expr import infix
 from umd.files.diagnostics import Place, quoted
 from umd.files.disk import write_atomically
@@ -51,7 +51,7 @@ class _Inputs(NamedTuple):
 
 
 class _Trained(NamedTuple):
-    """`scores` are out of sample, and NaN for the rows that were not held out."""
+    """A model and its features. `scores` are out of sample, and NaN for the rows that were not held out."""
 
     model: Fitted
     signature: list[Expression]
@@ -62,7 +62,7 @@ class _Trained(NamedTuple):
 def train(
     timings: Timings,
     folder: Path,
-    subject: Subject | None = None,
+    engine: EngineInfo | None = None,
     *,
     arch: str | None = None,
     seed: int = 0,
@@ -71,12 +71,13 @@ def train(
     compare: Sequence[tuple[Uhd, Place]] = (),
     allow_unverified: bool = False,
 ) -> Report:
-    """Benchmarks that match a pattern in `hold_out` are never trained on, and the report is on them.
+    """Trains a ranking model and an engine estimate, and writes them to the folder with their report.
 
+    Benchmarks that match a pattern in `hold_out` are never trained on, and the report is on them.
     Without patterns, each problem is scored by a model that did not see it, and the final model sees them all.
     Rows whose results were not checked are left out, unless `allow_unverified` is set.
     """
-    timed = subject.with_lets(timings) if subject else timings
+    timed = engine.with_lets(timings) if engine else timings
     timings = timed if allow_unverified else _verified(timed)
     arch = arch or _arch_of(timings)
     has_choice = (np.bincount(timings.problem) > 1)[timings.problem]
@@ -85,38 +86,38 @@ def train(
     if len(set(group[has_choice & ~is_reserved])) < 2:
         cause = "training needs at least 2 different problems that were each timed with 2 or more kernels"
         raise TrainingError(cause if len(timings) == len(timed) else f"{cause} and verified; {_UNVERIFIED_HINT}")
-    formula = subject.formula(timings, arch) if subject else None
-    inputs = _inputs(timings, subject, formula)
+    formula = engine.formula(timings, arch) if engine else None
+    inputs = _inputs(timings, engine, formula)
     if not inputs.reads_kernel.any():
         raise TrainingError('nothing tells the kernels apart: the table needs columns such as "kernel.block_size"')
     folder.mkdir(parents=True, exist_ok=True)
 
     fold = folds(group, has_choice & ~is_reserved, seed)
     static_scores = _static_scores(timings, fold)
-    tie_scores = subject.static_scores(timings) if subject else static_scores
+    tie_scores = engine.static_scores(timings) if engine else static_scores
     others = {"static_order": picks(timings.problem, static_scores)}
-    if subject:
+    if engine:
         others["priority_and_id"] = picks(timings.problem, tie_scores)
     if formula:
-        others[formula[0].name] = picks(
-            timings.problem, -formula[1] if formula[0].prefers_low else formula[1], tie_scores
-        )
+        uhd, scores = formula
+        others[uhd.name] = picks(timings.problem, -scores if uhd.prefers_low else scores, tie_scores)
     others |= {uhd.name: picks_of(uhd, place, timings, tie_scores) for uhd, place in compare}
     ranker = _train_ranker(timings, inputs, fold, has_choice & is_reserved, most_trees, seed)
     estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
 
-    failed = subject.failed(timings) if subject else []
+    failed = engine.failed(timings) if engine else []
     if failed:
         ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _FAILED
     unverified = []
-    if subject and len(timings) < len(timed):
-        judged = {kernel.id for kernel in (*subject.kernels_of(timings), *failed)}
-        unverified = [kernel for kernel in subject.kernels_of(timed) if kernel.id not in judged]
+    if engine and len(timings) < len(timed):
+        judged = {kernel.id for kernel in (*engine.kernels_of(timings), *failed)}
+        unverified = [kernel for kernel in engine.kernels_of(timed) if kernel.id not in judged]
 
     held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
-    chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if subject else None)[held_out]
+    chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if engine else None)[held_out]
     picked = {"model": chosen} | {name: rows[held_out] for name, rows in others.items() if name != "model"}
-    name = subject.name if subject else "model"
+    name = engine.name if engine else "model"
+    winners = {timings.kernel[row] for row in np.flatnonzero(timings.efficiency == 1)}
     report = Report(
         name=name,
         arch=arch,
@@ -125,7 +126,7 @@ def train(
         kernels=len(set(timings.kernel)),
         rows=len(timings),
         left_out=dict(timings.left_out),
-        unknown_columns=subject.unknown_columns(timings) if subject else [],
+        unknown_columns=engine.unknown_columns(timings) if engine else [],
         ranked_last=[kernel.name for kernel in failed],
         unverified=[kernel.name for kernel in unverified],
         trees=len(ranker.model.trees),
@@ -133,19 +134,17 @@ def train(
         estimate=estimate,
         worst_picks=worst_picks(timings, chosen),
         importance=_importance(timings, ranker),
-        never_win=sorted(
-            set(timings.kernel) - {timings.kernel[row] for row in np.flatnonzero(timings.efficiency == 1)}
-        ),
+        never_win=sorted(set(timings.kernel) - winners),
     )
 
     stem = re.sub(r"[^\w-]", "_", name if arch == "default" else f"{name}-{arch}")[:100]
     seen = derive.training_range(timings, timings.starts[~is_reserved[timings.starts]].tolist())
     for kernels, penalty in ((unverified, _UNVERIFIED), (failed, _FAILED)):
-        if subject and kernels:
-            ranker = _with_penalty(ranker, subject.is_one_of(kernels), penalty)
-    files = _files(stem, "sort_kernel_catalog", ranker, inputs.encoding, subject, arch, seen)
+        if engine and kernels:
+            ranker = _with_penalty(ranker, engine.is_one_of(kernels), penalty)
+    files = _files(stem, "sort_kernel_catalog", ranker, inputs.encoding, engine, arch, seen)
     if estimator:
-        files |= _files(f"{stem}_estimate", "predict_engine", estimator, inputs.encoding, subject, arch, {})
+        files |= _files(f"{stem}_estimate", "predict_engine", estimator, inputs.encoding, engine, arch, {})
     files[f"{stem}.html"] = page.render(report, {name: timings.efficiency[rows] for name, rows in picked.items()})
     for file, data in files.items():
         write_atomically(folder / file, data)
@@ -176,16 +175,16 @@ def _reserved(timings: Timings, patterns: Sequence[str], has_choice: Mask, group
 
 
 def _groups(timings: Timings) -> Indices:
-    """One problem under two names, or on two devices, is held out as one."""
+    """Each row's group. One problem under two names, or on two devices, is held out as one."""
     names = [name for name in timings.columns if not name.startswith(("kernel.", "let.", "device."))]
     columns = [timings.columns[name] for name in names] or [timings.benchmark]
     return numbered(tuple(column[row] for column in columns) for row in timings.starts.tolist())[timings.problem]
 
 
-def _inputs(timings: Timings, subject: Subject | None, formula: tuple[Uhd, Floats] | None) -> _Inputs:
-    candidates, encoding = derive.candidates(timings, has_tilings=bool(subject and subject.has_tilings))
-    if subject:
-        candidates = [written for written in candidates if subject.can_compute(written, encoding)]
+def _inputs(timings: Timings, engine: EngineInfo | None, formula: tuple[Uhd, Floats] | None) -> _Inputs:
+    candidates, encoding = derive.candidates(timings, has_tilings=bool(engine and engine.has_tilings))
+    if engine:
+        candidates = [written for written in candidates if engine.can_compute(written, encoding)]
     start = formula[0].formula if formula and 0 < formula[1].min() < formula[1].max() else None
     candidates = [start.score, *candidates] if start else candidates
     matrix = feature_matrix(timings, candidates, encoding)
@@ -197,7 +196,7 @@ def _inputs(timings: Timings, subject: Subject | None, formula: tuple[Uhd, Float
             orders.setdefault(hashlib.sha256(order.tobytes()).digest(), position)
     kept = list(orders.values())
     written = [candidates[position] for position in kept]
-    reads = [subject.reads(each, encoding) if subject else _reads(each) for each in written]
+    reads = [engine.reads(each, encoding) if engine else _reads(each) for each in written]
     cost = np.array([_COSTS[each] for each in reads])
     reads_kernel = np.array([kernel for kernel, _ in reads], bool)
     return _Inputs(written, encoding, matrix[:, kept], reads_kernel, cost, 0 if start else None)
@@ -210,7 +209,7 @@ def _reads(written: Expression) -> tuple[bool, bool]:
 
 
 def _static_scores(timings: Timings, fold: Indices) -> Floats:
-    """Like the model's, each fold's scores come from the other folds."""
+    """Each row's score by the best fixed order. Like the model's, a fold's scores come from the other folds."""
     scores = np.zeros(len(timings))
     for number in np.unique(fold):
         order = best_static_order(timings, np.flatnonzero((fold != number) & (fold >= 0)))
@@ -225,15 +224,15 @@ def _train_ranker(
         return float(-np.log(timings.efficiency[rows[picks(timings.problem[rows], scores)]]).mean())
 
     target, problem = timings.efficiency, timings.problem
-    task = Task(inputs.matrix, target, problem, inputs.cost, most_trees, _RANKER_LEAVES, seed, inputs.formula)
-    model, scores = task.run(fold, is_reserved, loss)
+    job = FittingJob(inputs.matrix, target, problem, inputs.cost, most_trees, _RANKER_LEAVES, seed, inputs.formula)
+    model, scores = job.run(fold, is_reserved, loss)
     return _Trained(model, [inputs.written[column] for column in model.features], scores, int((fold >= 0).sum()))
 
 
 def _with_penalty(ranker: _Trained, feature: Expression, penalty: float) -> _Trained:
     """The model with one more tree, which adds the penalty to the kernels for which the feature holds."""
     position = len(ranker.signature)
-    tree = from_splits(*map(np.array, ([position], [0.5], [~0], [~1], [0, penalty])))
+    tree = from_splits(np.array([position]), np.array([0.5]), np.array([~0]), np.array([~1]), np.array([0, penalty]))
     model = ranker.model._replace(trees=[*ranker.model.trees, tree])
     return ranker._replace(model=model, signature=[*ranker.signature, feature])
 
@@ -251,9 +250,9 @@ def _train_estimator(
     target = np.log(flops[rows] / (timings.milliseconds * timings.efficiency)[rows] * 1e-9)
     # A quarter of the ranker's features, as every engine that applies is asked for its estimate.
     matrix, cost = inputs.matrix[np.ix_(rows, features)], inputs.cost[features] * 4
-    task = Task(matrix, target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed)
+    job = FittingJob(matrix, target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed)
     fold = folds(group[rows], ~is_reserved[rows], seed)
-    model, scores = task.run(fold, is_reserved[rows], lambda rows, scores: np.abs(scores - target[rows]).mean())
+    model, scores = job.run(fold, is_reserved[rows], lambda rows, scores: np.abs(scores - target[rows]).mean())
     median, high = np.nanpercentile(np.abs(np.expm1(scores - target)), [50, 95]).tolist()
     signature = [inputs.written[column] for column in features[model.features]]
     return _Trained(model, signature, scores, int((fold >= 0).sum())), EstimateQuality(len(model.trees), median, high)
@@ -273,11 +272,11 @@ def _files(
     role: Role,
     trained: _Trained,
     encoding: Encoding,
-    subject: Subject | None,
+    engine: EngineInfo | None,
     arch: str,
-    training_range: dict[str, Span | list[str]],
+    training_range: dict[str, ValueRange | list[str]],
 ) -> dict[str, bytes]:
-    """The model comes before its UHD, in which order a reader never finds a UHD without one."""
+    """A model file and its UHD, by name. The model comes first, so that a reader never finds a UHD without one."""
     signature, is_estimate = trained.signature, role == "predict_engine"
     encoding = {reference: codes for reference, codes in encoding.items() if reference in signature}
     contract = features_hash(signature, encoding)
@@ -289,11 +288,11 @@ def _files(
         id=trained_id(artifact),
         name=f"{stem}, trained",
         adapter="tree_data",
-        attach=Attach(engine=subject.name, role=role, arch=arch) if subject else None,
+        attach=Attach(engine=engine.name, role=role, arch=arch) if engine else None,
         objective="max",
         score=Score(metric="tflops", calibrated=True, transform="log") if is_estimate else Score(),
         tree_data=artifact,
-        trained_against=subject.revisions if subject else None,
+        trained_against=engine.revisions if engine else None,
         features_hash=contract,
         features_signature=signature,
         categorical_encoding=encoding,
@@ -303,7 +302,7 @@ def _files(
 
 
 def _as_json(members: dict[str, Any]) -> str:
-    """A line for each member, and for each entry of a long one."""
+    """JSON text with a line for each member, and for each entry of a long one."""
 
     def spread(value: Any) -> str:
         if len(text := json.dumps(value)) < 100 or isinstance(value, str):

@@ -19,21 +19,21 @@ from umd.files.diagnostics import DescriptorError, has_errors, quoted
 from umd.files.documents import Expression
 
 
-class SubjectKernel(NamedTuple):
+class KernelInfo(NamedTuple):
     name: str
     id: UUID
     metadata: Metadata
     pack: Checker
 
 
-class Subject:
-    """`kernels` come by priority and id. `heuristics` gives those that rank them on an arch."""
+class EngineInfo:
+    """An engine as training sees it. `kernels` come by priority and id, and `heuristics` gives those for an arch."""
 
     def __init__(
         self,
         name: str,
         revisions: TrainedAgainst,
-        kernels: Sequence[SubjectKernel],
+        kernels: Sequence[KernelInfo],
         heuristics: Callable[[str], Iterable[Uhd]],
     ) -> None:
         self.name, self.revisions, self._kernels, self._heuristics = name, revisions, kernels, heuristics
@@ -44,7 +44,7 @@ class Subject:
         return any(let.kernel_fields and let.reads_problem for pack in self._packs for let in pack.lets().values())
 
     def with_lets(self, timings: Timings) -> Timings:
-        """Leaves out the rows of kernels that the engine does not have, since they can never be picked."""
+        """The timings with each `let` worked out, less the kernels that the engine lacks and so can never pick."""
         positions = enumerate(self._positions(timings))
         kernel_of = {row: self._kernels[position] for row, position in positions if position is not None}
         if not kernel_of:
@@ -65,14 +65,14 @@ class Subject:
     def static_scores(self, timings: Timings) -> Floats:
         return -np.array(self._positions(timings), np.float64)
 
-    def failed(self, timings: Timings) -> list[SubjectKernel]:
+    def failed(self, timings: Timings) -> list[KernelInfo]:
         return [kernel for kernel in self._kernels if {kernel.name, str(kernel.id)} & timings.failed]
 
-    def kernels_of(self, timings: Timings) -> list[SubjectKernel]:
+    def kernels_of(self, timings: Timings) -> list[KernelInfo]:
         timed = set(self._positions(timings))
         return [kernel for position, kernel in enumerate(self._kernels) if position in timed]
 
-    def is_one_of(self, kernels: Sequence[SubjectKernel]) -> Expression:
+    def is_one_of(self, kernels: Sequence[KernelInfo]) -> Expression:
         """A feature that is true for these kernels alone, since metadata is unique in an engine."""
         fields = sorted({field for kernel in self._kernels for field in kernel.metadata})
 
