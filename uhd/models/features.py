@@ -54,8 +54,19 @@ def default_of(written: Expression) -> float | None:
     return None
 
 
+def is_one_of(kernels: Sequence[Metadata]) -> Expression:
+    """A feature that is true for these kernels alone, since metadata is unique in an engine. None is no value."""
+
+    def has(field: str, value: Any) -> Expression:
+        if value is None:
+            return {"not_present": f"$kernel.{field}"}
+        return {"value_or_default": [{"==": [f"$kernel.{field}", literal(value)]}, False]}
+
+    return {"or": [False, *({"and": [True, *map(has, kernel, kernel.values())]} for kernel in kernels)]}
+
+
 def marks_kernels(written: Expression) -> bool:
-    """Whether training added this feature to name the kernels that failed, or that were never verified."""
+    """Whether a feature is an `is_one_of`, by which training names the kernels that failed or were never verified."""
     match written:
         case {"or": [False, *_]}:
             return True

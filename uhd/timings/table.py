@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from uhd.timings.csv_files import Cell, Sheet
 from umd.files.diagnostics import quoted
 
 TIME = "avgTimeMs"
+
+# A kernel's metadata, as far as a table has it.
+Fields = dict[str, Cell]
 
 _VERDICTS = ("succeeded", "is_valid", "numerically_valid")
 _VERDICT_WORDS = {"yes": True, "no": False, "unknown": True}
@@ -32,7 +35,7 @@ class Timings:
     `engine` is the one that the rows name, if they do. `failed` has the kernels that must not be picked.
     """
 
-    def __init__(self, table: dict[str, list[Any]], left_out: Counter[str], failed: frozenset[str]) -> None:
+    def __init__(self, table: dict[str, list[Any]], left_out: Counter[str], failed: dict[str, Fields]) -> None:
         keys = list(zip(table["benchmark"], table["device"], table["kernel"], strict=True))
         order = sorted(range(len(keys)), key=keys.__getitem__)
         self._table = {name: [column[row] for row in order] for name, column in table.items()}
@@ -62,6 +65,14 @@ class Timings:
         left_out = self.left_out + Counter({reason: len(self) - len(rows)} if reason else {})
         table = {name: [cells[row] for row in rows] for name, cells in self._table.items()}
         return Timings(table, left_out, self.failed)
+
+    def kernels(self) -> dict[str, Fields]:
+        """The metadata of each kernel, by name."""
+        rows = {kernel: row for row, kernel in enumerate(self.kernel)}
+        columns = {
+            name.removeprefix("kernel."): cells for name, cells in self.columns.items() if name.startswith("kernel.")
+        }
+        return {kernel: {name: cells[row] for name, cells in columns.items()} for kernel, row in rows.items()}
 
     def with_columns(self, columns: dict[str, list[Any]]) -> "Timings":
         return Timings(self._table | columns, self.left_out, self.failed)
@@ -98,16 +109,38 @@ def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
     return Timings({name: [column[row] for row in latest] for name, column in table.items()}, +left_out, failed)
 
 
-def _failed_kernels(csv_files: Sequence[Sheet], engine: str | None) -> frozenset[str]:
+def _failed_kernels(csv_files: Sequence[Sheet], engine: str | None) -> dict[str, Fields]:
     """The kernels that went wrong on any problem, and those that were refused on every one."""
     reasons: dict[str, set[str]] = defaultdict(set)
+    fields: dict[str, Fields] = {}
     for file in csv_files:
-        for kernel, why, owner in zip(*map(file.texts, ("kernel", "skip_reason", "engine")), strict=True):
+        columns = file.texts("skip_reason"), file.texts("engine"), file.values("numerically_valid")
+        for (kernel, metadata), why, owner, is_right in zip(_kernels(file), *columns, strict=True):
             if not engine or owner in ("", engine):
-                reasons[kernel].add(why.partition(":")[0])
-    return frozenset(
-        kernel for kernel, own in reasons.items() if own & _FAILURES or ("refused" in own and "" not in own)
-    )
+                status = why.partition(":")[0]
+                # A stale row is of code that has changed since.
+                reasons[kernel].add("wrong" if _verdict(is_right) is False and status != "stale" else status)
+                fields[kernel] = metadata
+    return {
+        kernel: fields[kernel]
+        for kernel, own in reasons.items()
+        if own & _FAILURES or ("refused" in own and "" not in own)
+    }
+
+
+def _kernels(file: Sheet) -> Iterator[tuple[str, Fields]]:
+    """Each row's kernel and its metadata. One without a name is named by that."""
+    columns = {
+        name.removeprefix("kernel."): file.values(name) for name in sorted(file.names) if name.startswith("kernel.")
+    }
+    for kernel, *values in zip(file.texts("kernel"), *columns.values(), strict=True):
+        metadata = dict(zip(columns, values, strict=True))
+        yield kernel or " ".join(f"{name}={value}" for name, value in metadata.items() if value is not None), metadata
+
+
+def _verdict(cell: Cell) -> bool | None:
+    """An empty cell is no objection. None stands for a word that is no verdict."""
+    return _VERDICT_WORDS.get(cell.casefold()) if isinstance(cell, str) else cell != 0
 
 
 def _usable_rows(file: Sheet, engine: str | None, left_out: Counter[str]) -> dict[str, list[Any]]:
@@ -121,11 +154,7 @@ def _usable_rows(file: Sheet, engine: str | None, left_out: Counter[str]) -> dic
     table: dict[str, list[Any]] = {name: file.texts(name) for name in _IDENTITY}
     table |= {name: file.values(name) for name in (TIME, *features)}
     table["is_unverified"] = [text.partition(":")[0] == "unverified" for text in file.texts("validation")]
-    metadata = sorted(name for name in features if name.startswith("kernel."))
-    for row, kernel in enumerate(table["kernel"]):
-        table["kernel"][row] = kernel or " ".join(
-            f"{name.removeprefix('kernel.')}={table[name][row]}" for name in metadata if table[name][row] is not None
-        )
+    table["kernel"] = [kernel for kernel, _ in _kernels(file)]
     for name in ("benchmark", "kernel"):
         if "" in table[name]:
             raise file.error(table[name].index(""), f'the row has no "{name}"')
@@ -139,7 +168,7 @@ def _reasons_to_leave_out(file: Sheet, engine: str | None) -> list[str]:
     ]
     for name in _VERDICTS:
         for row, cell in enumerate(file.values(name)):
-            verdict = _VERDICT_WORDS.get(cell.casefold()) if isinstance(cell, str) else cell != 0
+            verdict = _verdict(cell)
             if verdict is None:
                 raise file.error(row, f"{name} must be true or false, found {quoted(cell)}")
             if not verdict:

@@ -1,19 +1,19 @@
 """What training needs to know of the engine that a model is for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
 
 import numpy as np
 
 from uhd.errors import TrainingError
-from uhd.models.features import check_feature, literal
+from uhd.models.features import check_feature
 from uhd.models.forest import Floats
 from uhd.models.format import Encoding, TrainedAgainst, Uhd
 from uhd.timings.columns import feature_matrix, with_lets
-from uhd.timings.table import Timings
+from uhd.timings.table import Fields, Timings
 from umd.expr import NOWHERE, Checker, Expr, Metadata
 from umd.files.diagnostics import DescriptorError, has_errors, quoted
 from umd.files.documents import Expression
@@ -38,6 +38,11 @@ class EngineInfo:
     ) -> None:
         self.name, self.revisions, self._kernels, self._heuristics = name, revisions, kernels, heuristics
         self._packs = list(dict.fromkeys(kernel.pack for kernel in kernels))
+        self._fields = {field for pack in self._packs for field in pack.scope.kernel or ()}
+        self._named: dict[str, list[int]] = defaultdict(list)
+        for position, kernel in enumerate(kernels):
+            for label in (kernel.name, str(kernel.id)):
+                self._named[label].append(position)
 
     @property
     def has_tilings(self) -> bool:
@@ -65,24 +70,12 @@ class EngineInfo:
     def static_scores(self, timings: Timings) -> Floats:
         return -np.array(self._positions(timings), np.float64)
 
-    def failed(self, timings: Timings) -> list[KernelInfo]:
-        return [kernel for kernel in self._kernels if {kernel.name, str(kernel.id)} & timings.failed]
-
-    def kernels_of(self, timings: Timings) -> list[KernelInfo]:
-        timed = set(self._positions(timings))
-        return [kernel for position, kernel in enumerate(self._kernels) if position in timed]
-
-    def is_one_of(self, kernels: Sequence[KernelInfo]) -> Expression:
-        """A feature that is true for these kernels alone, since metadata is unique in an engine."""
-        fields = sorted({field for kernel in self._kernels for field in kernel.metadata})
-
-        def has(field: str, value: Any) -> Expression:
-            if value is None:
-                return {"not_present": f"$kernel.{field}"}
-            return {"value_or_default": [{"==": [f"$kernel.{field}", literal(value)]}, False]}
-
-        tests = [{"and": [True, *(has(field, each.metadata.get(field)) for field in fields)]} for each in kernels]
-        return {"or": [False, *tests]}
+    def find(self, kernels: Mapping[str, Fields]) -> list[tuple[str, Metadata]]:
+        """The engine's own name and whole metadata for those of a table's kernels that it has."""
+        found = {position for label, cells in kernels.items() for position in self._matches(label, cells)[:1]}
+        fields = dict.fromkeys(sorted({field for kernel in self._kernels for field in kernel.metadata}))
+        own = [self._kernels[position] for position in sorted(found)]
+        return [(kernel.name, {**fields, **kernel.metadata}) for kernel in own]
 
     def unknown_columns(self, timings: Timings) -> list[str]:
         # A table of several engines leaves the others' columns empty.
@@ -105,28 +98,22 @@ class EngineInfo:
                 yield expr
 
     def _positions(self, timings: Timings) -> list[int | None]:
-        """Each row's kernel: the one of that name or id, or else the first with that metadata."""
-        named: dict[str, list[int]] = defaultdict(list)
-        for position, kernel in enumerate(self._kernels):
-            for label in (kernel.name, str(kernel.id)):
-                named[label].append(position)
+        """Each row's kernel."""
         columns = {
-            name.removeprefix("kernel."): column
-            for name, column in timings.columns.items()
-            if any(name.removeprefix("kernel.") in (pack.scope.kernel or ()) for pack in self._packs)
+            name.removeprefix("kernel."): cells for name, cells in timings.columns.items() if name.startswith("kernel.")
         }
-
-        def find(label: str, *values: Any) -> int | None:
-            found = [
-                position
-                for position in named.get(label) or range(len(self._kernels))
-                if all(map(_agrees, values, map(self._kernels[position].metadata.get, columns)))
-            ]
-            return found[0] if found and (columns or label in named) else None
-
         keys = list(zip(timings.kernel, *columns.values(), strict=True))
-        positions = {key: find(*key) for key in set(keys)}
-        return [positions[key] for key in keys]
+        matches = {key: self._matches(key[0], dict(zip(columns, key[1:], strict=True))) for key in set(keys)}
+        return [matches[key][0] if matches[key] else None for key in keys]
+
+    def _matches(self, label: str, cells: Fields) -> list[int]:
+        """The kernels with that metadata: those of that name or id if there are any, and otherwise all."""
+        cells = {name: cell for name, cell in cells.items() if name in self._fields}
+        return [
+            position
+            for position in self._named.get(label) or range(len(self._kernels) if cells else 0)
+            if all(_agrees(cell, self._kernels[position].metadata.get(name)) for name, cell in cells.items())
+        ]
 
 
 def _agrees(cell: object, value: object) -> bool:

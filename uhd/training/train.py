@@ -12,17 +12,18 @@ import msgspec
 import numpy as np
 
 from uhd.errors import TrainingError
+from uhd.models.features import is_one_of
 from uhd.models.forest import Floats, Indices, Mask
 from uhd.models.format import Artifact, Attach, Encoding, Role, Score, Uhd, ValueRange, features_hash, trained_id
 from uhd.models.tree_model import from_splits, write_trees
 from uhd.timings.columns import feature_matrix, table_checker
-from uhd.timings.table import Timings, numbered
+from uhd.timings.table import Fields, Timings, numbered
 from uhd.training import derive, page
 from uhd.training.engine import EngineInfo
 from uhd.training.fitting import Fitted, FittingJob, folds
 from uhd.training.quality import Quality, best_static_order, picks, picks_of
 from uhd.training.report import EstimateQuality, Report, worst_picks
-from umd.expr import infix
+from umd.expr import Metadata, infix
 from umd.files.diagnostics import Place, quoted
 from umd.files.disk import write_atomically
 from umd.files.documents import Expression
@@ -37,6 +38,9 @@ _RANKER_LEAVES = 63
 _FAILED, _UNVERIFIED = -1000.0, -500.0
 _ESTIMATOR_TREES, _ESTIMATOR_LEAVES = 200, 15
 _UNVERIFIED_HINT = "give the op a reference, or pass --allow-unverified to learn from kernels that may be wrong"
+
+# Each kernel's name and metadata.
+_Kernels = list[tuple[str, Metadata]]
 
 
 class _Inputs(NamedTuple):
@@ -105,13 +109,8 @@ def train(
     ranker = _train_ranker(timings, inputs, fold, has_choice & is_reserved, most_trees, seed)
     estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
 
-    failed = engine.failed(timings) if engine else []
-    if failed:
-        ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _FAILED
-    unverified = []
-    if engine and len(timings) < len(timed):
-        judged = {kernel.id for kernel in (*engine.kernels_of(timings), *failed)}
-        unverified = [kernel for kernel in engine.kernels_of(timed) if kernel.id not in judged]
+    failed, unverified = _demoted(timed, timings, engine)
+    ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _FAILED
 
     held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
     chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if engine else None)[held_out]
@@ -127,8 +126,8 @@ def train(
         rows=len(timings),
         left_out=dict(timings.left_out),
         unknown_columns=engine.unknown_columns(timings) if engine else [],
-        ranked_last=[kernel.name for kernel in failed],
-        unverified=[kernel.name for kernel in unverified],
+        ranked_last=[name for name, _ in failed],
+        unverified=[name for name, _ in unverified],
         trees=len(ranker.model.trees),
         quality={name: Quality.of(timings.efficiency[rows]) for name, rows in picked.items()},
         estimate=estimate,
@@ -140,8 +139,8 @@ def train(
     stem = re.sub(r"[^\w-]", "_", name if arch == "default" else f"{name}-{arch}")[:100]
     seen = derive.training_range(timings, timings.starts[~is_reserved[timings.starts]].tolist())
     for kernels, penalty in ((unverified, _UNVERIFIED), (failed, _FAILED)):
-        if engine and kernels:
-            ranker = _with_penalty(ranker, engine.is_one_of(kernels), penalty)
+        if kernels:
+            ranker = _with_penalty(ranker, is_one_of([metadata for _, metadata in kernels]), penalty)
     files = _files(stem, "sort_kernel_catalog", ranker, inputs.encoding, engine, arch, seen)
     if estimator:
         files |= _files(f"{stem}_estimate", "predict_engine", estimator, inputs.encoding, engine, arch, {})
@@ -157,6 +156,17 @@ def _verified(timings: Timings) -> Timings:
     if not rows:
         raise TrainingError(f"every timing is unverified; {_UNVERIFIED_HINT}")
     return timings.only(rows, "unverified") if len(rows) < len(timings) else timings
+
+
+def _demoted(timed: Timings, verified: Timings, engine: EngineInfo | None) -> tuple[_Kernels, _Kernels]:
+    """The kernels that failed, and those that were timed but never verified."""
+
+    def find(kernels: dict[str, Fields]) -> _Kernels:
+        return engine.find(kernels) if engine else list(kernels.items())
+
+    failed = find(timed.failed)
+    judged = {name for name, _ in (*failed, *find(verified.kernels()))}
+    return failed, [(name, metadata) for name, metadata in find(timed.kernels()) if name not in judged]
 
 
 def _arch_of(timings: Timings) -> str:

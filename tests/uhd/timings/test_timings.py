@@ -80,6 +80,11 @@ def test_rows_without_a_positive_time_are_counted(read):
     assert (timings.kernel, timings.left_out) == (["k2"], {"no positive time": 7})
 
 
+def test_a_wrong_result_counts_against_a_kernel_until_it_is_stale(read):
+    rows = "p,right,1,Unknown,\np,wrong,1,False,mismatch\np,mended,1,False,stale: the kernel has changed\n"
+    assert list(read("benchmark,kernel,avgTimeMs,numerically_valid,skip_reason\n" + rows).failed) == ["wrong"]
+
+
 def test_a_row_of_totals_is_no_problem(read):
     assert read(HEADER + "p,k,2,1\ntotal,k,3,1\nTotal,,5,2\n").benchmark == ["p", "total"]
 

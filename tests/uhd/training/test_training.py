@@ -261,6 +261,19 @@ def test_a_trained_model_outlives_a_new_family_and_keeps_a_failed_one_last(run, 
     assert [each.kernel for each in selection.candidates] == ["new", "c", "a", "b", "wrong"]
 
 
+@pytest.mark.parametrize("with_engine", [False, True])
+def test_a_kernel_that_was_wrong_once_ranks_last_even_without_a_name(engine, rows, run, tmp_path, with_engine):
+    table = [row | {"kernel": "", "numerically_valid": "Unknown"} for row in rows[:200]]
+    next(row for row in table if row["kernel.block"] == 32)["numerically_valid"] = False
+    report = run(table, *["-d", engine.folder] * with_engine)
+    assert report["ranked_last"] == ["b32" if with_engine else "block=32 dtype=FLOAT"]
+    path = Path(report["files"][1])
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"attach": {"engine": engine.name}}))
+    candidates = Library(tmp_path / "out", engine.folder, builtin=False).select(negation((2, 2))).candidates
+    assert candidates[-1].kernel == "b32"
+    assert candidates[-1].score < -900 < candidates[-2].score
+
+
 def test_quality_is_best_time_over_chosen_time():
     quality = Quality.of(np.array([1, 1, 0.5, 0.125]))
     assert (quality.geometric_mean, quality.worst, quality.mean_slowdown, quality.top1) == (
