@@ -155,6 +155,7 @@ def test_select_as_json(ukd, engine, graph):
                 "id": engine.kernels[1]["id"],
                 "score": None,
                 "metadata": {"dtype": "FLOAT", "block": 256},
+                "relaxations": [],
                 "workspace_bytes": 0,
             }
         ],
