@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import uuid
 from collections.abc import Mapping, Set
 from typing import Any
@@ -41,6 +42,7 @@ _NODE_KEYS = {
     | {edge.field for edge in (op.inputs | op.outputs).values()}
     for op in OPS.values()
 }
+_TYPE_NAME = re.compile(r"\w{1,200}", re.ASCII)
 _MAX_SPELLING_CHECKS = 100
 # JSON has no infinity, but any reader makes one of this on the way to 32 bits.
 _BEYOND_FLOAT32 = 1e39
@@ -146,7 +148,7 @@ def _read_tensor(members: dict[str, Any], intermediate: str, io: str, passed_ove
 
 
 def _read_fields(fields: dict[str, Attribute], members: dict[str, Any]) -> dict[str, Any]:
-    """Those that are there, checked."""
+    """The checked value of each field that is there."""
     return {key: checked(fields[key], value) for key, value in members.items() if value is not None and key in fields}
 
 
@@ -165,25 +167,34 @@ def _read_constant(members: dict[str, Any]) -> tuple[str | None, float | None]:
 
 def _read_node(members: dict[str, Any], compute: str, passed_over: set[str]) -> Node:
     table = members.get("type")
-    if not isinstance(table, str):
+    if not isinstance(table, str) or not _TYPE_NAME.fullmatch(table):
         raise GraphError('"type" must name the op, as "PointwiseAttributes" does')
-    if not (op := _OPS_BY_TABLE.get(table)):
-        raise GraphError(f'"{table[:80]}" is not a type of node{did_you_mean(table, _OPS_BY_TABLE)}')
     fields = _merge_groups(members)
-    _refuse_misspellings(fields, _NODE_KEYS[table], passed_over)
+    name = checked(_NODE["name"], members.get("name"))
     own_compute = checked(_NODE["compute_data_type"], fields.get("compute_data_type"))
+    compute = compute if own_compute == "UNSET" else own_compute
+    if not (op := _OPS_BY_TABLE.get(table)):
+        if meant := [known for known in _OPS_BY_TABLE if _stem(known) == _stem(table)]:
+            raise GraphError(f'"{table}" is not a type of node; did you mean "{meant[0]}"?')
+        # An op that is newer than ukd loads as it does from a FlatBuffer, so that kernels decline it.
+        return Node(name, f"unknown op {table}", compute, {}, {}, {})
+    _refuse_misspellings(fields, _NODE_KEYS[table], passed_over)
     return Node(
-        checked(_NODE["name"], members.get("name")),
+        name,
         op.opcode,
-        compute if own_compute == "UNSET" else own_compute,
+        compute,
         _read_edges(op.inputs, fields),
         _read_edges(op.outputs, fields),
         op.defaults | _read_fields(op.attributes, fields),
     )
 
 
+def _stem(table: str) -> str:
+    return table.lower().replace("_", "").replace("attributes", "")
+
+
 def _merge_groups(members: dict[str, Any]) -> dict[str, Any]:
-    """Published files disagree on which object holds a field."""
+    """A node's fields in one dict, since published files disagree on which object holds each."""
     fields = dict(members)
     for group in _GROUPS:
         inner = members.get(group)
@@ -219,7 +230,7 @@ def _read_edges(edges: dict[str, Edge], fields: dict[str, Any]) -> dict[str, int
 
 
 def write_text(graph: Graph) -> str:
-    """One tensor or node a line, which keeps a graph on a screen and its diffs short."""
+    """The graph as JSON. One tensor or node a line keeps it on a screen, and its diffs short."""
     document = {
         key: _write_value(_GRAPH[key], getattr(graph, key))
         for key in ("name", *_DATA_TYPES, "preferred_engine_id", "is_override_shape_enabled")

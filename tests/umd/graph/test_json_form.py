@@ -130,6 +130,7 @@ def test_files_as_editors_save_them(encoding):
         (("tensors", 1, "value_type"), "Float32Value", '"value" is missing'),
         (("tensors", 1, "value_type"), "float", "value_type: expected one of Float32Value"),
         (("nodes", 0, "type"), "ConvolutionFwd", 'did you mean "ConvolutionFwdAttributes"'),
+        (("nodes", 0, "type"), "convolution_fwd", 'did you mean "ConvolutionFwdAttributes"'),
         (("nodes", 0, "inputs", "x_tensor_uid"), None, 'node 0 ("convolution_fwd_0"): "x_tensor_uid" is missing'),
         (("nodes", 0, "stride"), [2, 2], '"stride" is given twice, with different values'),
         (("nodes", 2, "inputs", "operation"), "swoosh", '"swoosh" is not a PointwiseMode'),
@@ -156,6 +157,16 @@ def test_errors_name_the_file(tmp_path, content, message):
         Graph.load(file)
 
 
+def test_an_op_that_is_newer_than_ukd_loads_with_no_edges_and_cannot_be_written():
+    graph = Graph.from_json(edited(("nodes", 0, "type"), "ConvolutionFftAttributes"))
+    node = graph.nodes[0]
+    assert (node.op, node.inputs, node.outputs) == ("unknown op ConvolutionFftAttributes", {}, {})
+    assert [node.op for node in graph.nodes[1:]] == ["pointwise", "pointwise"]
+    for write in (graph.to_json, graph.to_bytes):
+        with pytest.raises(GraphError, match="an op that this version of ukd does not know"):
+            write()
+
+
 JUNK = [GONE, None, True, -1, 0, 3, 10**400, 1.5, math.inf, math.nan, "", "add", [], [[]], [None], {}, {"major": []}]
 
 
@@ -166,4 +177,5 @@ def test_an_edited_graph_is_refused_or_sound(path, junk):
         graph = Graph.from_json(edited(path, junk))
     except GraphError:
         return
-    assert Graph.from_bytes(graph.to_bytes()) == graph
+    if (path[-1], junk) != ("type", "add"):  # which loads as an op that ukd does not know
+        assert Graph.from_bytes(graph.to_bytes()) == graph
