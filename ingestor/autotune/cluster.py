@@ -36,7 +36,7 @@ _INSTALLED = (BUILT_IN_HEADERS.resolve(), SUPPORT.resolve())
 def cluster_stations(
     address: str, on_cpu: bool, cores: int | None, timeout: float | None
 ) -> Iterator[list["RemoteStation"]]:
-    """`cores` is for each station. Those that cannot start in time, on a busy cluster, are done without."""
+    """The cluster's stations, each with `cores` cores. Those that cannot start in time are done without."""
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -45,7 +45,8 @@ def cluster_stations(
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         with_gpus = [] if on_cpu else [node for node in nodes if node.get("GPU")]
-        cores = cores or max(min((int(node.get("CPU", 0) / node["GPU"]) for node in with_gpus), default=1), 1)
+        cores_per_gpu = [int(node.get("CPU", 0) / node["GPU"]) for node in with_gpus]
+        cores = cores or max(min(cores_per_gpu, default=1), 1)
         count = sum(int(node["GPU"]) for node in with_gpus) or sum(int(node.get("CPU", 0)) // cores for node in nodes)
         options = {"num_cpus": cores, "num_gpus": int(bool(with_gpus)), "max_concurrency": cores + 4}
         host = ray.remote(max_restarts=-1, **options)(_Host)
@@ -69,7 +70,7 @@ def cluster_stations(
 
 
 class RemoteStation:
-    """A problem's outcomes arrive together. Ray restarts a station that dies, on any node."""
+    """A station on the cluster. A problem's outcomes arrive together. If it dies, Ray restarts it on any node."""
 
     def __init__(self, actor: Any, greeting: Any) -> None:
         self._actor = actor
@@ -85,7 +86,7 @@ class RemoteStation:
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
         self._calls = [*filter(threading.Thread.is_alive, self._calls), threading.current_thread()]
-        sent = {file: file.read_bytes() for file in job.files if file.parent not in _INSTALLED}
+        sent = {file: file.read_bytes() for file in (*job.files, *job.imports) if file.parent not in _INSTALLED}
         places = {launch.code.path: launch.code.path.resolve() for r in job.recipes.values() for launch in r.launches}
         # Ours are there already, under that node's own path.
         places = {path: Path(real.name) if real.parent == _INSTALLED[0] else real for path, real in places.items()}
@@ -146,7 +147,7 @@ class _Host:
             for key, recipe in job.recipes.items():
                 moved = [replace(x, code=replace(x.code, path=here(places[x.code.path]))) for x in recipe.launches]
                 recipes[key] = replace(recipe, launches=tuple(moved))
-            return list(self._station.measure(job._replace(recipes=recipes)))
+            return list(self._station.measure(job._replace(recipes=recipes, imports=tuple(map(here, job.imports)))))
         except (UkdError, OSError, MemoryError) as error:
             return error
 

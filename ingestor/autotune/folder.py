@@ -11,7 +11,7 @@ from umd.files.errors import UkdError
 
 
 class Folder:
-    """Drafts are made in `scratch`, which is hidden from the loader and does not outlast the next run."""
+    """A locked output folder. Drafts are made in `scratch`, which the loader skips and the next run empties."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():

@@ -7,19 +7,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from ingestor.backends import DeviceError, find_device
-from ingestor.backends.child import Lost
+from ingestor.backends.child import Lost, Result
 from ingestor.backends.targets import CPU
 from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Problem
-from ingestor.trial.comparing import race
+from ingestor.trial.comparing import measure_recipes
 from ingestor.trial.fingerprints import Rig
+from ingestor.trial.imports import run_imports
 from ingestor.trial.pool import COMPILE_SECONDS, Crew, compile_ahead
 from ingestor.trial.worker import Worker
 from umd.files.errors import UkdError
@@ -31,32 +32,38 @@ _MEMORY_BYTES, _DISK_BYTES = 48, 8
 
 
 class Job(NamedTuple):
-    """Recipes for one graph, the likeliest winner first. `files` are what their code is made of."""
+    """Recipes for one graph, the likeliest winner first. `files` are what their code is made of.
+
+    The recipes in `unverified` have a time already, and are tried only if a reference covers the graph.
+    `imports` are run before the reference is computed.
+    """
 
     recipes: dict[int, Recipe]
     best_us: float | None = None
     files: frozenset[Path] = frozenset()
+    unverified: frozenset[int] = frozenset()
+    imports: tuple[Path, ...] = ()
 
 
 class StationLost(UkdError):
-    """Through no fault of the job, which may be tried again."""
+    """The station went away through no fault of the job, which may be tried again."""
 
 
 class Station(Protocol):
-    """`slots` is how many threads should be in `measure` at once, to keep it busy."""
+    """Devices of one kind and the cores that serve them. It takes `slots` threads in `measure` to keep it busy."""
 
     rig: Rig
     slots: int
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
-        """As `race` does. Raises if the problem as a whole cannot be tried."""
+        """Each recipe's outcome, as `measure_recipes` gives it. Raises if the problem as a whole cannot be tried."""
 
     def close(self) -> None:
-        """Any thread that is in `measure` soon raises."""
+        """Stops all work. Any thread that is in `measure` soon raises."""
 
 
 class LocalStation:
-    """`devices` are of one kind. References wait for them in a temporary folder under `scratch`."""
+    """A station on this machine. References wait for its devices in a temporary folder under `scratch`."""
 
     def __init__(self, devices: Sequence[str], cores: int, scratch: Path | None = None, timeout: float | None = None):
         self.rig = Rig.of(find_device(devices[0]))
@@ -82,18 +89,24 @@ class LocalStation:
         with self._elements.taken(sum(tensor.numel for tensor in (*graph.inputs, *graph.outputs))):
             try:
                 with self._submitting:
-                    prepared = self._pool.submit(self._help, _REFERENCE_SECONDS, _prepare, graph, saved)
+                    prepared = self._pool.submit(self._help, _REFERENCE_SECONDS, _prepare, graph, saved, job.imports)
                     builds = {key: self._pool.submit(self._build, recipe) for key, recipe in job.recipes.items()}
                 if error := prepared.exception():
                     for build in builds.values():
                         build.cancel()
                     raise error
+                is_covered = prepared.result()
+                if not is_covered:
+                    for key in job.unverified & builds.keys():
+                        builds.pop(key).cancel()
+                if not builds:
+                    return
                 refusals = {key: refusal for key, build in builds.items() if (refusal := build.result())}
-                built = {key: recipe for key, recipe in job.recipes.items() if key not in refusals}
+                built = {key: job.recipes[key] for key in builds if key not in refusals}
                 with self._worker() as worker:
                     worker.load(saved)
                     yield from ((key, Outcome("refused", refusal)) for key, refusal in refusals.items())
-                    yield from race(partial(self._attempt, worker), built, job.best_us)
+                    yield from measure_recipes(partial(self._attempt, worker), built, job.best_us)
             finally:
                 saved.unlink(missing_ok=True)
 
@@ -140,7 +153,7 @@ class LocalStation:
         return outcome
 
     def _build(self, recipe: Recipe) -> str | None:
-        """Says why, if the kernel cannot be built."""
+        """Compiles a recipe. Returns the reason if it cannot."""
         try:
             self._help(COMPILE_SECONDS, compile_ahead, recipe.launches, self.rig.target)
         except Lost as lost:
@@ -149,11 +162,11 @@ class LocalStation:
             return str(error)
         return None
 
-    def _help(self, seconds: float, function: Callable[..., None], *arguments: object) -> None:
-        """Calls it in this thread's own process."""
+    def _help(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+        """Calls the function in this thread's own child process."""
         child = self._crew.own_child()
         self._check_open()
-        child.call(seconds, function, *arguments)
+        return child.call(seconds, function, *arguments)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -161,7 +174,7 @@ class LocalStation:
 
 
 class _Allowance:
-    """Lets threads in, in turn, while their amounts fit. One that can never fit gets in alone."""
+    """A total that threads take parts of, in turn, while they fit. One that can never fit gets in alone."""
 
     def __init__(self, total: int) -> None:
         self._total, self._used = total, 0
@@ -180,5 +193,12 @@ class _Allowance:
                 self._changed.notify()
 
 
-def _prepare(graph: Graph, path: Path) -> None:
-    Problem.prepare(graph).save(path)
+_run_imports_once = cache(run_imports)
+
+
+def _prepare(graph: Graph, path: Path, imports: tuple[Path, ...]) -> bool:
+    """Saves the graph's inputs and expected outputs. Returns whether a reference covers it."""
+    _run_imports_once(imports)
+    problem = Problem.prepare(graph)
+    problem.save(path)
+    return not problem.uncovered

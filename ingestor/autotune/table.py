@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ingestor.autotune.folder import Folder
-from ingestor.problems.reading import Benchmark
+from ingestor.loading.engine import Engine
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import graph_id
 from uhd.timings.csv_files import Sheet, write_sheet
@@ -27,8 +27,11 @@ _GRAPH_FILE = re.compile(r"graphs/[0-9a-f]+\.fb")
 _LONGEST_MESSAGE = 400
 
 
-class Table:
-    """A CSV file cannot gain columns as it grows, so new rows go to a journal, which `save` folds into it."""
+class TimingTable:
+    """The rows of `timings.csv`.
+
+    A CSV file cannot gain columns as it grows, so new rows go to a journal, which `save` folds into it.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -50,7 +53,7 @@ class Table:
                     self.rows[_key(row)] = row
 
     def add(self, row: Row) -> None:
-        """Once this returns, the row outlives the process. Columns that the user added to the old one stay."""
+        """Adds or replaces a row, which then outlives the process. Columns that the user added stay."""
         kept = {name: cell for name, cell in self.rows.get(_key(row), {}).items() if "." not in name}
         row = self.rows[_key(row)] = kept | row
         with self._journal.open("a", encoding="ascii") as journal:
@@ -63,12 +66,16 @@ class Table:
             path.parent.mkdir(exist_ok=True)
             graph.save(path)
 
-    def stored(self, given: Mapping[str, Benchmark]) -> Iterator[Benchmark]:
-        """The problems of earlier runs that this one was not given."""
-        for problem, name in {row["problem"]: row["benchmark"] for row in self.rows.values()}.items():
-            if problem not in given and _GRAPH_FILE.fullmatch(problem):
-                with suppress(GraphError):
-                    yield Benchmark(name, Graph.load(self._folder.path / problem))
+    def stored(self, problem: str) -> Graph | None:
+        """The graph of an earlier run's problem, if the folder still has it."""
+        with suppress(GraphError):
+            if _GRAPH_FILE.fullmatch(problem):
+                return Graph.load(self._folder.path / problem)
+        return None
+
+    def rows_of(self, engines: Sequence[Engine]) -> Iterator[Row]:
+        names = {engine.name for engine in engines}
+        return (row for row in self.rows.values() if row["engine"] in names)
 
     def save(self) -> None:
         if not self.rows:
@@ -126,8 +133,12 @@ def time_us(row: Row) -> float | None:
     return row[TIME] * 1e3 if isinstance(row[TIME], int | float) and row[TIME] > 0 else None
 
 
+def is_unverified(row: Row) -> bool:
+    return str(row["validation"]).startswith("unverified")
+
+
 def mark(row: Row, is_current: bool) -> None:
-    """A stale row is kept out of training. It counts again if the change is undone."""
+    """Marks a row as stale, which keeps it out of training, or as current again."""
     if not is_current:
         row |= {"is_valid": False, "skip_reason": STALE}
     elif row["skip_reason"] == STALE:

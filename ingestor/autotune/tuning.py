@@ -7,19 +7,19 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from ingestor.autotune.agenda import Agenda
 from ingestor.autotune.folder import Folder
+from ingestor.autotune.pending import PendingMeasurements, Request
 from ingestor.autotune.run import Run
 from ingestor.autotune.station import LocalStation, Station
-from ingestor.autotune.table import STALE, Row, Table, time_us
+from ingestor.autotune.table import STALE, Row, TimingTable, is_unverified, time_us
 from ingestor.autotune.training import subject_of
 from ingestor.backends import find_device, list_devices
 from ingestor.backends.child import usable_cores
 from ingestor.loading.engine import Engine
-from ingestor.problems.reading import Benchmark
 from uhd.errors import TrainingError
 from uhd.timings.table import Timings, read_timings
 from uhd.training.report import Report
@@ -28,7 +28,13 @@ from umd.files.diagnostics import DescriptorError
 from umd.files.errors import UkdError
 
 
-class Failure(Struct, frozen=True):
+class TrainingOptions(NamedTuple):
+    seed: int
+    hold_out: Sequence[str]
+    allow_unverified: bool
+
+
+class KernelFailure(Struct, frozen=True):
     """A kernel that failed in one way on `problems` problems, with one of them as an example."""
 
     engine: str
@@ -40,7 +46,7 @@ class Failure(Struct, frozen=True):
 
 
 class Summary(Struct, kw_only=True):
-    """Counts are of problems, but for `kernels_measured`. `skipped` and `untrained` give reasons, by name."""
+    """What a run did. Counts are of problems, but for `kernels_measured`. `skipped` and `untrained` give reasons."""
 
     table: str
     measured: int
@@ -50,7 +56,7 @@ class Summary(Struct, kw_only=True):
     unverified: int
     declined: list[str]
     skipped: dict[str, str]
-    failures: list[Failure]
+    failures: list[KernelFailure]
     interrupted: bool
     reports: list[Report] = field(default_factory=list)
     untrained: dict[str, str] = field(default_factory=dict)
@@ -61,7 +67,7 @@ class Summary(Struct, kw_only=True):
 def open_stations(
     names: Sequence[str], ray: str | None, cores: int | None, timeout: float | None, scratch: Path
 ) -> Iterator[Sequence[Station]]:
-    """Here, one for each kind of device. With no names: `UKD_DEVICE`, or else every GPU, or else the cpu."""
+    """A cluster's stations, or one for each kind of device here: by default `UKD_DEVICE`, every GPU, or the cpu."""
     if ray is not None:
         if set(names) - {"cpu"}:
             raise UkdError("--ray uses every GPU of the cluster; the only --device that it takes is cpu")
@@ -88,11 +94,9 @@ def open_stations(
 
 def measure(
     stations: Sequence[Station],
-    engines: Sequence[Engine],
-    benchmarks: Sequence[Benchmark],
-    table: Table,
+    request: Request,
+    table: TimingTable,
     deadline: float,
-    retry_failed: bool,
     on_progress: Callable[[Run], None],
 ) -> Summary:
     """Fills in the table, but does not save it. Ctrl-C ends the measuring, and shows in the summary."""
@@ -100,49 +104,53 @@ def measure(
     for station in stations:
         if station.rig.toolchain != rigs[station.rig.product].toolchain:
             raise UkdError(f"the machines with {station.rig.product} have different compilers; give them the same")
-    agendas = [Agenda(rig, engines, benchmarks, table, retry_failed) for rig in rigs.values()]
-    run, interrupted = Run(stations, agendas, table), False
+    pending = [PendingMeasurements(rig, request, table) for rig in rigs.values()]
+    run, interrupted, unfinished = Run(stations, pending, table), False, 0
     try:
         run.execute(deadline, on_progress)
+        unfinished = sum(each.check_remaining_rows() for each in pending)
     except KeyboardInterrupt:
         interrupted = True
-    unverified = {row["problem"] for row in table.rows.values() if row["validation"].startswith("unverified")}
+    rows = [row for row in table.rows_of(request.engines) if row["skip_reason"] != STALE]
     return Summary(
         table=str(table.path),
         measured=run.problems_measured,
         kernels_measured=run.kernels_measured,
-        reused=sum(agenda.finished for agenda in agendas),
-        left=run.problems_left,
-        unverified=len(unverified),
-        declined=[name for agenda in agendas for name in agenda.declined],
+        reused=sum(each.reused for each in pending),
+        left=run.problems_left + unfinished,
+        unverified=len({row["problem"] for row in rows if is_unverified(row)}),
+        declined=[name for each in pending for name in each.declined],
         skipped=run.skipped,
-        failures=_failures(table),
+        failures=_failures(rows, table.path.parent),
         interrupted=interrupted,
     )
 
 
 def train_engines(
-    engines: Sequence[Engine], table: Table, folder: Folder, summary: Summary, seed: int, hold_out: Sequence[str]
+    engines: Sequence[Engine], table: TimingTable, folder: Folder, summary: Summary, options: TrainingOptions
 ) -> None:
-    """A model for each engine and arch in the saved table. The report compares it with the engine's own formula."""
+    """Trains a model for each engine and arch in the saved table, and compares it with the engine's own formula."""
     for engine in engines:
-        if not any(row["engine"] == engine.name and time_us(row) for row in table.rows.values()):
+        if not any(map(time_us, table.rows_of([engine]))):
             continue
         try:
             timings = read_timings([table.path], engine.name)
             archs = [str(arch).partition(":")[0] for arch in timings.columns["device.arch"]]
             for arch in sorted(set(archs)):
                 own = timings.only(row for row, each in enumerate(archs) if each == arch)
-                report = _train(own, engine, arch, folder.scratch, seed, hold_out)
+                report = _train(own, engine, arch, folder.scratch, options)
                 report.files = [str(folder.publish(Path(file))) for file in report.files]
                 summary.reports.append(report)
         except TrainingError as error:
             summary.untrained[engine.name] = str(error)
 
 
-def _train(timings: Timings, engine: Engine, arch: str, folder: Path, seed: int, hold_out: Sequence[str]) -> Report:
+def _train(timings: Timings, engine: Engine, arch: str, folder: Path, options: TrainingOptions) -> Report:
+    seed, hold_out, allow_unverified = options
     patterns = [each for each in hold_out if any(fnmatchcase(name, each) for name in timings.benchmark)]
-    fit = partial(train, timings, folder, subject_of(engine), seed=seed, hold_out=patterns)
+    fit = partial(
+        train, timings, folder, subject_of(engine), seed=seed, hold_out=patterns, allow_unverified=allow_unverified
+    )
     if formulas := [entry for entry in engine.heuristics_for("sort_kernel_catalog", arch) if entry.descriptor.formula]:
         # A formula may read what a table does not hold.
         with suppress(DescriptorError):
@@ -150,13 +158,15 @@ def _train(timings: Timings, engine: Engine, arch: str, folder: Path, seed: int,
     return fit()
 
 
-def _failures(table: Table) -> list[Failure]:
-    def failure(example: Row, count: int) -> Failure:
-        graph = str(table.path.parent / example["problem"])
-        return Failure(example["engine"], example["kernel"], count, example["benchmark"], graph, example["skip_reason"])
+def _failures(rows: Sequence[Row], folder: Path) -> list[KernelFailure]:
+    def failure(example: Row, count: int) -> KernelFailure:
+        graph = str(folder / example["problem"])
+        return KernelFailure(
+            example["engine"], example["kernel"], count, example["benchmark"], graph, example["skip_reason"]
+        )
 
     failed = defaultdict(list)
-    for row in table.rows.values():
-        if row["skip_reason"] not in ("", STALE):
+    for row in rows:
+        if row["skip_reason"]:
             failed[row["engine"], row["kernel"], row["skip_reason"].partition(":")[0]].append(row)
-    return [failure(rows[0], len(rows)) for rows in failed.values()]
+    return [failure(alike[0], len(alike)) for alike in failed.values()]

@@ -13,6 +13,8 @@ from ingestor.cli.common import (
     NO,
     PATH,
     above_zero,
+    allow_option,
+    import_option,
     jobs_option,
     json_option,
     library_options,
@@ -22,7 +24,7 @@ from ingestor.cli.common import (
     say_list,
     timeout_option,
 )
-from ingestor.cli.train import hold_out_option, say_report, training_seed_option
+from ingestor.cli.train import allow_unverified_option, hold_out_option, say_report, training_seed_option
 from umd.files.diagnostics import counted, quoted
 from umd.files.errors import UkdError
 
@@ -49,6 +51,9 @@ INTERRUPTED = 130
 @click.option("--retry-failed", is_flag=True, help="Try the kernels that failed again.")
 @click.option("--dtype", multiple=True, metavar="TYPE", help="For table rows that name none. Default: float.")
 @click.option("--layout", multiple=True, metavar="NAME", help="For table rows that name none. Default: nchw.")
+@allow_option
+@import_option
+@allow_unverified_option
 @hold_out_option
 @training_seed_option
 @click.option(
@@ -68,6 +73,9 @@ def command(
     retry_failed: bool,
     dtype: Sequence[str],
     layout: Sequence[str],
+    allow: Sequence[str],
+    imports: Sequence[Path],
+    allow_unverified: bool,
     hold_out: Sequence[str],
     seed: int,
     device: Sequence[str],
@@ -83,29 +91,33 @@ def command(
     from fnmatch import filter as matching
 
     from ingestor.autotune.folder import Folder
-    from ingestor.autotune.table import Table
-    from ingestor.autotune.tuning import measure, open_stations, train_engines
+    from ingestor.autotune.pending import Request
+    from ingestor.autotune.table import TimingTable
+    from ingestor.autotune.tuning import TrainingOptions, measure, open_stations, train_engines
     from ingestor.cli.progress import Display
     from ingestor.problems.reading import Problems
+    from ingestor.trial.imports import run_imports
 
     found = Problems(problems, dtype or ["float"], layout or ["nchw"], avoid=output)
-    for reason, count in found.skipped.items():
-        say(f"Passed over {counted(count, 'command')}: {reason}.", to_stderr=True)
+    for note in found.notes():
+        say(note, to_stderr=True)
+    benchmarks = list(found.benchmarks.values())
     for pattern in hold_out:
-        if not matching([benchmark.name for benchmark in found.benchmarks.values()], pattern):
+        if not matching([benchmark.name for benchmark in benchmarks], pattern):
             raise UkdError(f"no benchmark matches {quoted(pattern)}")
+    run_imports(imports)
     library = open_library(roots, no_builtin)
     engines = list(dict.fromkeys(map(library.engine, engine))) or library.engines
+    files = tuple(file.resolve() for file in imports)
+    request = Request(engines, benchmarks, library.checked_relaxations(allow), retry_failed, files)
 
     with Folder(output) as folder:
-        table = Table(folder)
+        table = TimingTable(folder)
         with open_stations(device, ray, jobs, timeout, folder.scratch) as stations, Display() as display:
-            benchmarks = list(found.benchmarks.values())
-            show = partial(show_progress, display, deadline)
-            summary = measure(stations, engines, benchmarks, table, deadline, retry_failed, show)
+            summary = measure(stations, request, table, deadline, partial(show_progress, display, deadline))
         table.save()
         if not (no_train or summary.interrupted):
-            train_engines(engines, table, folder, summary, seed, hold_out)
+            train_engines(engines, table, folder, summary, TrainingOptions(seed, hold_out, allow_unverified))
         summary.backups = list(map(str, folder.backups))
     if as_json:
         say_json(summary)
@@ -113,7 +125,8 @@ def command(
         _render(summary, bool(table.rows))
     if summary.interrupted:
         sys.exit(INTERRUPTED)
-    if not (summary.reports or (no_train and summary.measured + summary.reused)):
+    has_result = summary.measured + summary.reused if no_train else summary.reports
+    if not has_result or summary.failures or summary.skipped or (summary.unverified and not allow_unverified):
         sys.exit(NO)
 
 
@@ -137,7 +150,7 @@ def _render(summary: "Summary", has_table: bool) -> None:
     if summary.left:
         say(f"Stopped with {counted(summary.left, 'problem')} left. The same command goes on from here.")
     if summary.unverified:
-        say(f"The reference does not cover {counted(summary.unverified, 'problem')}, so their results are unchecked.")
+        say(f"The results of {counted(summary.unverified, 'problem')} are unchecked. Give a reference with --import.")
     say_list("No kernel applies to these problems, and `ukd select` says why:", summary.declined)
     say_list("These problems could not be tried:", [f"{name}: {why}" for name, why in summary.skipped.items()])
     say_list(

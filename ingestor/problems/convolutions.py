@@ -1,15 +1,21 @@
 """A forward convolution as people list them, and its graph."""
 
+from functools import cache
+from math import prod
 from typing import NamedTuple
 
 from umd.files.diagnostics import quoted
-from umd.files.errors import GraphError
+from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph, GraphBuilder
 from umd.graph.layout import Ints
 
 
+class Unsupported(UkdError):
+    """A sound command or row that is not a forward convolution which a graph can hold."""
+
+
 class Convolution(NamedTuple):
-    """`channels` counts all groups. `layouts` are those of x, w and y, spelt like "nhwc"."""
+    """A forward convolution. `channels` counts all groups. `layouts` are those of x, w and y, spelt like "nhwc"."""
 
     batch: int
     channels: int
@@ -43,10 +49,25 @@ class Convolution(NamedTuple):
         )
         return "_".join(filter(None, parts))
 
-    def graph(self) -> Graph:
-        """Raises a `UkdError` if there is no such convolution."""
+    def output_size(self) -> Ints:
+        """The output's extents. Raises a `GraphError` if the filter does not fit."""
+        axes = zip(self.size, self.taps, self.padding, self.stride, self.dilation, strict=True)
+        extents = [(size + 2 * pad - spacing * (taps - 1) - 1) // step + 1 for size, taps, pad, step, spacing in axes]
+        if min(extents) < 1:
+            raise GraphError(f"the filter is empty, or larger than the padded input: {self}")
+        return tuple(extents)
+
+    def check(self) -> None:
+        """Raises a `GraphError` if `graph` would, in a small part of the time."""
         if self.channels % self.groups or self.filters % self.groups:
             raise GraphError(f"{self.groups} groups do not divide {self.channels} channels and {self.filters} filters")
+        for layout in self.layouts:
+            _axis_order(layout, len(self.size))
+        x, y = self.batch * self.channels * prod(self.size), self.batch * self.filters * prod(self.output_size())
+        if max(x, y, self.filters * self.channels // self.groups * prod(self.taps)) >= 2**63:
+            raise GraphError("a tensor has more elements than 64 bits can count")
+
+    def graph(self) -> Graph:
         x_order, w_order, y_order = (_axis_order(layout, len(self.size)) for layout in self.layouts)
         builder = GraphBuilder(dtype=self.dtype)
         x = builder.tensor("x", (self.batch, self.channels, *self.size), layout=x_order)
@@ -59,8 +80,9 @@ class Convolution(NamedTuple):
         return builder.build()
 
 
+@cache
 def _axis_order(layout: str, axes: int) -> Ints:
-    """The two common layouts go by their 2-D names at any rank."""
+    """The axes, outermost first. The two common layouts go by their 2-D names at any rank."""
     letters = "nc" + "dhw"[-axes:]
     spelt = {"nchw": letters, "nhwc": f"n{letters[2:]}c"}.get(layout, layout)
     if sorted(spelt) != sorted(letters):

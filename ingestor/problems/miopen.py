@@ -1,10 +1,13 @@
 """MIOpenDriver command lines, with the flags and defaults of MIOpen's driver/conv_driver.hpp."""
 
 import re
+import shlex
+import unicodedata
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import pairwise
 
-from ingestor.problems.convolutions import Convolution
+from ingestor.problems.convolutions import Convolution, Unsupported
+from ingestor.problems.scripts import EXPANSION, statements
 from umd.files.diagnostics import quoted
 from umd.files.errors import UkdError, did_you_mean
 
@@ -51,33 +54,48 @@ _IGNORED = """
 _NAMES = dict.fromkeys(_IGNORED.split(), "ignored") | {
     flag: name for name, (letter, _) in (_FLAGS | _FIXED).items() for flag in (f"-{letter}", f"--{name}")
 }
-_COMMAND = re.compile(r"(?:MIOpenDriver(?:\.exe)?[\"']?\s+|^\s*(?=conv\w*\s+-))(\w+(?:\s.*|$))")
-# Where a shell would end the arguments. A # after a dash is the flag for the stride in depth.
-_END = re.compile(r"\s(?:#|\d?>|\||&)|;")
-
-
-class Unsupported(UkdError):
-    """A sound command, but not of a forward convolution that a graph can hold."""
+# People write a flag with either number of dashes.
+_BARE_NAMES = {flag.lstrip("-"): name for flag, name in _NAMES.items()}
+_DRIVER = "MIOpenDriver"
+_AFTER_DRIVER = re.compile(rf"""{_DRIVER}(?:\.exe)?["':]?\s+(?=["']?[\w$-])""")
+# Without the driver's name, a command starts its statement or has two flags. After -m, "conv" is a flag's value.
+_KIND = r"conv[\w${}]*+\s+-"
+_BEFORE_KIND = re.compile(rf"""^(?={_KIND})|(?<!-m)(?<!-mode)[\s"'`](?={_KIND}\S+\s+\S+\s+-)""")
+# Where a shell would end the arguments. A # or & after a dash is a flag.
+_END = re.compile(r"\s(?:#|\d?>|&)|&&|[;|<>)]")
+_QUOTES = re.compile(r"""`+|["']""")
 
 
 def find_commands(text: str) -> Iterator[tuple[int, str]]:
-    """Each command's line and arguments, from a list, a shell script or MIOpen's log."""
-    joined, first = "", 0
-    for number, line in enumerate([*re.split(r"\r\n?|\n", text), ""], 1):
-        joined, first = joined + line.rstrip(), first or number
-        if joined.endswith("\\"):
-            joined = joined[:-1] + " "
-            continue
-        if not joined.lstrip().startswith("#") and (found := _COMMAND.search(joined)):
-            yield first, _END.split(found[1], maxsplit=1)[0]
-        joined, first = "", 0
+    """Each command's line and arguments, from a list, a shell script, a bug report or MIOpen's log."""
+    # Web pages put no-break spaces in commands.
+    for line, statement in statements(unicodedata.normalize("NFKC", text), _DRIVER):
+        starts = [
+            found.end() for found in (_AFTER_DRIVER if _DRIVER in statement else _BEFORE_KIND).finditer(statement)
+        ]
+        before, *commands = (statement[start:end] for start, end in pairwise([0, *starts, None]))
+        open_quotes: set[str] = set()
+        for command in commands:
+            for quote in _QUOTES.findall(before):
+                open_quotes ^= {quote}
+            before = command
+            # A command that starts inside quotes ends with them.
+            for quote in open_quotes:
+                command = command.partition(quote)[0]
+            if arguments := _END.split(command, maxsplit=1)[0].strip():
+                yield line, arguments
 
 
 def parse_command(command: str) -> Convolution:
-    kind, *words = (word.strip("\"'") for word in command.replace("\\", "").split())
-    if kind not in _DTYPES:
+    kind = command.split()[0].strip("\"'")
+    if kind not in _DTYPES and not EXPANSION.search(kind):
         raise Unsupported(f"{quoted(kind)} is not one of {', '.join(_DTYPES)}")
-    flags = _read_flags(words)
+    if unknown := EXPANSION.search(command):
+        raise UkdError(f"the value of {quoted(unknown[0])} is unknown; write it out, or set it above as NAME=value")
+    try:
+        flags = _read_flags(shlex.split(command)[1:])
+    except ValueError:
+        raise UkdError("a quote is left open, or a backslash ends the command") from None
 
     def number(name: str, least: int = 1) -> int:
         if not re.fullmatch(r"[0-9]{1,18}", flags[name]) or int(flags[name]) < least:
@@ -110,11 +128,18 @@ def parse_command(command: str) -> Convolution:
 
 def _read_flags(words: list[str]) -> dict[str, str]:
     flags = {name: default for name, (_, default) in (_FLAGS | _FIXED).items()}
-    for flag, value in zip_longest(words[::2], words[1::2]):
-        if flag not in _NAMES:
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if not (name := _name_of(flag)):
             hint = did_you_mean(flag, _NAMES) if len(flag) > 2 else ""  # any letter is as near as any other
             raise UkdError(f"MIOpenDriver has no flag {quoted(flag)}{hint}")
-        if value is None or value in _NAMES:
+        value = value if equals else next(remaining, "")
+        if not value or _name_of(value):
             raise UkdError(f"{flag} has no value")
-        flags[_NAMES[flag]] = value
+        flags[name] = value
     return flags
+
+
+def _name_of(flag: str) -> str | None:
+    return _BARE_NAMES.get(flag.lstrip("-")) if flag.startswith("-") else None

@@ -1,6 +1,7 @@
 """What to tune on: graph files, folders of them, shape tables and MIOpenDriver command lines."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,18 +9,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ingestor.loading.formats import KINDS
-from ingestor.problems import miopen, shape_table
+from ingestor.problems import miopen
+from ingestor.problems.convolutions import Convolution, Unsupported
+from ingestor.problems.shape_table import ShapeTable, data_type
 from ingestor.trial.fingerprints import graph_id
 from umd.files import jsonc
-from umd.files.diagnostics import shortened
+from umd.files.diagnostics import counted, quoted, shortened
 from umd.files.disk import as_text, read_past, walk_files
-from umd.files.errors import UkdError
+from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph
 
 MOST_PROBLEMS = 100_000
 
 _GRAPHS = (".json", ".fb")
-_TABLES = (".csv", ".tsv", ".gz")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _DESCRIPTORS = tuple(f".{kind}.json" for kind in KINDS)
 _MOST_FAULTS = 10
 
@@ -28,11 +31,16 @@ class Benchmark(NamedTuple):
     """A problem, with the name that the timing table gives it."""
 
     name: str
-    graph: Graph
+    source: Graph | Convolution
+
+    @property
+    def graph(self) -> Graph:
+        """A convolution's graph is built anew each time, since a short run needs few of a long table's."""
+        return self.source if isinstance(self.source, Graph) else self.source.graph()
 
 
 class Problems:
-    """`benchmarks` has each distinct problem once, by `graph_id`. `skipped` counts commands by reason.
+    """The problems in some files. `benchmarks` has each distinct graph, and each distinct convolution, once.
 
     `dtypes` and `layouts` serve the rows of a table that name none. No search of a folder enters `avoid`.
     """
@@ -44,17 +52,26 @@ class Problems:
         layouts: Sequence[str] = ("nchw",),
         avoid: Path | None = None,
     ) -> None:
-        self.benchmarks: dict[str, Benchmark] = {}
-        self.skipped = Counter[str]()
-        self._dtypes, self._layouts = list(map(shape_table.data_type, dtypes)), layouts
+        self.benchmarks: dict[str | Convolution, Benchmark] = {}
+        # How many commands, rows or files were passed over, by that noun and the reason.
+        self.skipped = Counter[tuple[str, str]]()
+        self.ignored_columns: dict[Path, list[str]] = {}
+        self._dtypes, self._layouts = list(map(data_type, dtypes)), layouts
         self._avoid = avoid if avoid and avoid.is_dir() else None
         self._faults: list[str] = []
         for argument in arguments:
             self._read(argument)
         self._report_faults()
         if not self.benchmarks:
-            reasons = "".join(f"; {reason}" for reason in self.skipped)
+            reasons = "".join(f"; {reason}" for _, reason in self.skipped)
             raise UkdError(f"{shortened(', '.join(arguments), 200)}: there is no problem to tune on{reasons}")
+
+    def notes(self) -> Iterator[str]:
+        """A sentence on each part of the input that was not used."""
+        for path, names in self.ignored_columns.items():
+            yield f"Ignored {counted(len(names), 'column')} of {path}: {', '.join(map(quoted, names))}."
+        for (noun, reason), count in self.skipped.items():
+            yield f"Passed over {counted(count, noun)}: {reason}."
 
     def _read(self, argument: str) -> None:
         path = Path(argument)
@@ -64,17 +81,11 @@ class Problems:
                 raise UkdError(f"{argument}: no such file or folder")
         elif path.is_dir():
             for file in self._graph_files(path):
-                self._add(f"{path.resolve().name}/{file.relative_to(path).with_suffix('')}", Graph.load(file))
+                self._read_graph(file, f"{path.resolve().name}/{file.relative_to(path).with_suffix('')}")
         elif path.suffix.lower() in _GRAPHS:
-            self._add(path.stem, Graph.load(path))
-        elif path.suffix.lower() in _TABLES:
-            self._read_table(path)
-        elif not self._read_commands(_text(path), str(path), path.stem):
-            try:
-                self._read_table(path)
-            except UkdError as error:
-                kinds = "a graph named *.json or *.fb, a list of MIOpenDriver commands, or a shape table"
-                raise UkdError(f"{error}\nA problem file is {kinds}.") from None
+            self._read_graph(path, path.stem)
+        else:
+            self._read_list(path)
 
     def _graph_files(self, folder: Path) -> Iterator[Path]:
         for child in walk_files(folder, lambda path: not (self._avoid and self._avoid.samefile(path))):
@@ -82,44 +93,94 @@ class Problems:
             if name.endswith(_GRAPHS) and not name.endswith(_DESCRIPTORS) and not child.is_dir():
                 yield Path(child.path)
 
-    def _read_table(self, path: Path) -> None:
-        for row in shape_table.read_rows(path):
-            with self._at(f"{path}:{row.line}"):
+    def _read_graph(self, path: Path, name: str) -> None:
+        try:
+            graph = Graph.load(path)
+        except GraphError:
+            if not _is_other_json(path):
+                raise
+            self.skipped["file", 'JSON with no list of "nodes" or "tensors" is not a hipDNN graph'] += 1
+        else:
+            self._add(name, graph)
+
+    def _read_list(self, path: Path) -> None:
+        """Reads a shape table or commands. The file's name says only which to try first."""
+        is_table = path.suffix.lower() in (*_DELIMITERS, ".gz")
+        if not is_table and self._read_commands(_text(path), str(path), path.stem):
+            return
+        try:
+            table = ShapeTable(path)
+        except UkdError as error:
+            if not is_table:
+                kinds = "a graph named *.json or *.fb, a list of MIOpenDriver commands, or a shape table"
+                raise UkdError(f"{error}\nA problem file is {kinds}.") from None
+            if not self._read_commands(_cells_as_statements(path), str(path), path.stem):
+                raise
+        else:
+            self._read_table(table, path)
+
+    def _read_table(self, table: ShapeTable, path: Path) -> None:
+        if table.ignored:
+            self.ignored_columns[path] = table.ignored
+        stem = path.stem
+        for row in table:
+            with self._at("row", path, row.line):
                 for convolution in row.convolutions(self._dtypes, self._layouts):
-                    self._add(f"{row.source or path.stem}/{convolution}", convolution.graph())
+                    self._add_convolution(row.source or stem, convolution)
 
     def _read_commands(self, text: str, origin: str, group: str) -> bool:
-        commands: dict[str, int] = {}
+        """Returns whether the text has any."""
         # A log repeats each command at every step of a training run.
+        seen = set()
         for line, command in miopen.find_commands(text):
-            commands.setdefault(command, line)
-        for command, line in commands.items():
-            with self._at(f"{origin}:{line}"):
-                convolution = miopen.parse_command(command)
-                self._add(f"{group}/{convolution}", convolution.graph())
-        return bool(commands)
+            if command not in seen:
+                seen.add(command)
+                with self._at("command", origin, line):
+                    self._add_convolution(group, miopen.parse_command(command))
+        return bool(seen)
 
-    def _add(self, name: str, graph: Graph) -> None:
+    def _add_convolution(self, group: str, convolution: Convolution) -> None:
+        convolution.check()
+        self._add(f"{group}/{convolution}", convolution)
+
+    def _add(self, name: str, source: Graph | Convolution) -> None:
         # A table keeps neither a line break nor the space around a cell.
-        printable = "".join(letter if letter.isprintable() else "_" for letter in name).strip()
-        self.benchmarks.setdefault(graph_id(graph), Benchmark(printable or "_", graph))
+        if not name.isprintable():
+            name = "".join(letter if letter.isprintable() else "_" for letter in name)
+        key = graph_id(source) if isinstance(source, Graph) else source
+        self.benchmarks.setdefault(key, Benchmark(name.strip() or "_", source))
         if len(self.benchmarks) > MOST_PROBLEMS:
             raise UkdError(f"there are more problems than the limit of {MOST_PROBLEMS:,}")
 
     @contextmanager
-    def _at(self, place: str) -> Iterator[None]:
+    def _at(self, noun: str, origin: Path | str, line: int) -> Iterator[None]:
         try:
             yield
-        except miopen.Unsupported as reason:
-            self.skipped[str(reason)] += 1
+        except Unsupported as reason:
+            self.skipped[noun, str(reason)] += 1
         except UkdError as error:
-            self._faults.append(f"{place}: error: {error}")
+            self._faults.append(f"{origin}:{line}: error: {error}")
             if len(self._faults) == _MOST_FAULTS or len(self.benchmarks) > MOST_PROBLEMS:
                 self._report_faults()
 
     def _report_faults(self) -> None:
         if self._faults:
             raise UkdError("\n".join(self._faults)) from None
+
+
+def _is_other_json(path: Path) -> bool:
+    """Whether the file is sound JSON with no part of a graph, as the notes beside hipDNN's test graphs are."""
+    try:
+        document = jsonc.parse(_text(path).encode())
+    except (UkdError, OSError, jsonc.JsonError):
+        return False
+    return not (isinstance(document, dict) and any(isinstance(document.get(key), list) for key in ("nodes", "tensors")))
+
+
+def _cells_as_statements(path: Path) -> str:
+    """The text of a table, with a semicolon between cells, so that a command ends where its cell does."""
+    delimiter = _DELIMITERS.get(path.suffix.lower())
+    return re.sub(f'("[^"]*")|{delimiter}', lambda found: found[1] or ";", _text(path)) if delimiter else ""
 
 
 def _text(path: Path) -> str:

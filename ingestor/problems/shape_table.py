@@ -2,87 +2,121 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 
-from ingestor.problems.convolutions import Convolution
+from ingestor.problems.convolutions import Convolution, Unsupported
+from ingestor.problems.shape_columns import AXES, find_columns, meaning
 from uhd.timings.csv_files import Cell, Sheet
 from umd.files.diagnostics import quoted
-from umd.files.errors import UkdError, did_you_mean
+from umd.files.errors import UkdError
+from umd.graph.layout import Ints
 from umd.graph.registry import enum_value
 
-# Each axis's letter, and that of the filter's extent along it.
-_AXES = {"d": "t", "h": "r", "w": "s"}
-_WINDOW = ("pad", "stride", "dil")
-_REQUIRED = ("n", "c", "w", "k", "s")
-_NUMBERS = (*"nckdhwtrs", "groups", *_WINDOW, *(f"{name}_{axis}" for name in _WINDOW for axis in _AXES))
-_SWITCHES = ("bias", "relu")
-_TEXTS = ("dtype", "layout", "source")
-# A column like these, passed over, would leave its default in force unnoticed.
-_LOOKS_KNOWN = re.compile(r"pad|strid|dil|group|layout|d(ata)?.?type|precision|bias|relu")
 _DTYPES = {"fp32": "FLOAT", "float32": "FLOAT", "fp16": "HALF", "float16": "HALF", "bf16": "BFLOAT16"}
 _SWITCH_VALUES: dict[Cell, bool] = {None: False, 0: False, 1: True, "no": False, "yes": True}
+_FORWARD = re.compile(r"|f|fwd|fprop|forward", re.IGNORECASE)
+_BACKWARD = re.compile(r"[bw]|(?:bwd|backward).*|wrw|[dw]grad", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+_EMPTY = ("", None)
 
 
+@cache
 def data_type(name: str) -> str:
     return enum_value("DataType", _DTYPES.get(name.lower(), name))
 
 
+class ShapeTable:
+    """A file of shapes. `ignored` has the names of the columns that hold something and are not read."""
+
+    def __init__(self, path: Path) -> None:
+        self._sheet = Sheet(path, "n", meaning)
+        self._names = find_columns(self._sheet)
+        self.ignored = [name for name in self._sheet.names if not meaning(name) and any(self._sheet.texts(name))]
+
+    def __iter__(self) -> Iterator["ShapeRow"]:
+        sheet, names = self._sheet, self._names
+        columns = [zip(sheet.texts(name), sheet.values(name), strict=True) for name in names.values()]
+        for line, *cells in zip(sheet.lines, *columns, strict=True):
+            yield ShapeRow(line, dict(zip(names, cells, strict=True)), names)
+
+
 class ShapeRow:
-    """`cells` has each known column's text and value."""
+    """One row. By our name for a column, `cells` has its text and value, and `names` has the file's name for it."""
 
-    def __init__(self, line: int, cells: dict[str, tuple[str, Cell]]) -> None:
-        self.line, self.source, self._cells = line, cells["source"][0], cells
+    def __init__(self, line: int, cells: dict[str, tuple[str, Cell]], names: dict[str, str]) -> None:
+        self.line, self._cells, self._names = line, cells, names
+        self.source = self._text("source")
 
-    def convolutions(self, dtypes: Sequence[str], layouts: Sequence[str]) -> list[Convolution]:
-        """One for each of the types and layouts, where the row names none."""
-        given = [axis for axis, taps in _AXES.items() if self._has(axis) or self._has(taps)]
-        axes = "dhw"["dhw".index(given[0]) :] if given else "w"
-        padding, stride, dilation = (
-            tuple(self._number(f"{name}_{axis}", usual, self._number(name, usual, usual)) for axis in axes)
-            for name, usual in zip(_WINDOW, (0, 1, 1), strict=True)
-        )
-        shape = (self._number("n"), self._number("c"), tuple(map(self._number, axes)), self._number("k"))
-        window = (tuple(self._number(_AXES[axis]) for axis in axes), padding, stride, dilation)
-        groups, (bias, relu) = self._number("groups", 1, 1), map(self._switch, _SWITCHES)
-        dtypes = [self._cells["dtype"][0]] if self._has("dtype") else dtypes
-        layouts = [self._cells["layout"][0]] if self._has("layout") else layouts
-        return [
-            Convolution(*shape, *window, groups, dtype, (layout, layout, layout), bias, relu)
-            for dtype, layout in product(map(data_type, dtypes), map(str.lower, layouts))
-        ]
+    def convolutions(self, dtypes: Sequence[str], layouts: Sequence[str]) -> Iterator[Convolution]:
+        """A convolution for each of the types and layouts, where the row names none."""
+        self._check_forward()
+        axes = self._axes()
+        size = tuple(map(self._number, axes))
+        square = self._number("filter_size") if self._has("filter_size") else None
+        taps = tuple(self._number(AXES[axis], default=square) for axis in axes)
+        shape = (self._number("n"), self._number("c"), size, self._number("k"), taps)
+        window = (self._per_axis("pad", axes, 0), self._per_axis("stride", axes, 1), self._per_axis("dil", axes, 1))
+        groups, bias, relu = self._number("groups", default=1), self._switch("bias"), self._switch("relu")
+        dtypes = [self._text("dtype")] if self._has("dtype") else dtypes
+        layouts = [self._text("layout")] if self._has("layout") else layouts
+        for dtype, layout in product(dtypes, layouts):
+            x, w, y = ((self._text(name) or layout).lower() for name in ("in_layout", "fil_layout", "out_layout"))
+            convolution = Convolution(*shape, *window, groups, data_type(dtype), (x, w, y), bias, relu)
+            self._check_output(axes, convolution)
+            yield convolution
+
+    def _axes(self) -> str:
+        if self._has("spatial_dim"):
+            if (rank := self._number("spatial_dim")) > len(AXES):
+                raise self._bad("spatial_dim", "1, 2 or 3")
+            return "dhw"[-rank:]
+        if self._has("d") or self._has("t"):
+            return "dhw"
+        return "hw" if self._has("h") or self._has("r") else "w"
+
+    def _check_forward(self) -> None:
+        direction = self._text("direction")
+        # As in MIOpenDriver, `forw` is a set of bits, and 0 stands for all of them.
+        if _BACKWARD.fullmatch(direction) or self._number("forw", least=0, default=0) in (2, 4, 6):
+            raise Unsupported("only forward convolutions are tuned")
+        if not _FORWARD.fullmatch(direction):
+            raise self._bad("direction", "fwd, bwd or wrw")
+
+    def _check_output(self, axes: str, convolution: Convolution) -> None:
+        for axis, extent in zip(axes, convolution.output_size(), strict=True):
+            if self._has(name := f"out_{axis}") and (given := self._number(name, least=0)) != extent:
+                theirs = self._names[name]
+                hint = f'; if it is the padding, name it "pad_{axis}"' if len(theirs) == 1 else ""
+                raise UkdError(f"{theirs} is {given}, but the other columns make the output's {axis} {extent}{hint}")
 
     def _has(self, name: str) -> bool:
-        return self._cells[name][1] is not None
+        return self._cells.get(name, _EMPTY)[1] is not None
+
+    def _text(self, name: str) -> str:
+        return self._cells.get(name, _EMPTY)[0]
+
+    def _per_axis(self, name: str, axes: str, usual: int) -> Ints:
+        shared = self._number(name, least=usual, default=usual)
+        return tuple([self._number(f"{name}_{axis}", usual, shared) for axis in axes])
 
     def _number(self, name: str, least: int = 1, default: int | None = None) -> int:
-        text, value = self._cells[name]
-        if value is None and default is not None and text in ("", "-"):
+        text, value = self._cells.get(name, _EMPTY)
+        if default is not None and text in ("", "-"):
             return default
         if type(value) is not int or value < least:
-            raise UkdError(f"{name} must be a whole number, {least} or more; found {quoted(text)}")
-        if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
-            raise UkdError(f"the point in {name} = {text} may mark decimals or thousands; save it without")
+            raise self._bad(name, f"a whole number, {least} or more")
+        if "." in text and _THOUSANDS.fullmatch(text):
+            raise UkdError(f"the point in {self._names[name]} = {text} may mark decimals or thousands; save it without")
         return value
 
     def _switch(self, name: str) -> bool:
-        text, value = self._cells[name]
+        value = self._cells.get(name, _EMPTY)[1]
         found = _SWITCH_VALUES.get(value.lower() if isinstance(value, str) else value)
         if found is None:
-            raise UkdError(f"{name} must be true or false, or 1 or 0; found {quoted(text)}")
+            raise self._bad(name, "true or false, or 1 or 0")
         return found
 
-
-def read_rows(path: Path) -> Iterator[ShapeRow]:
-    sheet, known = Sheet(path, "n"), (*_NUMBERS, *_SWITCHES, *_TEXTS)
-    names = [name.casefold() for name in sheet.names]
-    for name in names:
-        if name not in known and _LOOKS_KNOWN.match(name):
-            raise UkdError(f"{path}: a shape table has no column {quoted(name)}{did_you_mean(name, known)}")
-        if name in known and names.count(name) > 1:
-            raise UkdError(f"{path}: the column {quoted(name)} is repeated")
-    if missing := [name for name in _REQUIRED if name not in names]:
-        raise UkdError(f"{path}: a shape table has the columns n, c, h, w, k, r and s; {quoted(missing[0])} is missing")
-    columns = [zip(sheet.texts(name), sheet.values(name), strict=True) for name in known]
-    for line, *cells in zip(sheet.lines, *columns, strict=True):
-        yield ShapeRow(line, dict(zip(known, cells, strict=True)))
+    def _bad(self, name: str, expected: str) -> UkdError:
+        return UkdError(f"{self._names.get(name, name)} must be {expected}; found {quoted(self._text(name))}")

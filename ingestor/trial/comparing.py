@@ -13,10 +13,10 @@ _DEVIATIONS = 3
 _SHARE = 0.02
 
 
-def race(
+def measure_recipes(
     attempt: Attempt, recipes: Mapping[int, Recipe], best_us: float | None = None
 ) -> Iterator[tuple[int, Outcome]]:
-    """Give the likeliest winner first. A later outcome for a recipe replaces the earlier one.
+    """Checks and times recipes, the likeliest winner first. A later outcome for one replaces the earlier.
 
     A device that was idle is slow at first. So the earliest kernels are timed again at the end, until one is no faster.
     """

@@ -1,5 +1,6 @@
 """`Library.plan(measure=k)`: the fastest of a few candidates, remembered on disk."""
 
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,28 +15,43 @@ from umd.files.errors import UkdError
 _WINNERS = DiskCache("winners", max_bytes=4 << 20)
 
 
+class _Unverified(Exception):
+    """No reference covers the graph, so the fastest kernel may be a wrong one. `first` is the best ranked that ran."""
+
+    def __init__(self, reason: str, first: Recipe) -> None:
+        super().__init__(reason)
+        self.first = first
+
+
 def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Recipe:
-    """A winner is stored under all who took part, so a change to any of them, or to who applies, is a miss."""
+    """The fastest of the first `count` candidates that gives the right result.
+
+    A winner is stored under all who took part, so a change to any of them, or to who applies, is a miss.
+    """
     if not isinstance(count, int) or isinstance(count, bool) or count < 1:
         raise UkdError(f"measure is how many kernels to time, and cannot be {count!r:.60}")
     recipes = [candidate.recipe() for candidate in candidates[:count]]
-    if len(recipes) == 1 or not recipes[0].launches:
+    if not recipes[0].launches:
         return recipes[0]
     fingerprint = Fingerprints(Rig.of(device))
     entrants: dict[str, Recipe] = {}
     for recipe in recipes:
         entrants.setdefault(fingerprint(recipe), recipe)
-    key = " ".join((graph_id(recipes[0].graph), device.product, *sorted(entrants)))
+    key = " ".join(("verified", graph_id(recipes[0].graph), device.product, *sorted(entrants)))
     if winner := entrants.get((_WINNERS.get(key) or b"").decode()):
         return winner
-    winner = _measure(list(entrants.values()), device)
+    try:
+        winner = _measure(list(entrants.values()), device)
+    except _Unverified as unverified:
+        warnings.warn(f"the times are not used, since no result was checked: {unverified}", stacklevel=3)
+        return unverified.first
     _WINNERS.put(key, fingerprint(winner).encode())
     return winner
 
 
 def _measure(recipes: list[Recipe], device: Device) -> Recipe:
     from ingestor.trial import Outcome, Problem
-    from ingestor.trial.comparing import race
+    from ingestor.trial.comparing import measure_recipes
     from ingestor.trial.pool import compile_ahead
     from ingestor.trial.worker import Worker
 
@@ -50,10 +66,13 @@ def _measure(recipes: list[Recipe], device: Device) -> Recipe:
     with Worker(device.name) as worker:
         with ThreadPoolExecutor() as pool:
             pool.map(build, recipes)
-            worker.load(Problem.prepare(recipes[0].graph))
-        outcomes = dict(race(attempt, dict(enumerate(recipes))))
+            problem = Problem.prepare(recipes[0].graph)
+            worker.load(problem)
+        outcomes = dict(measure_recipes(attempt, dict(enumerate(recipes))))
     times = {index: outcome.timing.time_us for index, outcome in outcomes.items() if outcome.timing}
     if not times:
         reasons = "".join(f"\n  {recipes[i].kernel}: {each.status}: {each.message}" for i, each in outcomes.items())
         raise UkdError(f"every kernel that was measured failed:{reasons}")
+    if problem.uncovered:
+        raise _Unverified(problem.uncovered, recipes[min(times)])
     return recipes[min(times, key=times.__getitem__)]

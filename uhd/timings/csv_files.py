@@ -7,7 +7,7 @@ import re
 import sys
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -32,33 +32,40 @@ _NEEDS_APOSTROPHE = re.compile(r"[\s=+\-@']")
 
 
 class Sheet:
-    """The header is the first line that has the column `key`, whose numbers also tell the decimal mark."""
+    """A CSV file's cells, by column.
 
-    def __init__(self, path: Path, key: str) -> None:
+    The header is the first line that has the column `key`, whose numbers also tell the decimal mark.
+    A name is taken for the key if `meaning` gives the same for both.
+    """
+
+    def __init__(self, path: Path, key: str, meaning: Callable[[str], str] = str.casefold) -> None:
         self.path = path
         self.lines: list[int] = []
         self._rows: list[list[str]] = []
         stream = io.StringIO(_text(path), newline="")
         try:
-            skipped, delimiter, self.names = self._header(stream, key)
+            skipped, delimiter, self.names = self._header(stream, key, meaning)
             self._read_rows(stream, skipped, delimiter)
         except csv.Error as error:
             line = self.lines[-1] + 1 if self.lines else 2
             raise TrainingError(f"{path}:{line}: not valid CSV; is a quote left open? ({error})") from None
         self._positions = {name: index for index, name in enumerate(self.names)}
         self._positions |= {name.casefold(): index for index, name in enumerate(self.names) if "." not in name}
+        key = next(name for name in self.names if meaning(name) == meaning(key))
         self._mark = self._decimal_mark(self._cells(key), delimiter)
 
     def keep(self, rows: Sequence[int]) -> None:
         self.lines, self._rows = [self.lines[row] for row in rows], [self._rows[row] for row in rows]
 
     def texts(self, name: str) -> list[str]:
-        """A column that the file lacks is empty."""
+        """A column's cells as text. They are empty if the file lacks it."""
         return [cell.removeprefix("'") for cell in self._cells(name)]
 
     def values(self, name: str) -> list[Cell]:
         cells = self._cells(name)
-        return list(map({cell: _value(cell, self._mark) for cell in set(cells)}.__getitem__, cells))
+        # Most cells repeat, so each distinct one is parsed once.
+        parsed = {cell: _value(cell, self._mark) for cell in set(cells)}
+        return [parsed[cell] for cell in cells]
 
     def error(self, row: int, cause: str) -> TrainingError:
         return TrainingError(f"{self.path}:{self.lines[row]}: {cause}")
@@ -67,12 +74,12 @@ class Sheet:
         position = self._positions.get(name, self._positions.get(name.casefold()))
         return [""] * len(self._rows) if position is None else [row[position] for row in self._rows]
 
-    def _header(self, stream: Iterator[str], key: str) -> tuple[int, str, list[str]]:
+    def _header(self, stream: Iterator[str], key: str, meaning: Callable[[str], str]) -> tuple[int, str, list[str]]:
         for number, line in enumerate(islice(stream, _TITLE_LINES), 1):
             delimiter = max(",;\t|", key=line.count)
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip().removeprefix("'") for cell in cells]
-            if key.casefold() in map(str.casefold, names):
+            if meaning(key) in map(meaning, names):
                 seen: set[str] = set()
                 for name in filter(None, names):
                     if name in seen:
@@ -108,7 +115,7 @@ class Sheet:
 
 
 def write_sheet(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
-    """Rows may differ in their columns. An array takes a column for each element. A `.gz` name is compressed."""
+    """Writes rows, which may differ in their columns. An array takes a column for each element; `.gz` compresses."""
     cells = [dict(chain.from_iterable(map(_written, row, row.values()))) for row in rows]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(chain.from_iterable(cells))))

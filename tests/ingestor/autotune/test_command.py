@@ -51,7 +51,7 @@ def test_the_model_ranks_a_kernel_that_failed_last(engine, tune):
     engine.kernels.append(engine.kernel("unbuilt", block=64, mode=0))
     engine.kernels[-1]["kernel_source"]["entry"] = "missing"
     engine.pose(*range(10, 14))
-    assert sorted(tune()["reports"][0]["ranked_last"]) == ["first_half", "unbuilt"]
+    assert sorted(tune(status=1)["reports"][0]["ranked_last"]) == ["first_half", "unbuilt"]
     library = Library(engine.output, engine.folder, builtin=False)
     for size in (1, 11, 500):
         assert {each.kernel for each in library.select(negation((size,))).candidates[2:]} == {"first_half", "unbuilt"}
@@ -78,7 +78,7 @@ def test_each_bad_kernel_is_recorded_and_the_run_goes_on(engine, tune):
     engine.kernels.append(engine.kernel("unbuilt", block=64, mode=0))
     engine.kernels[-1]["kernel_source"]["entry"] = "missing"
     engine.pose(10)
-    summary = tune("--no-train", "--timeout", 1)
+    summary = tune("--no-train", "--timeout", 1, status=1)
     verdicts = {row["kernel"]: row["validation"].partition(":")[0] for row in engine.rows()}
     assert verdicts == {
         **dict.fromkeys(("first_half", "second_half"), "unwritten"),
@@ -91,7 +91,7 @@ def test_each_bad_kernel_is_recorded_and_the_run_goes_on(engine, tune):
     assert read_timings([Path(summary["table"])]).kernel == ["right", "slow_if_even"]
     assert len(summary["failures"]) == 6
     assert Graph.load(summary["failures"][0]["graph"]) == negation((10,))
-    assert tune("--no-train")["kernels_measured"] == 0
+    assert tune("--no-train", status=1)["kernels_measured"] == 0
 
 
 def test_a_hopeless_kernel_is_launched_once(engine, tune):
@@ -104,7 +104,7 @@ def test_a_hopeless_kernel_is_launched_once(engine, tune):
 def test_a_problem_that_cannot_be_tried_is_skipped(engine, tune):
     engine.offer("right")
     engine.pose(10, 2**29)
-    summary = tune("--no-train")
+    summary = tune("--no-train", status=1)
     assert summary["measured"] == 1
     assert "a checked run takes at most" in summary["skipped"][f"problems/{2**29}"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from ingestor.autotune.table import Table
+from ingestor.autotune.table import TimingTable
 from ingestor.trial import Outcome
 from tests.ingestor.authoring import negation
 from uhd.timings.table import read_timings
@@ -101,12 +101,32 @@ def test_rows_of_an_engine_that_is_not_loaded_are_left_alone(engine, ukd, tuned)
     assert engine.rows() == before
 
 
+def test_kernels_with_a_relaxation_are_measured_only_if_it_is_allowed(engine, tune, tuned):
+    engine.add_pack("loose", engine.kernel("rough", block=64, mode=0), relaxations=["rough"])
+    assert tune("--no-train")["kernels_measured"] == 0
+    assert tune("--no-train", "--allow", "rough")["kernels_measured"] == 3
+    before = engine.rows()
+    tune("--no-train")
+    assert engine.rows() == before
+    engine.source += "// faster\n"
+    assert tune("--no-train")["kernels_measured"] == 6
+    assert read_timings([tuned]).left_out == {"stale": 3}
+
+
+def test_rows_that_the_budget_did_not_reach_are_checked_all_the_same(engine, tune, tuned):
+    engine.clauses.append({"!=": ["$y.numel", 11]})
+    engine.pose(13)
+    summary = tune("--no-train", "--budget", 1e-9)
+    assert (summary["kernels_measured"], summary["reused"], summary["left"]) == (0, 2, 1)
+    assert read_timings([tuned]).left_out == {"stale": 2}
+
+
 def test_failed_kernels_are_tried_again_on_request(engine, tune, station, monkeypatch):
     engine.pose(13)
     with monkeypatch.context() as patch:
         patch.setattr(station, "measure", lambda job: [(key, Outcome("hang", "stuck")) for key in job.recipes])
-        tune("--no-train")
-    assert len(tune("--no-train")["failures"]) == 2
+        tune("--no-train", status=1)
+    assert len(tune("--no-train", status=1)["failures"]) == 2
     summary = tune("--no-train", "--retry-failed")
     assert (summary["kernels_measured"], summary["failures"]) == (2, [])
 
@@ -125,7 +145,7 @@ def test_a_torn_last_row_of_the_table_is_mended(engine, tune, tuned, cells):
 def test_a_torn_last_row_of_the_journal_is_measured_again(engine, tune, monkeypatch):
     journal = engine.output / ".autotune" / "journal"
     with monkeypatch.context() as patch:
-        patch.setattr(Table, "save", lambda self: None)
+        patch.setattr(TimingTable, "save", lambda self: None)
         engine.pose(13)
         tune("--no-train")
         journal.write_bytes(journal.read_bytes()[:-30])

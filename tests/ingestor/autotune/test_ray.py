@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.ingestor.autotune.tunable import REFERENCE
+
 # The first keeps Ray on loopback, where it would otherwise look for an outward address.
 LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
 
@@ -45,11 +47,14 @@ def cluster(monkeypatch):
 
 def test_the_work_spreads_over_a_cluster_and_survives_a_killed_worker(engine, cluster, tmp_path):
     mark = tmp_path / "stalled"
+    engine.serve_a_custom_op()
+    (tmp_path / "negated.py").write_text(REFERENCE)
     engine.offer("right", "first_half")
     engine.pose(*range(10, 20))
     engine.source = '#include "stall.h"\n' + engine.source.replace("const int i", "stall_once(); const int i")
     (engine.write() / "stall.h").write_text(STALL.replace("MARK", json.dumps(str(mark))))
     options = ("--ray", cluster, "--device", "cpu", "--no-train", "--json", "--timeout", 600)
+    options += ("--import", tmp_path / "negated.py")
     command = [sys.executable, "-m", "ingestor.cli", *engine.command(*options)]
     journal = engine.output / ".autotune" / "journal"
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -60,11 +65,12 @@ def test_the_work_spreads_over_a_cluster_and_survives_a_killed_worker(engine, cl
                 time.sleep(0.05)
             # The nodes have copies of the sources, and need no shared folder.
             assert list(Path(os.environ["TMPDIR"]).glob("ukd-*/**/stall.h"))
+            assert list(Path(os.environ["TMPDIR"]).glob("ukd-*/**/negated.py"))
             os.kill(int(mark.readlink().name), signal.SIGKILL)
             printed, errors = process.communicate(timeout=120)
         finally:
             process.kill()
-    assert process.returncode == 0, errors
+    assert process.returncode == 1, errors
     summary = json.loads(printed)
     assert (summary["measured"], summary["left"], summary["skipped"]) == (10, 0, {})
     verdicts = [(row["kernel"], row["validation"].partition(":")[0]) for row in engine.rows()]

@@ -13,8 +13,10 @@ from ingestor.autotune import run, tuning
 from ingestor.autotune.station import Job, LocalStation, StationLost, _Allowance
 from ingestor.backends import find_device
 from ingestor.cli import autotune, progress
+from ingestor.problems.convolutions import Convolution
+from ingestor.problems.reading import Problems
 from ingestor.trial import Outcome, Timing
-from ingestor.trial.comparing import race
+from ingestor.trial.comparing import measure_recipes
 from tests.ingestor.authoring import negation
 from tests.ingestor.autotune.tunable import Tunable
 
@@ -42,6 +44,31 @@ def test_the_budget_ends_the_run_after_whole_problems(engine, tune, station, mon
     # Each fifth of the list has its share.
     assert len({size // 10 for size in sizes}) == 5
     assert tune("--no-train")["measured"] == 22
+
+
+def test_a_row_becomes_a_graph_only_when_its_turn_comes(ukd, station, monkeypatch, tmp_path):
+    (tmp_path / "rows.csv").write_text("n,c,h,w,k,r,s\n" + "".join(f"{n},2,4,4,2,1,1\n" for n in range(1, 1001)))
+    clock, build = SimpleNamespace(now=run.time.monotonic(), built=0), Convolution.graph
+
+    def build_slowly(convolution):
+        clock.now, clock.built = clock.now + 10, clock.built + 1
+        return build(convolution)
+
+    monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Convolution, "graph", build_slowly)
+    timed = Outcome("verified", timing=Timing(10, 10))
+    station.slots, station.measure = 1, lambda job: [(key, timed) for key in job.recipes]
+    status, printed = ukd("autotune", tmp_path / "rows.csv", "-o", tmp_path / "out", "--no-train", "--budget", 95)
+    assert (status, clock.built, "on 9 problems" in printed, "991 problems left" in printed) == (0, 10, True, True)
+
+
+def test_a_row_and_a_file_with_one_graph_are_measured_once(ukd, station, tmp_path):
+    (tmp_path / "rows.csv").write_text("n,c,h,w,k,r,s\n1,2,4,4,2,1,1\n")
+    (benchmark,) = Problems([str(tmp_path / "rows.csv")]).benchmarks.values()
+    benchmark.graph.save(tmp_path / "same.fb")
+    station.measure = lambda job: [(key, Outcome("verified", timing=Timing(10, 10))) for key in job.recipes]
+    printed = ukd("autotune", tmp_path / "rows.csv", tmp_path / "same.fb", "-o", tmp_path / "out", "--no-train")[1]
+    assert "on 1 problem." in printed
 
 
 def test_the_budget_does_not_wait_for_a_kernel_that_hangs(engine, tune):
@@ -126,14 +153,14 @@ def test_one_kernel_timed_first_and_last_gets_one_time(cold):
         return Outcome("verified", timing=Timing(time_us * next(slowdowns, 1), time_us, 0.1, 50))
 
     kernels = dict(enumerate((10, 14, 12, 20, 10)))
-    assert {key: outcome.timing.time_us for key, outcome in race(attempt, kernels)} == kernels
+    assert {key: outcome.timing.time_us for key, outcome in measure_recipes(attempt, kernels)} == kernels
     assert len(attempts) == len(kernels) + len(cold) + 1
 
 
 def test_a_kernel_that_fails_when_it_is_timed_again_has_failed():
     passed = Outcome("verified", timing=Timing(10, 10, 0.1, 50))
     outcomes = iter([passed, replace(passed, status="wrong", timing=None)])
-    assert dict(race(lambda *_: next(outcomes), {0: None}))[0].status == "wrong"
+    assert dict(measure_recipes(lambda *_: next(outcomes), {0: None}))[0].status == "wrong"
 
 
 def test_progress_shows_the_time_left(monkeypatch, capsys):

@@ -52,6 +52,28 @@ def test_two_kernels_that_each_write_half_both_fail(engine):
         engine.library().plan(ODD, measure=2)
 
 
+def test_a_lone_kernel_is_checked_too(engine):
+    engine.offer("zeroes")
+    with pytest.raises(UkdError, match="zeroes: wrong"):
+        engine.library().plan(ODD, measure=2)
+
+
+def test_with_no_reference_the_ranking_stands_and_nothing_is_remembered(engine, store):
+    engine.serve_a_custom_op()
+    engine.offer("first_half", "slow_if_odd", "zeroes")
+    with pytest.warns(UserWarning, match="no result was checked: the reference does not cover custom_op"):
+        assert engine.library().plan(engine.graph((11,)), measure=3).kernel == "slow_if_odd"
+    assert not list(store.glob("*/*"))
+
+
+def test_a_winner_that_is_not_allowed_does_not_come_back(engine, races):
+    engine.offer("right", "slow_if_odd")
+    rough = engine.kernel("rough", block=64, mode=0) | {"priority": -9}
+    engine.add_pack("loose", rough, relaxations=["rough"])
+    assert engine.library().plan(ODD, measure=3, allow=["rough"]).kernel == "rough"
+    assert engine.library().plan(ODD, measure=3).kernel == "slow_if_odd"
+
+
 def test_the_winner_is_kept_on_disk_for_that_graph(engine, races, store):
     engine.offer("right", "slow_if_odd")
     assert [engine.library().plan(ODD, measure=2).kernel for _ in range(2)] == ["slow_if_odd"] * 2

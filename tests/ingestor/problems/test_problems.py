@@ -2,6 +2,8 @@ import pytest
 
 from benchmarks import tuning_shapes
 from benchmarks.networks import NETWORKS
+from ingestor.problems import reading
+from ingestor.problems.convolutions import Convolution
 from ingestor.problems.reading import Problems
 from tests.ingestor.authoring import negation
 from umd.files.errors import UkdError
@@ -77,6 +79,61 @@ def test_optional_columns_and_other_ranks(read):
 
 
 @pytest.mark.parametrize(
+    "header",
+    [
+        "n,c,h,w,k,r,s,h_pad,w_pad,h_stride,w_stride,h_dilation,w_dilation,num_groups,out_h,out_w",
+        "N,C,H,W,K,R,S,pad_h,pad_w,U,V,L,J,G,P,Q",
+        "mb,ic,ih,iw,oc,kh,kw,ph,pw,sh,sw,dilh,dilw,g,oh,ow",
+        "n,c,Hi,Wi,k,y,x,PaddingH,PaddingW,hstride,wstride,DilationH,DilationW,Group,Ho,Wo",
+        "batchsize,in_channels,in_h,in_w,out_channels,fil_h,fil_w,pad_h,pad_w,conv_stride_h,conv_stride_w,"
+        "dilation_h,dilation_w,group_count,out_h,out_w",
+        "Batch size,Input channels,Height,Width,Filters,Kernel height,Kernel width,Pad (h),Pad (w),Stride (h),"
+        "Stride (w),Dilation (h),Dilation (w),Groups,Output height,Output width",
+    ],
+)
+def test_columns_are_read_under_the_names_that_people_use(read, header):
+    problems = read(f"{header}\n{ROW.replace('net', '5,7')}")
+    assert (shapes(problems), list(problems.notes())) == ([NAME], [])
+
+
+def test_the_drivers_other_flags_are_read_as_columns(read):
+    header = "n,c,in_d,h,w,k,fil_d,kernel_size,spatial_dim,in_layout,forw,direction\n"
+    problems = read(
+        header + "".join(f"1,4,1,8,8,2,1,3,{rest}\n" for rest in ("2,NHWC,1,", "3,,0,F", "2,,2,", "2,,,wrw"))
+    )
+    assert shapes(problems) == ["1x4x8x8_k2x3x3_float_nhwc_nchw_nchw", "1x4x1x8x8_k2x1x3x3_float_nchw"]
+    assert list(problems.notes()) == ["Passed over 2 rows: only forward convolutions are tuned."]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        *[(name, 1) for name in ("pad_left", "outputPadding", "vertical stride", "dh", "is_depthwise", "transposed")],
+        *[("activation", "gelu"), ("type", "fp16"), ("format", "NHWC"), ("pass", "bwd_data"), ("mode", "trans")],
+    ],
+)
+def test_a_column_that_may_change_the_problem_is_never_dropped(read, column, cell):
+    with pytest.raises(UkdError, match=f'the column "{column}".* may change the problem'):
+        read(f"n,c,h,w,k,r,s,{column}\n1,4,8,8,4,3,3,{cell}\n")
+
+
+def test_ignored_columns_are_named(read, tmp_path):
+    problems = read("id,n,c,h,w,k,r,s,Layer,tflops,workgroup,blank\n7,1,4,8,8,4,3,3,stem,1.5,64,\n")
+    assert shapes(problems) == ["1x4x8x8_k4x3x3_float_nchw"]
+    note = f'Ignored 4 columns of {tmp_path / "shapes.csv"}: "id", "Layer", "tflops", "workgroup".'
+    assert list(problems.notes()) == [note]
+
+
+def test_rows_are_counted_before_any_graph_is_built(read, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_PROBLEMS", 3)
+    monkeypatch.delattr(Convolution, "graph")
+    table = "n,c,w,k,s\n" + "1,1,1,1,1\n2,1,1,1,1\n3,1,1,1,1\n" * 2
+    assert len(read(table).benchmarks) == 3
+    with pytest.raises(UkdError, match=r"shapes\.csv:8: error: there are more problems than the limit of 3"):
+        read(table + "4,1,1,1,1\n")
+
+
+@pytest.mark.parametrize(
     ("cells", "message"),
     [
         ("1,4,8,8,4,3,x,,,", 's must be a whole number, 1 or more; found "x"'),
@@ -101,7 +158,13 @@ def test_each_bad_row_is_named_by_file_and_line(read, tmp_path, cells, message):
 @pytest.mark.parametrize(
     ("text", "name", "message"),
     [
-        ("n,c,h,w,k,r,s,dilation_h\n", "a.csv", 'no column "dilation_h"; did you mean "dil_h"?'),
+        ("n,c,h,w,k,r,s,stridde_h\n", "a.csv", 'did you mean "stride_h"?'),
+        ("n,c,h,w,k,r,s,u,stride_h\n", "a.csv", 'the column "stride_h" is repeated, as "u" and "stride_h"'),
+        ("n,c,h,w,k,y,x,p,q\n1,1,3,3,1,3,3,1,1", "a.csv", '"p" may be the padding or the output'),
+        ("n,c,h,w,k,r,s,p,q\n1,1,8,8,1,3,3,1,1", "a.csv", "p is 1, but the other columns make the output's h 6; if it"),
+        ("n,c,h,w,k,r,s,Ho,Wo,step\n1,1,8,8,1,3,3,6,3,2", "a.csv", "a.csv:2: error: Wo is 3, but the other columns"),
+        ("n,c,h,w,k,r,s,direction\n1,1,8,8,1,3,3,1", "a.csv", 'direction must be fwd, bwd or wrw; found "1"'),
+        (f"n,c,h,w,k,r,s\n1,1,{2**32},{2**32},1,3,3", "a.csv", "more elements than 64 bits can count"),
         ("n,c,h,w,r,s\n", "a.csv", '"k" is missing'),
         ("n,c,h,w,k,K,r,s\n", "a.csv", 'the column "k" is repeated'),
         (HEADER, "a.csv", "there is no problem to tune on"),
@@ -126,6 +189,18 @@ def test_a_folder_gives_its_graphs_once_each(tmp_path):
     assert names(Problems([str(tmp_path)], avoid=tmp_path / "out")) == [f"{tmp_path.name}/a", f"{tmp_path.name}/deep/b"]
     with pytest.raises(UkdError, match="no such file or folder"):
         Problems([str(tmp_path / "absent.csv")])
+
+
+def test_other_json_is_passed_over_and_a_damaged_graph_is_named(tmp_path):
+    negation().save(tmp_path / "a.json")
+    (tmp_path / "a.meta.json").write_text('{"seed": 1, "tensors": {"x": "random"}}')
+    (tmp_path / "index.json").write_text('["a"]')
+    problems = Problems([str(tmp_path)])
+    assert (shapes(problems), problems.skipped.total()) == (["a"], 2)
+    for damaged in ('{"nodes": []}', negation().to_json()[:-9]):
+        (tmp_path / "b.json").write_text(damaged)
+        with pytest.raises(UkdError, match=r"b\.json: "):
+            Problems([str(tmp_path)])
 
 
 @pytest.mark.parametrize(
@@ -163,9 +238,62 @@ def test_commands_are_found_in_scripts_and_logs(read):
 
 
 @pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("It's `MIOpenDriver conv -n 5 -k 8` that's slow.", "a.md"),
+        ('Run "MIOpenDriver conv -n 5 -k 8" (or ``MIOpenDriver conv -k 8 -n 5`` twice).', "a.md"),
+        ("| MIOpenDriver conv -n\u00a05 -k 8| 2 ms |", "a.md"),
+        ("MIOpenDriver: conv -n=5 -out_channels=8 --in_layout=NCHW", "a.txt"),
+        ("MIOpenDriver conv -n 5\n  -k 8\n- a list", "a.txt"),
+        ("     12 conv -n 5 -k 8 -m conv -t 1 -i 1", "a.txt"),
+        ("12\tMIOpenDriver conv -n 5 -k 8\t0.5", "a.tsv"),
+        ('count,command,ms\n1,MIOpenDriver conv -n 5 -k 8,0.5\n2,"MIOpenDriver conv -k 8 -n 5",1', "a.csv"),
+        ("N=4\nexport N='5' TYPE=  # float\nK=8; MORE=\"-k ${K}\"\nK=9\nMIOpenDriver conv$TYPE -n $N $MORE", "a.sh"),
+        ('D=$ROCM/bin/MIOpenDriver\nRUN="$D conv -n 5"\nLOG=1 $RUN -k 8 2>&1 | tee $OUT', "a.sh"),
+        ('D=$(which MIOpenDriver)\ntime=$("$D" conv -n 5 -k 8)', "a.sh"),
+        ("srun $DRIVER conv -n 5 -k 8", "a.sh"),
+    ],
+)
+def test_a_command_is_read_as_its_writer_meant_it(read, text, name):
+    problems = read(text, name)
+    assert (shapes(problems), list(problems.notes())) == (["5x3x32x32_k8x3x3_float_nchw"], [])
+
+
+@pytest.mark.parametrize("between", ["\n", "; ", " && "])
+def test_every_command_of_a_line_is_read(read, between):
+    problems = read(between.join(f"MIOpenDriver conv -n {batch}" for batch in (1, 2)), "a.sh")
+    assert [shape[0] for shape in shapes(problems)] == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "M=1",
+        "N=$1",
+        "N=$(nproc)",
+        "N=`nproc`",
+        "N=${N:-4}",
+        "N=1; for N in 2 4; do",
+        "N=1; read -r N",
+        "N=1; N+=6",
+        "N=1; N=$((N * 2))",
+        "N=1; [ -f big ] && N=9",
+        "N=1; " + "N=$N$N; " * 40,
+    ],
+    ids=lambda setting: setting[:30],
+)
+@pytest.mark.parametrize("command", ["MIOpenDriver conv -n ${N}", "MIOpenDriver conv${N} -n 1", "MIOpenDriver ${N}"])
+def test_a_value_that_only_a_shell_could_give_is_refused(read, setting, command):
+    with pytest.raises(UkdError, match=r'a\.sh:3: error: the value of "\$\{N\}" is unknown'):
+        read(f"MIOpenDriver conv\n{setting}\n{command}\n", "a.sh")
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--batch_size 4", 'MIOpenDriver has no flag "--batch_size"; did you mean "--batchsize"?'),
+        ("-n 1 `cat flags`", 'the value of "`cat flags`" is unknown; write it out, or set it above as NAME=value'),
+        ("-n '1", "a quote is left open, or a backslash ends the command"),
         ("-n -c 3", "-n has no value"),
         ("-n four", '--batchsize must be a whole number, 1 or more; found "four"'),
         ("-_ 4", '--spatial_dim must be 2 or 3; found "4"'),
