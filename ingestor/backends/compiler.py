@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
@@ -88,14 +88,12 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def confined(program: Program) -> Iterator[None]:
-    """Moves a child process into an empty folder, where a name in one of the program's flags reaches no file."""
-    if not program.flags:
-        yield
-        return
+    """Moves a child process to a folder where neither an `#include` nor a flag finds a file that the key lacks."""
     # Its own folder may have been removed, and so may have no name to return by.
-    previous = os.open(os.curdir, os.O_RDONLY)
+    previous = os.open(os.curdir, getattr(os, "O_PATH", os.O_RDONLY))
     try:
-        with scratch_folder() as folder:
+        # Only flags can write, and without them NVRTC must work where there is no temporary folder.
+        with scratch_folder() if program.flags else nullcontext(Path(os.sep)) as folder:
             os.chdir(folder)
             yield
     finally:

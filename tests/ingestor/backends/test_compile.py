@@ -194,6 +194,16 @@ def test_headers_are_found_beside_the_file_that_includes_them(tmp_path):
     assert stored(write_source(tmp_path, includes + STORE, VALUE="a + b")) == 21
 
 
+def test_a_header_in_the_current_folder_is_not_found(target, tmp_path, monkeypatch):
+    """The cache key would not cover it."""
+    (tmp_path / "current").mkdir()
+    (tmp_path / "current" / "stray.h").write_text("#define VALUE 1")
+    monkeypatch.chdir(tmp_path / "current")
+    monkeypatch.setattr("ingestor.backends.child._spares", {})
+    with pytest.raises(CompileError, match=r"stray\.h"):
+        compile_source(write_source(tmp_path, f'#include "stray.h"\n{STORE}'), target)
+
+
 def built_in(name):
     return next(BUILT_IN_HEADERS.rglob(name)).read_text()
 
