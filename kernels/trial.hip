@@ -7,7 +7,7 @@ using u64 = unsigned long long;
 
 // Elements of `bytes` each, from element `origin` of a buffer. Axes come innermost first, and the last
 // has the extent 0. ingestor/trial/probes.py writes these structs.
-struct Walk {
+struct View {
     char* buffer;
     i64 bytes, origin;
     struct { i64 extent, stride; } axes[32];
@@ -46,7 +46,7 @@ __device__ __forceinline__ void for_each_index(i64 count, Visit visit) {
 struct Copy {
     i64 count;
     u64 fill;  // written where `from` has no buffer
-    Walk to, from;
+    View to, from;
 };
 
 extern "C" __global__ __launch_bounds__(BLOCK) void trial_copy(const Copy job) {
@@ -70,7 +70,7 @@ struct Inspection {
     const float* bounds;
     i64 format;
     const float* scale;  // the largest finite value, then what each byte means; with none, only the digest is taken
-    Walk walk;
+    View view;
 };
 
 union Wide {
@@ -101,8 +101,8 @@ __device__ __forceinline__ bool agrees(float found, float value, float bound, fl
 extern "C" __global__ __launch_bounds__(BLOCK) void trial_inspect(const Inspection job) {
     unsigned digest = 0, unwritten = 0, first_unwritten = 0, wrong = 0, first_wrong = 0;
     for_each_index(job.count, [&](i64 index) {
-        const i64 at = job.walk.position(index);
-        const u64 bits = job.walk.read(at);
+        const i64 at = job.view.position(index);
+        const u64 bits = job.view.read(at);
         if (bits != job.poison) {
             const u64 mixed = (bits + at * 0x9e3779b97f4a7c15ull) * 0xbf58476d1ce4e5b9ull;
             digest += unsigned((mixed ^ mixed >> 32) * 0x94d049bb133111ebull >> 32) | 1;

@@ -19,7 +19,7 @@ _MOST_HEADER_BYTES = 1 << 16
 
 
 def read_inputs(path: Path, graph: Graph) -> dict[int, Array]:
-    """Tensor names serve as keys too. Arrays for the graph's outputs are passed over."""
+    """Reads the inputs by uid. Tensor names serve as keys too, and arrays for the outputs are passed over."""
     if path.exists() and not path.is_file():  # zipfile reads to the end, and a device may have none
         raise UkdError(f"{path}: not a regular file, as an .npz must be")
     with path.open("rb") as file:
@@ -32,7 +32,7 @@ def read_inputs(path: Path, graph: Graph) -> dict[int, Array]:
 
 
 def write_outputs(path: Path, outputs: Mapping[int, Array]) -> None:
-    """The format has no bfloat16 or 8-bit floats, so those are written as float32."""
+    """Writes the outputs by uid. The format has no bfloat16 or 8-bit floats, so those become float32."""
     buffer = io.BytesIO()
     arrays = {
         str(uid): array.astype(array.dtype if array.dtype.type.__module__ == "numpy" else np.float32, order="C")

@@ -13,9 +13,9 @@ from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
 from ingestor.runtime.operands import WORKSPACE_ALIGNMENT, may_coincide
 from ingestor.runtime.plan import Plan
-from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, Guarded
+from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, GuardedBuffer
 from ingestor.trial.outcome import Outcome, Timing
-from ingestor.trial.probes import Probes, Standard, Tally
+from ingestor.trial.probes import Expectation, Probes, Tally
 from ingestor.trial.problem import Problem, coordinates, label, logical
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
@@ -33,7 +33,10 @@ _LONG_LAUNCH_US = 200_000
 
 
 class Bench:
-    """A fault in a kernel raises `DeviceError` here, or ends the process; `ingestor.trial.worker` survives both."""
+    """A problem's buffers on a device.
+
+    A fault in a kernel raises `DeviceError` here, or ends the process; `ingestor.trial.worker` survives both.
+    """
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.problem, self.device = problem, device
@@ -41,13 +44,13 @@ class Bench:
         _check_fits(graph, device)
         self._probes = Probes(device, len(graph.inputs) + 2 * len(graph.outputs) + 2)
         self._inputs = {
-            tensor.uid: Guarded(self._probes, tensor, INPUT_POISON)
+            tensor.uid: GuardedBuffer(self._probes, tensor, INPUT_POISON)
             for tensor in graph.inputs
             if not tensor.is_runtime_pass_by_value
         }
-        self._outputs = {tensor.uid: Guarded(self._probes, tensor, OUTPUT_POISON) for tensor in graph.outputs}
-        self._standards = {
-            tensor.uid: Standard(device, tensor.dtype, problem.expected.get(tensor.uid))
+        self._outputs = {tensor.uid: GuardedBuffer(self._probes, tensor, OUTPUT_POISON) for tensor in graph.outputs}
+        self._expectations = {
+            tensor.uid: Expectation(device, tensor.dtype, problem.expected.get(tensor.uid))
             for tensor in graph.outputs
             if not tensor.ragged  # Parts of it are rightly left unwritten.
         }
@@ -56,7 +59,7 @@ class Bench:
             **{uid: flat.item(0) for uid, flat in problem.inputs.items() if flat.size},
             **{uid: buffer.address for uid, buffer in (self._inputs | self._outputs).items()},
         }
-        self._workspace: Guarded | None = None
+        self._workspace: GuardedBuffer | None = None
         self._plan: Plan | None = None
         self._first_launch_us: float | None = None
         self._input_digests = self._place_inputs()
@@ -71,19 +74,19 @@ class Bench:
             if self._workspace is None or self._workspace.tensor != _workspace_tensor(nbytes):
                 self._workspace = None
                 if nbytes:
-                    self._workspace = Guarded(self._probes, _workspace_tensor(nbytes), WORKSPACE_POISON)
+                    self._workspace = GuardedBuffer(self._probes, _workspace_tensor(nbytes), WORKSPACE_POISON)
             self._plan, self._first_launch_us = plan, None
         return self._plan
 
     def check(self, recipe: Recipe, *, in_place: bool = True) -> Outcome:
         """Launches once on poisoned outputs, then once for each input that an output may overwrite."""
-        self._spoil(recipe)
+        self._poison_outputs(recipe)
         self._first_launch_us = self.device.time(self._enqueue(recipe), 1)
         outcome = self._judge()
         if not (outcome and in_place):
             return outcome
         for output, source in self._in_place_pairs(recipe):
-            self._spoil(recipe)
+            self._poison_outputs(recipe)
             self._probes.copy(output.elements, source.elements)
             with self.device.current():
                 self._enqueue(recipe, {source.tensor.uid: output.address})(0)
@@ -92,7 +95,7 @@ class Bench:
         return outcome
 
     def time(self, recipe: Recipe, *, best_us: float | None = None) -> Timing:
-        """Call `check` first: its launch shows a hopeless kernel, which is then not launched again."""
+        """Times the kernel. Call `check` first: its launch shows a hopeless kernel, which is not launched again."""
         enqueue = self._enqueue(recipe)
         latest = self._first_launch_us or self.device.time(enqueue, 1)
         hopeless = best_us is not None and latest > _HOPELESS_RATIO * best_us + _COLD_START_US
@@ -114,24 +117,25 @@ class Bench:
         launch = self.plan(recipe).launch
         return partial(launch, {**self._arguments, **(moved or {})}, self._workspace.address if self._workspace else 0)
 
-    def _in_place_pairs(self, recipe: Recipe) -> list[tuple[Guarded, Guarded]]:
+    def _in_place_pairs(self, recipe: Recipe) -> list[tuple[GuardedBuffer, GuardedBuffer]]:
         return [
             (output, source)
             for output, source in product(self._outputs.values(), self._inputs.values())
             if may_coincide(output.tensor, source.tensor, recipe) and output.address % source.alignment == 0
         ]
 
-    def _written(self) -> list[Guarded]:
-        return [*self._outputs.values(), *filter(None, [self._workspace])]
+    def _written(self) -> list[GuardedBuffer]:
+        outputs = list(self._outputs.values())
+        return [*outputs, self._workspace] if self._workspace else outputs
 
-    def _spoil(self, recipe: Recipe) -> None:
+    def _poison_outputs(self, recipe: Recipe) -> None:
         self.plan(recipe)
         for buffer in self._written():
-            buffer.spoil()
+            buffer.fill_with_poison()
 
     def _place_inputs(self) -> list[int]:
         for uid, buffer in self._inputs.items():
-            buffer.spoil()
+            buffer.fill_with_poison()
             buffer.write(self.problem.inputs[uid])
             self._probes.inspect(buffer.words, buffer.poison)
         return [tally.digest for tally in self._probes.collect()]
@@ -142,9 +146,9 @@ class Bench:
         for buffer in inputs:
             self._probes.inspect(buffer.words, buffer.poison)
         for buffer in written:
-            standard = None if buffer is self._workspace else self._standards.get(buffer.tensor.uid)
+            expectation = None if buffer is self._workspace else self._expectations.get(buffer.tensor.uid)
             self._probes.inspect(buffer.whole, buffer.poison)
-            self._probes.inspect(buffer.elements, buffer.poison, standard)
+            self._probes.inspect(buffer.elements, buffer.poison, expectation)
         tallies = self._probes.collect()
         wholes, elements = tallies[len(inputs) :: 2], tallies[len(inputs) + 1 :: 2]
 
@@ -162,7 +166,7 @@ class Bench:
                 return self._bad_output(buffer, inside)
         return Outcome("unverified", self.problem.uncovered) if self.problem.uncovered else Outcome("verified")
 
-    def _changed_input(self, buffer: Guarded) -> Outcome:
+    def _changed_input(self, buffer: GuardedBuffer) -> Outcome:
         before, after = self.problem.inputs[buffer.tensor.uid], buffer.read()
         bits = f"u{before.itemsize}"
         changed = before.view(bits) != after.view(bits)
@@ -172,7 +176,7 @@ class Bench:
         where = _which(buffer.tensor, int(np.count_nonzero(changed)), "were changed", first)
         return Outcome("input_changed", f"{where} went from {float(before[first]):.8g} to {float(after[first]):.8g}")
 
-    def _bad_output(self, buffer: Guarded, tally: Tally) -> Outcome:
+    def _bad_output(self, buffer: GuardedBuffer, tally: Tally) -> Outcome:
         tensor = buffer.tensor
         if tally.unwritten:
             where = _which(tensor, tally.unwritten, "were never written", tally.first_unwritten)
@@ -192,8 +196,10 @@ def _which(tensor: Tensor, count: int, verdict: str, first: int) -> str:
 
 
 def _repeats(launch_us: float) -> int:
-    """A lone launch is timed with its overhead, which only a slow kernel can ignore."""
-    return 1 if launch_us > _SLOW_LAUNCH_US else min(1 + math.ceil(_SAMPLE_US / max(launch_us, 1)), _MOST_REPEATS)
+    """The launches in one sample. A lone launch is timed with its overhead, which only a slow kernel can ignore."""
+    if launch_us > _SLOW_LAUNCH_US:
+        return 1
+    return min(1 + math.ceil(_SAMPLE_US / max(launch_us, 1)), _MOST_REPEATS)
 
 
 def _workspace_tensor(nbytes: int) -> Tensor:

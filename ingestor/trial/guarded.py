@@ -6,7 +6,7 @@ import numpy as np
 
 from ingestor.reference.evaluation import Array
 from ingestor.runtime.arrays import numpy_dtype
-from ingestor.trial.probes import Probes, Walk, uploaded
+from ingestor.trial.probes import Probes, View, uploaded
 from ingestor.trial.problem import label
 from umd.graph import Tensor
 
@@ -21,8 +21,8 @@ _MOST_GUARD_BYTES = 1 << 20
 _DOWNLOAD_ELEMENTS = 1 << 24
 
 
-class Guarded:
-    """The address is an odd multiple of the promised alignment, so a kernel that assumes more is found out."""
+class GuardedBuffer:
+    """A tensor's memory. Its address is an odd multiple of the promised alignment, so assuming more is found out."""
 
     def __init__(self, probes: Probes, tensor: Tensor, poison: int) -> None:
         self.tensor = tensor
@@ -37,11 +37,11 @@ class Guarded:
         start = self._memory.address
         self.address = start + guard + (self.alignment - start - guard) % (2 * self.alignment)
 
-        self.words = Walk(start, 8, words)
-        self.whole = Walk(start, size, 8 * words // size)
-        self.elements = Walk(start, size, tensor.numel, (self.address - start) // size, _axes(tensor))
+        self.words = View(start, 8, words)
+        self.whole = View(start, size, 8 * words // size)
+        self.elements = View(start, size, tensor.numel, (self.address - start) // size, _axes(tensor))
 
-    def spoil(self) -> None:
+    def fill_with_poison(self) -> None:
         self._probes.fill(self.words, self.poison)
 
     def write(self, flat: Array) -> None:
@@ -50,7 +50,7 @@ class Guarded:
             device.upload(self.address, flat)
         else:
             staged = uploaded(device, flat)
-            self._probes.copy(self.elements, Walk(staged.address, flat.itemsize, flat.size))
+            self._probes.copy(self.elements, View(staged.address, flat.itemsize, flat.size))
             device.synchronize()
 
     def read(self) -> Array:
@@ -60,7 +60,7 @@ class Guarded:
             device.download(self.address, flat)
         else:
             staged = device.allocate(max(flat.nbytes, 1))
-            self._probes.copy(Walk(staged.address, flat.itemsize, flat.size), self.elements)
+            self._probes.copy(View(staged.address, flat.itemsize, flat.size), self.elements)
             device.download(staged.address, flat)
         return flat
 
@@ -87,7 +87,7 @@ class Guarded:
 
 
 def _axes(tensor: Tensor) -> tuple[tuple[int, int], ...]:
-    """Innermost first, merged where one axis continues another, so that a packed tensor needs no division."""
+    """The extents and strides, innermost first. Axes are merged where they can be, to spare the kernel divisions."""
     axes: list[tuple[int, int]] = []
     for axis in reversed(tensor.stride_order):
         extent, stride = tensor.dims[axis], tensor.strides[axis]

@@ -30,7 +30,7 @@ class Timing(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
-    """Falsy when the kernel failed."""
+    """The result of one trial. It is falsy when the kernel failed, so an `unverified` one is truthy."""
 
     status: Status
     message: str = ""

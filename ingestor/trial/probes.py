@@ -22,8 +22,8 @@ _MAX_AXES = 32
 _FORMATS = ("FLOAT", "HALF", "BFLOAT16", "DOUBLE", "INT32", "INT64")
 
 
-class Walk(NamedTuple):
-    """`count` elements of a buffer. `axes` are pairs of extent and stride, as the kernel's `Walk` has them."""
+class View(NamedTuple):
+    """`count` elements of a buffer. `axes` are pairs of extent and stride, as the kernel's `View` has them."""
 
     buffer: int
     element_bytes: int
@@ -46,7 +46,7 @@ class Tally(NamedTuple):
     first_wrong: int
 
 
-class Standard:
+class Expectation:
     """What an output is judged by, kept on the device."""
 
     def __init__(self, device: Device, dtype: str, expected: tuple[Array, Array] | None) -> None:
@@ -59,11 +59,13 @@ class Standard:
             scale = np.array([largest, *meanings.astype(np.float32)], np.float32)
         self._memory = [uploaded(device, array) for array in (scale, *(expected or ()))]
         scale_at, *expected_at = (memory.address for memory in self._memory)
-        self.words = [*(expected_at or (0, 0)), (*_FORMATS, dtype).index(dtype), scale_at]
+        # Every other type is one byte wide, and shares the last format.
+        format = _FORMATS.index(dtype) if dtype in _FORMATS else len(_FORMATS)
+        self.words = [*(expected_at or (0, 0)), format, scale_at]
 
 
 class Probes:
-    """Inspections are queued, and `collect` fetches all their tallies in one transfer."""
+    """The launcher of both kernels. Inspections are queued, and `collect` fetches their tallies in one transfer."""
 
     def __init__(self, device: Device, max_inspections: int) -> None:
         self.device = device
@@ -71,17 +73,17 @@ class Probes:
         self._tallies = uploaded(device, self._slots)
         self._queued = 0
 
-    def copy(self, to: Walk, source: Walk) -> None:
+    def copy(self, to: View, source: View) -> None:
         self._launch("trial_copy", to.count, 0, *to.words(), *source.words())
 
-    def fill(self, to: Walk, bits: int) -> None:
-        self._launch("trial_copy", to.count, bits, *to.words(), *Walk(0, 0, 0).words())
+    def fill(self, to: View, bits: int) -> None:
+        self._launch("trial_copy", to.count, bits, *to.words(), *View(0, 0, 0).words())
 
-    def inspect(self, walk: Walk, poison: int, standard: Standard | None = None) -> None:
-        poison &= (1 << 8 * walk.element_bytes) - 1
+    def inspect(self, view: View, poison: int, expectation: Expectation | None = None) -> None:
+        poison &= (1 << 8 * view.element_bytes) - 1
         tally = self._tallies.address + self._queued * self._slots[0].nbytes
-        judged_by = standard.words if standard else [0] * 4
-        self._launch("trial_inspect", walk.count, poison, tally, *judged_by, *walk.words())
+        judged_by = expectation.words if expectation else [0] * 4
+        self._launch("trial_inspect", view.count, poison, tally, *judged_by, *view.words())
         self._queued += 1
 
     def collect(self) -> list[Tally]:
@@ -89,7 +91,12 @@ class Probes:
         self.device.download(self._tallies.address, slots)
         self.device.fill(self._tallies.address, 0, self._tallies.nbytes)
         sums, firsts = slots.sum(2, np.uint32).tolist(), (~slots.max(2)).tolist()
-        return [Tally(n[0], n[1], first[2], n[3], first[4]) for n, first in zip(sums, firsts, strict=True)]
+        # The counts and the digest add up over a block's slots, and a first index is the least of them.
+        totals, leasts = map(Tally._make, sums), map(Tally._make, firsts)
+        return [
+            total._replace(first_unwritten=least.first_unwritten, first_wrong=least.first_wrong)
+            for total, least in zip(totals, leasts, strict=True)
+        ]
 
     def _launch(self, entry: str, count: int, *words: int) -> None:
         if count:

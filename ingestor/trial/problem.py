@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from ingestor.reference import Malformed, Uncovered, expected
+from ingestor.reference import Uncovered, expected
 from ingestor.reference.evaluation import Array
 from ingestor.reference.inputs import Data, random_values
 from ingestor.runtime.arrays import numpy_dtype
@@ -21,7 +21,7 @@ MAX_ELEMENTS = 1 << 28
 
 
 class Problem(Struct, frozen=True, eq=False):
-    """Arrays are keyed by uid, and are flat, in the order in which their tensor lies in memory."""
+    """A graph with its inputs and expected outputs. Arrays are keyed by uid, and are flat, in memory order."""
 
     graph: Graph
     inputs: dict[int, Array]
@@ -47,8 +47,6 @@ class Problem(Struct, frozen=True, eq=False):
             _check_limits(tensor)
         stored = {}
         for tensor in graph.inputs:
-            if tensor.is_runtime_pass_by_value and not tensor.numel and any(each.numel for each in graph.outputs):
-                raise Malformed(f"{label(tensor)} is passed by value, but its dims {list(tensor.dims)} hold no value")
             if inputs and tensor.uid in inputs:
                 stored[tensor.uid] = supplied(tensor, np.asarray(inputs[tensor.uid]))
             else:
@@ -65,7 +63,7 @@ class Problem(Struct, frozen=True, eq=False):
         return cls(graph, stored, narrowed)
 
     def save(self, path: Path) -> None:
-        """A pickle, to hand to another process of this run."""
+        """Writes a pickle, to hand to another process of this run."""
         with path.open("wb") as file:
             pickle.dump(self, file, pickle.HIGHEST_PROTOCOL)
 
@@ -123,6 +121,7 @@ def _check_limits(tensor: Tensor) -> None:
 
 
 def supplied(tensor: Tensor, values: Array) -> Array:
+    """A flat array from a caller's one in logical shape, which is checked against the tensor."""
     if values.shape != tensor.dims and not values.size == tensor.numel == 1:
         raise UkdError(f"{label(tensor)} has dims {list(tensor.dims)}, but its array has {list(values.shape)}")
     if not np.can_cast(values.dtype, np.float64, "same_kind"):

@@ -1,7 +1,6 @@
 """Which clauses never are the only one to decline a graph."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
@@ -16,18 +15,18 @@ _NEIGHBOURS = 1000
 
 
 def undecided_clauses(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -> list[str]:
-    """A matcher that packs share need only decide in one of them."""
+    """The clauses that were never seen to decline a graph alone. A shared matcher need only decide in one pack."""
     decided: dict[str, bool] = {}
 
     def examine(rule: PackRule) -> None:
         nonlocal seconds
         explorer, deadline = Explorer(rule, rule.space, Random(seed)), time.monotonic() + seconds
-        pending = {
-            label: clause for clause in filter(_may_decide, rule.clauses) if not decided.get(label := _label(clause))
-        }
+        labelled = {_label(clause): clause for clause in rule.clauses if _may_decide(clause)}
+        pending = {label: clause for label, clause in labelled.items() if not decided.get(label)}
         if not pending or not explorer.accepted(3):
             return
-        deque(islice(explorer.afresh(), 8), 0)
+        # These fill the explorer's pool, from which the searches below start.
+        list(islice(explorer.afresh(), 8))
         for label, clause in pending.items():
             if time.monotonic() < deadline:
                 decided[label] = explorer.near_miss(clause, 2 if label in decided else 9) is not None
@@ -47,7 +46,10 @@ def undecided_clauses(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: f
 
 
 def _may_decide(clause: Expr) -> bool:
-    """A pack covers the whole graph whatever it says of the node count, and other clauses fail along with a shape."""
+    """Whether the clause could ever be the only one to decline a graph.
+
+    A pack covers the whole graph whatever it says of the node count, and other clauses fail along with a shape.
+    """
     return "$graph.node_count" not in references([clause]) and not infix(clause).startswith("shape(")
 
 

@@ -26,7 +26,7 @@ def diff(
     seed: int = 0,
     effort: int = 1,
 ) -> Comparison:
-    """Where `kernel` or `device` leaves a field open, the search chooses it too."""
+    """Searches for a graph on which two matchers differ. It also chooses what `kernel` and `device` leave open."""
     if all(matcher.pattern.steps for matcher in matchers):
         first, second = map(Rule.of, matchers)
         return compare(first, second, [kernel], find_target(device) if device else None, seed=seed, effort=effort)

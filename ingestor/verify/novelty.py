@@ -1,4 +1,4 @@
-"""A graph is cheap and a compile is dear, so of many graphs, those least like the ones already run go first."""
+"""The order of trials. A compile is dear, so the graphs that are least like those already run go first."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -21,6 +21,8 @@ _KIND_WEIGHT = 8
 
 
 class Trial(NamedTuple):
+    """A kernel on a graph, with the traits by which it is told from other trials."""
+
     case: Case
     kernel: Kernel
     traits: frozenset[Hashable] = frozenset()
@@ -41,6 +43,8 @@ class Trial(NamedTuple):
 
 
 class TrialQueue:
+    """The trials that wait for a compile, the most novel first."""
+
     def __init__(self) -> None:
         self._seen: Counter[Hashable] = Counter()
         self._seen_by: defaultdict[Kernel, Counter[Hashable]] = defaultdict(Counter)
@@ -54,7 +58,7 @@ class TrialQueue:
             self._heap = heapq.nsmallest(_MOST_WAITING // 2, rated)
 
     def take(self) -> Trial | None:
-        """Novelty only falls, so a trial that still leads once it is rated again is the best."""
+        """Takes the most novel trial. Novelty only falls, so one that still leads when rated again is the best."""
         while self._heap:
             rating, arrival, trial = heapq.heappop(self._heap)
             if (current := -self._novelty(trial)) == rating:
@@ -75,8 +79,8 @@ class TrialQueue:
 
 
 def _rarity(traits: frozenset[Hashable], seen: Counter[Hashable]) -> int:
-    """One trial of a trait may be too small to show its fault, so the next few still count for something."""
-    return sum(256 >> 2 * seen[trait] for trait in traits)
+    """The worth of the traits. One trial may be too small to show a fault, so the next few still count a little."""
+    return sum(256 >> (2 * seen[trait]) for trait in traits)
 
 
 def _kinds(bound: list[Any]) -> Iterator[Hashable]:

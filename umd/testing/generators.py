@@ -20,7 +20,7 @@ _ROW_STATISTICS = ("stats", "max", "sum_exp")
 
 
 def from_registry(node: Sketch) -> Shapes:
-    """Every tensor has the same dims, until the search finds what else the criteria want."""
+    """Shapes for an op with no generator: all the same, until the search finds what else the criteria want."""
     edges = {**node.op.inputs, **node.op.outputs}
     dims = next(filter(None, map(node.given, edges)), None) or _any_dims(node)
     return {

@@ -22,7 +22,7 @@ _FORMS = ("channels", "last axis", "rows", "transposed", "flat", "trailing axis"
 
 
 def choose_dims(choose: Chooser, name: str, dims: Ints, is_known: bool) -> Ints:
-    """Any change to dims that a generator gave, which `is_known` says, is a defect."""
+    """The dims, perhaps changed. `is_known` says that a generator gave them, so that any change is a defect."""
     match choose(f"{name}.form", "size", None, _FORMS, defect=is_known):
         case "channels":
             dims = tuple(size if axis == 1 else 1 for axis, size in enumerate(dims))
@@ -46,7 +46,7 @@ def choose_dims(choose: Chooser, name: str, dims: Ints, is_known: bool) -> Ints:
 
 
 def choose_tensor(choose: Chooser, uid: int, name: str, dims: Ints, dtype: str, is_input: bool) -> Tensor:
-    """What is chosen for the graph is each tensor's default, so tensors are alike but for a few respects."""
+    """A tensor of these dims. The graph's choices are its defaults, so tensors differ in only a few respects."""
     dtype = choose(f"{name}.dtype", "dtype", dtype, DTYPES, SOMETIMES / 2, wrong=["UNSET"])
     alignment = choose("graph.alignment", "alignment", DEFAULT_ALIGNMENT, _ALIGNMENTS, RARELY, int, 1)
     alignment = min(choose(f"{name}.alignment", "alignment", alignment, _ALIGNMENTS, RARELY, int, 1), 2**20)
@@ -95,7 +95,7 @@ def _orders(rank: int) -> tuple[Ints, ...]:
 
 @cache
 def _fitted(order: Ints, rank: int) -> Ints:
-    """An order that was chosen for another rank."""
+    """An order of this rank, from one that may have been chosen for another."""
     if not is_order(order, len(order)):
         return tuple(range(rank))
     return (*(axis for axis in order if axis < rank), *range(len(order), rank))

@@ -5,8 +5,8 @@ from ingestor.backends import DeviceError, find_device
 from ingestor.recipe import Recipe
 from ingestor.runtime.arrays import numpy_dtype
 from ingestor.trial import Bench, Problem
-from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, Guarded
-from ingestor.trial.probes import Probes, Standard
+from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, GuardedBuffer
+from ingestor.trial.probes import Expectation, Probes
 from tests.ingestor.trial.faulty import FINDINGS, copy_graph, recipe
 from umd.files.errors import UkdError
 from umd.graph import GraphBuilder, Tensor
@@ -31,7 +31,7 @@ def test_buffers_have_the_promised_alignment_and_no_more():
     probes = Probes(CPU, 1)
     for alignment in (4, 16, 48, 4096):
         tensor = Tensor(0, "x", "FLOAT", (3,), (1,), alignment=alignment)
-        assert Guarded(probes, tensor, INPUT_POISON).address % (2 * alignment) == alignment
+        assert GuardedBuffer(probes, tensor, INPUT_POISON).address % (2 * alignment) == alignment
     aligned, unaligned = copy_graph(alignment=16), copy_graph(alignment=8)
     assert Bench(Problem.prepare(aligned), CPU).check(recipe(aligned, "ASSUMES_ALIGNMENT"))
     with pytest.raises(DeviceError, match="align"):
@@ -72,10 +72,10 @@ def test_poison_is_nan_in_every_float_type(dtype):
 )
 def test_what_the_device_takes_as_agreement(dtype, found, value, bound, right):
     probes = Probes(CPU, 1)
-    buffer = Guarded(probes, Tensor(0, "y", dtype, (1,), (1,)), OUTPUT_POISON)
+    buffer = GuardedBuffer(probes, Tensor(0, "y", dtype, (1,), (1,)), OUTPUT_POISON)
     buffer.write(np.array([found], numpy_dtype(dtype)))
-    standard = Standard(CPU, dtype, (np.float32([value]), np.float32([bound])))
-    probes.inspect(buffer.elements, buffer.poison, standard)
+    expectation = Expectation(CPU, dtype, (np.float32([value]), np.float32([bound])))
+    probes.inspect(buffer.elements, buffer.poison, expectation)
     (tally,) = probes.collect()
     assert (tally.wrong, tally.unwritten) == (not right, 0)
 
@@ -106,7 +106,7 @@ def test_a_fault_far_into_a_channels_last_tensor_is_named_by_its_logical_place()
     y = np.maximum(bench.problem.inputs[0], 0)
     y[((2 * 40 + 7) * 41 + 9) * 5 + 4] = -1
 
-    bench._outputs[1].spoil()
+    bench._outputs[1].fill_with_poison()
     bench._outputs[1].write(y)
     assert '1 of 24600 elements of "y" are wrong: [2, 4, 7, 9] is -1' in bench._judge().message
 

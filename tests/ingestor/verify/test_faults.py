@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from ingestor import Library, native
-from ingestor.reference import Malformed, Uncovered, reference
+from ingestor.reference import Uncovered, reference
 from ingestor.verify import Options, verify
 from ingestor.verify.sizes import SizeLimit, SizeLimits
 from tests.ingestor.authoring import Authored, scalar
 from tests.ingestor.selection.test_natives import CONVOLUTION
 from tests.ingestor.verify.engines import CONSISTENT, engine_of, matmul, numbered, starter, verified
-from umd import GraphBuilder
 from umd.files.errors import UkdError
 from umd.testing import generator
 
@@ -178,14 +177,6 @@ def test_a_kernel_that_the_devices_facts_rule_out_does_not_count(tmp_path):
     report = verified(numbered(tmp_path, [1, 1 << 40], {"<": ["$kernel.n", "$device.lds_size"]}), effort=0.01)
     assert report.ok
     assert list(report.kernels.values()) == ["starter[n=1,dtype=FLOAT,block_size=64]"]
-
-
-def test_a_pass_by_value_tensor_with_no_element_is_malformed():
-    builder = GraphBuilder()
-    number = builder.tensor("b", (0,), is_runtime_pass_by_value=True)
-    builder.node("pointwise", {"in_0": number}, {"out_0": builder.tensor("y", (1,))}, operation="GEN_INDEX")
-    with pytest.raises(Malformed, match='"b" is passed by value'):
-        Options().problem(builder.build())
 
 
 def test_a_seed_gives_the_same_run_whatever_the_jobs(tmp_path):
