@@ -18,6 +18,8 @@ from umd.testing.tensors import FAR
 _LONG_AXES = (2049, 4099, 65537, 65537, 2**20 + 1)
 _AIMS_FOR_EACH_LARGE = 20
 _BLIND_SAMPLES = 20_000
+# How many fruitless steps the search for a kernel's graph takes.
+_PATIENCE = 60
 
 
 class GraphFinder:
@@ -53,7 +55,7 @@ class GraphFinder:
         kernel = self._rule.kernels[index]
         for limit in limits:
             self._limits[kernel] = limit
-            case = self.explorer.reach(self._to_work, attempts, {"kernel": index}, 60)
+            case = self.explorer.reach(self._to_work, attempts, {"kernel": index}, _PATIENCE)
             if case and case.graph.key not in tried:
                 return case
         del self._limits[kernel]

@@ -214,7 +214,8 @@ def test_diff_says_how_hard_it_looked(ukd):
     assert report["graphs"] > report["both_accepted"] > 500
 
 
-def test_diff_does_not_pass_matchers_that_accept_nothing(ukd):
+def test_diff_does_not_pass_matchers_that_accept_nothing(ukd, monkeypatch):
+    monkeypatch.setattr("umd.testing.explorer.PERSISTENT", 2)
     status, printed = ukd("diff", written("a.umd.json", {"==": ["$graph.node_count", 0]}), "a.umd.json")
     assert status == 1
     assert "Neither was seen to accept any graph" in printed

@@ -168,6 +168,7 @@ def test_every_kernel_runs_at_any_effort(tmp_path):
 def test_a_kernel_gets_the_largest_graphs_if_it_needs_them_and_does_not_pass_beyond(tmp_path, monkeypatch):
     limits = SizeLimits(*(SizeLimit(elements, 1 << 30, 1 << 30) for elements in (100, 1000, 10_000)))
     monkeypatch.setattr("ingestor.verify.pack.size_limits", lambda *_: limits)
+    monkeypatch.setattr("ingestor.verify.finding._PATIENCE", 4)
     report = verified(numbered(tmp_path, [1, 2000, 20_000], {">": ["$y.numel", "$kernel.n"]}), effort=0.01)
     assert (report.ok, report.failures) == (False, [])
     assert report.unverified == report.unreached == ["starter[n=20000,dtype=FLOAT,block_size=64]"]
