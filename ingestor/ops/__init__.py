@@ -1,18 +1,15 @@
-"""PyTorch's conv2d, relu and add, on NumPy arrays or PyTorch tensors of any layout. No gradient is recorded."""
+"""PyTorch's conv2d, relu and add, on NumPy arrays or PyTorch tensors of any layout."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-from ingestor.ops.eager import Result, call
-from ingestor.runtime.arrays import ArrayError
-from umd.graph import GraphBuilder, Tensor
-from umd.graph.numbers import round_to_float32
+from ingestor.ops import eager
+from ingestor.runtime.arrays import is_torch_tensor
+from ingestor.runtime.views import ArrayError
 
 __all__ = ["add", "conv2d", "relu"]
-
-_CHANNELS_LAST = (0, 2, 3, 1)
 
 Pair = int | Sequence[int]
 
@@ -27,86 +24,63 @@ def conv2d(
     groups: int = 1,
     *,
     relu: bool = False,
+    allow: Collection[str] = (),
 ) -> Any:
-    """`torch.nn.functional.conv2d`, with the bias and, on request, a ReLU in the same kernel."""
+    """`torch.nn.functional.conv2d`, with the bias and, on request, a ReLU in the same kernel.
+
+    `allow` names the relaxations that the kernel may have.
+    """
     if getattr(input, "ndim", None) == 3:
-        return conv2d(input[None], weight, bias, stride, padding, dilation, groups, relu=relu)[0]
-    inputs = {"input": input, "weight": weight}
-    if bias is not None:
-        if getattr(bias, "ndim", None) != 1:
-            raise ArrayError("bias must be an array with one axis")
-        inputs["bias"] = bias.reshape(1, bias.shape[0], 1, 1)
-    padding = padding if isinstance(padding, str) else _pair("padding", padding)
-    return call(_conv2d, (_pair("stride", stride), padding, _pair("dilation", dilation), groups, relu), inputs)
+        return conv2d(input[None], weight, bias, stride, padding, dilation, groups, relu=relu, allow=allow)[0]
+    if bias is not None and getattr(bias, "ndim", None) != 1:
+        raise ArrayError("bias must be an array with one axis")
+    stride, dilation = _pair("stride", stride), _pair("dilation", dilation)
+    before, after = _padding(padding, weight, stride, dilation)
+    arrays = (input, weight) if bias is None else (input, weight, bias)
+    # One string, since torch.jit.trace cannot record a list of them.
+    allow = allow if isinstance(allow, str) else ",".join(allow)
+    return _call("conv2d", arrays, (stride, before, after, dilation, groups, bool(relu), allow), None)
 
 
 def relu(input: Any, inplace: bool = False, *, negative_slope: float = 0.0) -> Any:
     """`torch.nn.functional.relu`, or with a slope `leaky_relu`."""
-    return call(_relu, (float(negative_slope),), {"input": input}, input if inplace else None)
+    return _call("relu", (input,), (float(negative_slope),), input if inplace else None)
 
 
 def add(input: Any, other: Any, *, out: Any = None) -> Any:
     """`torch.add`, with broadcasting. Either operand may be a number."""
-    if isinstance(input, Real):
-        input, other = other, input
-    if isinstance(other, Real):
-        return call(_add, (), {"input": input}, out, {"other": round_to_float32(float(other))})
-    return call(_add, (), {"input": input, "other": other}, out)
+    # Two arrays of one type are the usual case, and asking whether something is Real is slow.
+    if type(input) is not type(other) or not hasattr(input, "__dlpack__"):
+        if isinstance(input, Real):
+            input, other = other, input
+        if isinstance(other, Real):
+            return _call("add_number", (input,), (float(other),), out)
+    return _call("add", (input, other), (), out)
 
 
-def _conv2d(
-    builder: GraphBuilder,
-    stride: tuple[int, ...],
-    padding: tuple[int, ...] | str,
-    dilation: tuple[int, ...],
-    groups: int,
-    relu: bool,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-) -> Result:
-    if (input.rank, weight.rank) != (4, 4):
-        raise ArrayError(f"conv2d needs an input of 3 or 4 axes and a weight of 4, not {input.dims} and {weight.dims}")
-    if input.dims[1] != weight.dims[1] * groups:
-        raise ArrayError(
-            f"a weight of shape {weight.dims} with groups={groups} needs {weight.dims[1] * groups} input channels, "
-            f"not {input.dims[1]}"
-        )
-    if bias and bias.dims[1] != weight.dims[0]:
-        raise ArrayError(f"bias has {bias.dims[1]} elements, but there are {weight.dims[0]} output channels")
-    if padding == "same" and stride == (1, 1):
-        reach = [step * (taps - 1) for step, taps in zip(dilation, weight.dims[2:], strict=True)]
-        pre, post = [size // 2 for size in reach], [size - size // 2 for size in reach]
-    elif padding == "valid":
-        pre = post = [0, 0]
-    elif not isinstance(padding, str):
-        pre = post = list(padding)
-    else:
+def _call(op: str, arrays: tuple[Any, ...], settings: tuple[Any, ...], out: Any) -> Any:
+    if not is_torch_tensor(arrays[0]):
+        return eager.call(op, arrays, settings, out)[0]
+    # This form of import is the quickest, and torch.compile can follow it.
+    import ingestor.ops.pytorch
+
+    return ingestor.ops.pytorch.call(op, arrays, settings, out)
+
+
+def _padding(
+    padding: Pair | str, weight: Any, stride: tuple[int, ...], dilation: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The padding before and after each axis."""
+    if not isinstance(padding, str):
+        both = _pair("padding", padding)
+        return both, both
+    if padding == "valid":
+        return (0, 0), (0, 0)
+    if padding != "same" or stride != (1, 1):
         raise ArrayError(f'padding may be numbers, "valid", or "same" with a stride of 1; found {padding!r}')
-    y = builder.conv(input, weight, padding=pre, post_padding=post, stride=stride, dilation=dilation)
-    y = builder.add(y, bias) if bias else y
-    layout = _CHANNELS_LAST if _layout([input]) == _CHANNELS_LAST else "contiguous"
-    return builder.relu(y) if relu else y, input.dtype, layout
-
-
-def _relu(builder: GraphBuilder, slope: float, input: Tensor) -> Result:
-    return builder.relu(input, slope=slope), input.dtype, _layout([input])
-
-
-def _add(builder: GraphBuilder, input: Tensor, other: Tensor) -> Result:
-    y = builder.add(input, other)
-    # As in PyTorch, a number or an array with no axes does not widen the other operand.
-    deciding = [x for x in (input, other) if not x.is_runtime_pass_by_value and (x.rank or not y.rank)]
-    dtype = deciding[0].dtype if deciding[0].dtype == deciding[-1].dtype else "FLOAT"
-    return y, dtype, _layout(x for x in (input, other) if x.dims == y.dims)
-
-
-def _layout(operands: Iterable[Tensor]) -> str | tuple[int, ...]:
-    """That of the first operand that has one. A broadcast view does not."""
-    for operand in operands:
-        if all(stride or extent == 1 for extent, stride in zip(operand.dims, operand.strides, strict=True)):
-            return operand.stride_order
-    return "contiguous"
+    # A weight of the wrong kind or rank is refused later.
+    reach = [step * (int(taps) - 1) for step, taps in zip(dilation, getattr(weight, "shape", ())[2:], strict=False)]
+    return tuple(size // 2 for size in reach), tuple(size - size // 2 for size in reach)
 
 
 def _pair(name: str, value: Pair) -> tuple[int, ...]:

@@ -3,61 +3,84 @@
 import math
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ingestor.library import Library
-from ingestor.runtime.arrays import ArrayError, describe, is_torch_tensor, numpy_dtype
+from ingestor.ops import graphs
+from ingestor.runtime.arrays import describe, describe_as, is_torch_tensor, numpy_dtype
 from ingestor.runtime.plan import Plan
+from ingestor.runtime.views import ArrayError
 from umd.graph import GraphBuilder, Tensor
+from umd.graph.numbers import round_to_float32
 
 MAX_PLANS = 256
 # No kernel asks for more.
-_VECTOR_BYTES = 16
-_NO_NUMBERS: Mapping[str, float] = {}
+VECTOR_BYTES = 16
 
-# A virtual tensor, and the type and layout in which the caller should get it.
-Result = tuple[Tensor, str, str | tuple[int, ...]]
-# Called with a builder, the settings, and a tensor for each array and number by name.
-Build = Callable[..., Result]
+# Each op's graph, and the names of its arrays. A graph is given a builder, the settings, and its tensors by name.
+_OPS: dict[str, tuple[Callable[..., graphs.Result], tuple[str, ...]]] = {
+    "relu": (graphs.relu, ("input",)),
+    "add": (graphs.add, ("input", "other")),
+    "add_number": (graphs.add, ("input",)),
+    "conv2d": (graphs.conv2d, ("input", "weight", "bias")),
+}
+
 # A plan, and a function that makes an array for its result.
 _Prepared = tuple[Plan, Callable[[], Any]]
+_Entry = TypeVar("_Entry")
 
 _plans: dict[Hashable, _Prepared] = {}
 _evicting = threading.Lock()
 
 
-def call(
-    build: Build,
-    settings: tuple[Any, ...],
-    arrays: Mapping[str, Any],
-    out: Any = None,
-    numbers: Mapping[str, float] = _NO_NUMBERS,
-) -> Any:
-    """The result is of the first array's kind. A new setting means a new plan; a new number does not."""
-    buffers, forms = {}, []
-    for name, value in arrays.items():
+def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = None) -> tuple[Any, Plan | None]:
+    """The result, which is of the first array's kind, and the plan if it ran on the caller's arrays with no copy."""
+    buffers, forms, copied = {}, [], False
+    for name, value in zip(_OPS[op][1], arrays, strict=False):
+        value = value.reshape(1, value.shape[0], 1, 1) if name == "bias" else value
         buffers[name], form = _usable(name, value)
+        copied |= buffers[name] is not value
         forms.append(form)
     if out is not None:
         target, form = _usable("out", out)
-        if is_torch_tensor(out):
-            _note_write(out)
         if target is not out or any(x is not out and describe(out).overlaps(describe(x)) for x in buffers.values()):
             spare = (sys.modules["torch"] if is_torch_tensor(out) else np).empty_like(target)
-            return _copy_into(out, call(build, settings, buffers, spare, numbers))
+            return _copy_into(out, call(op, arrays, settings, spare)[0]), None
         buffers["out"] = out
         forms.append(("out", form))
 
-    key = (build, settings, *forms, *numbers)
-    plan, allocate = _plans.get(key) or _remember(key, _prepare(build, settings, buffers, numbers))
-    if out is None:
-        buffers["out"] = out = allocate()
-    plan.execute({**buffers, **numbers} if numbers else buffers)
-    return out
+    fixed, numbers = split_settings(op, settings)
+    key = (op, fixed, *forms)
+    plan, allocate = _plans.get(key) or remember(_plans, key, _prepare(op, fixed, buffers, numbers))
+    result = buffers["out"] = allocate() if out is None else out
+    plan.execute({**buffers, **numbers})
+    return _wrap(result, arrays) if out is None else result, None if copied else plan
+
+
+def split_settings(op: str, settings: tuple[Any, ...]) -> tuple[tuple[Any, ...], Mapping[str, float]]:
+    """The settings that a plan depends on, and the numbers that are passed to it by value."""
+    return ((), {"other": round_to_float32(settings[0])}) if op == "add_number" else (settings, {})
+
+
+def remember(table: dict[Hashable, _Entry], key: Hashable, entry: _Entry) -> _Entry:
+    """Adds an entry to a table of plans, and drops the oldest. Reading such a table needs no lock."""
+    with _evicting:
+        table[key] = entry
+        while len(table) > MAX_PLANS:
+            del table[next(iter(table))]
+    return entry
+
+
+def _wrap(result: Any, arrays: Sequence[Any]) -> Any:
+    """The result as the subclass of NumPy's array that a ufunc would give."""
+    subclassed = [x for x in arrays if isinstance(x, np.ndarray) and type(x) is not np.ndarray]
+    if not subclassed or not isinstance(result, np.ndarray):
+        return result
+    return max(subclassed, key=lambda x: x.__array_priority__).__array_wrap__(result)
 
 
 def _usable(name: str, value: Any) -> tuple[Any, Hashable]:
@@ -66,23 +89,15 @@ def _usable(name: str, value: Any) -> tuple[Any, Hashable]:
         reversed_or_odd = any(step < 0 or step % (value.itemsize or 1) for step in value.strides)
         if reversed_or_odd or not (value.flags.aligned and value.dtype.isnative):
             value = value.astype(value.dtype.newbyteorder("="))
-        return value, (value.dtype, value.shape, value.strides, value.ctypes.data % _VECTOR_BYTES)
+        return value, (value.dtype, value.shape, value.strides, value.ctypes.data % VECTOR_BYTES)
     if not is_torch_tensor(value):
         raise ArrayError(f"{name} must be a NumPy array or a PyTorch tensor, not {type(value).__name__}")
     if value.is_neg():
         value = value.resolve_neg()
     try:
-        return value, (value.dtype, value.shape, value.stride(), value.device, value.data_ptr() % _VECTOR_BYTES)
+        return value, (value.dtype, value.shape, value.stride(), value.device, value.data_ptr() % VECTOR_BYTES)
     except RuntimeError as error:
         raise ArrayError(f"{name} is not a dense tensor: {error}") from None
-
-
-def _note_write(tensor: Any) -> None:
-    """Autograd cannot see the kernel, and would otherwise go on with values that are gone."""
-    torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ArrayError("cannot overwrite a tensor that requires grad, since no gradient is recorded")
-    torch.autograd.graph.increment_version(tensor)
 
 
 def _copy_into(out: Any, result: Any) -> Any:
@@ -92,9 +107,12 @@ def _copy_into(out: Any, result: Any) -> Any:
     return out
 
 
-def _prepare(build: Build, settings: tuple[Any, ...], buffers: Mapping[str, Any], numbers: Iterable[str]) -> _Prepared:
-    views = {name: describe(value) for name, value in buffers.items()}
-    alignments = {name: math.gcd(view.address, _VECTOR_BYTES) for name, view in views.items()}
+def _prepare(op: str, settings: tuple[Any, ...], buffers: Mapping[str, Any], numbers: Iterable[str]) -> _Prepared:
+    allow = []
+    if op == "conv2d":
+        settings, allow = settings[:-1], [name for name in settings[-1].split(",") if name]
+    views = {name: describe_as(name, value) for name, value in buffers.items()}
+    alignments = {name: math.gcd(view.address, VECTOR_BYTES) for name, view in views.items()}
     first = next(iter(views))
     device, out = views[first].device, views.pop("out", None)
 
@@ -105,33 +123,24 @@ def _prepare(build: Build, settings: tuple[Any, ...], buffers: Mapping[str, Any]
     }
     for name in numbers:
         tensors[name] = builder.tensor(name, (), is_runtime_pass_by_value=True)
-    result, dtype, layout = build(builder, *settings, **tensors)
+    result, dtype, layout = _OPS[op][0](builder, *settings, **tensors)
     if out is None:
         result = builder.output(result, "out", dtype, layout=layout)
     else:
         if out.dims != result.dims:
             raise ArrayError(f"out has shape {out.dims}, but the result has {result.dims}")
         result = builder.output(result, "out", out.dtype, strides=out.strides, alignment=alignments["out"])
-    return _library().plan(builder.build(), device=device), _allocator(result, buffers[first])
+    return _library().plan(builder.build(), device=device, allow=allow), _allocator(result, buffers[first])
 
 
 def _allocator(tensor: Tensor, like: Any) -> Callable[[], Any]:
     dtype = numpy_dtype(tensor.dtype)
     if is_torch_tensor(like):
         torch = sys.modules["torch"]
-        # Of PyTorch's ways to allocate, this one has the least to parse.
-        sample = torch.empty(0, dtype=getattr(torch, dtype.name), device=like.device)
-        return partial(sample.new_empty_strided, tensor.dims, tensor.strides)
+        kind = {"dtype": getattr(torch, dtype.name), "device": like.device}
+        return partial(torch.empty_strided, tensor.dims, tensor.strides, **kind)
     stored, axes = [tensor.dims[axis] for axis in tensor.stride_order], np.argsort(tensor.stride_order).tolist()
     return lambda: np.empty(stored, dtype).transpose(axes)
-
-
-def _remember(key: Hashable, prepared: _Prepared) -> _Prepared:
-    with _evicting:
-        _plans[key] = prepared
-        while len(_plans) > MAX_PLANS:
-            del _plans[next(iter(_plans))]
-    return prepared
 
 
 @cache

@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-from ingestor.runtime.arrays import ArrayError, ArrayView, graph_dtype
+from ingestor.runtime.views import ArrayError, ArrayView, graph_dtype
 from umd.graph.layout import dense_strides
 
 _READ_ONLY = 1
@@ -28,7 +28,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -43,14 +43,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _VersionedTensor(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -62,8 +62,8 @@ def describe_dlpack(array: Any, stream: int) -> ArrayView:
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArrayError(f"it cannot be exported through DLPack: {error}") from None
     if name == b"dltensor":
-        return _view(_Tensor.from_address(address), True, capsule)
-    if name == b"dltensor_versioned" and (versioned := _VersionedTensor.from_address(address)).major == 1:
+        return _view(_DLTensor.from_address(address), True, capsule)
+    if name == b"dltensor_versioned" and (versioned := _DLManagedTensorVersioned.from_address(address)).major == 1:
         return _view(versioned.tensor, not versioned.flags & _READ_ONLY, capsule)
     raise ArrayError("its capsule is not of DLPack version 0 or 1")
 
@@ -78,7 +78,7 @@ def _export(array: Any, stream: int) -> object:
         return array.__dlpack__(stream=consumer)
 
 
-def _view(tensor: _Tensor, writable: bool, capsule: object) -> ArrayView:
+def _view(tensor: _DLTensor, writable: bool, capsule: object) -> ArrayView:
     dims = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(dims, range(tensor.ndim))
     sized = f"{_SIZED_TYPES.get(tensor.code, f'type {tensor.code} of width ')}{tensor.bits}"

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from itertools import combinations
-from math import lcm, prod
-from operator import call, itemgetter, mod
+from math import gcd, lcm, prod
+from operator import mod
 from typing import TYPE_CHECKING, Any
 
 from ingestor.recipe import Pointer, Recipe
-from ingestor.runtime.arrays import ArrayError, ArrayView, describe
+from ingestor.runtime.arrays import describe_as
+from ingestor.runtime.views import ArrayError, ArrayView
 from umd.files.errors import did_you_mean
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ class Operand:
         raise ArrayError(f"{self.tensor.label} is missing{hint}")
 
     def check(self, array: Any, device: str, stream: int) -> ArrayView:
-        view = _describe(self.tensor.label, array, stream)
+        view = describe_as(self.tensor.label, array, stream)
         if fault := _placement_fault(view, device, self.alignment, self.written) or self._layout_fault(view):
             raise ArrayError(f"{self.tensor.label} {fault}")
         return view
@@ -73,14 +72,15 @@ class Operands:
         self._device = device
         self._operands = [Operand(graph.tensors[uid], graph) for uid in self.uids]
         self._alignments = [operand.alignment for operand in self._operands]
+        self._largest_alignment = lcm(*self._alignments)
         # Each output against each other operand: their places, their sizes, and whether they may be one.
         self._hazards = [
             (i, j, output.nbytes, other.nbytes, may_coincide(output.tensor, other.tensor, recipe))
             for (i, output), (j, other) in combinations(enumerate(self._operands), 2)
             if output.written and output.nbytes and other.nbytes
         ]
-        self._familiar: tuple[Callable[[Buffers], Any], Callable[..., bool], Callable[[Any], int]] | None = None
-        self._familiar_workspace: Callable[..., bool] | None = None
+        self.labels = [operand.tensor.label for operand in self._operands]
+        self.output_count = sum(operand.written for operand in self._operands)
 
     def keys_in(self, buffers: Buffers) -> list[str | int]:
         if not isinstance(buffers, Mapping):
@@ -89,12 +89,14 @@ class Operands:
 
     def check(self, arrays: Sequence[Any], stream: int) -> list[ArrayView]:
         views = [each.check(array, self._device, stream) for each, array in zip(self._operands, arrays, strict=True)]
-        for output, other in self._close_pairs([view.address for view in views]):
-            self._refuse_overlap(self._operands[output].tensor.label, views[output], other, views[other])
+        for output, other, output_bytes, other_bytes, in_place in self._hazards:
+            distance = views[other].address - views[output].address
+            if -other_bytes < distance < output_bytes and (distance or not in_place):
+                self._refuse_overlap(self.labels[output], views[output], other, views[other])
         return views
 
     def check_workspace(self, array: Any, nbytes: int, views: Sequence[ArrayView], stream: int) -> ArrayView:
-        view = _describe("the workspace", array, stream)
+        view = describe_as("the workspace", array, stream)
         if fault := _placement_fault(view, self._device, WORKSPACE_ALIGNMENT, written=True):
             raise ArrayError(f"the workspace {fault}")
         if (size := prod(view.dims) * view.element_bytes) < nbytes:
@@ -104,81 +106,34 @@ class Operands:
         used = ArrayView(view.address, "UINT8", 1, (nbytes,), (1,), view.device, True, view.owner)
         for place, other in enumerate(views):
             self._refuse_overlap("the workspace", used, place, other)
-        self._familiar_workspace = _likeness([array])
         return used
 
-    def remember(self, keys: Sequence[str | int], tensors: Sequence[Any]) -> None:
-        """Takes arrays that have passed `check`, so that PyTorch tensors like them can skip most of it."""
-        if len(keys) > 1 and (alike := _likeness(tensors)):
-            self._familiar = (itemgetter(*keys), alike, sys.modules["torch"].Tensor.data_ptr)
-
-    def familiar_addresses(self, buffers: Buffers) -> list[int] | None:
-        """None unless the buffers are like those remembered, and are plainly aligned and apart."""
-        if self._familiar is None:
-            return None
-        fetch, alike, address_of = self._familiar
-        try:
-            tensors = fetch(buffers)
-        except (LookupError, TypeError):
-            return None
-        if not alike(*tensors):
-            return None
-        addresses = [*map(address_of, tensors)]
-        if 0 in addresses or any(map(mod, addresses, self._alignments)) or self._close_pairs(addresses):
-            return None
-        return addresses
-
-    def familiar_workspace(self, array: Any, nbytes: int, addresses: Sequence[int]) -> int | None:
-        """Its address, if it is like the last that passed, and is plainly aligned and apart."""
-        alike = self._familiar_workspace
-        if alike is None or not alike(array):
-            return None
-        start: int = array.data_ptr()
-        for operand, address in zip(self._operands, addresses, strict=True):
-            if -operand.nbytes < address - start < nbytes:
-                return None
-        return start if start and start % WORKSPACE_ALIGNMENT == 0 else None
-
-    def _close_pairs(self, addresses: Sequence[int]) -> tuple[tuple[int, int], ...]:
-        """The outputs and other operands whose ranges of addresses meet."""
-        pairs: tuple[tuple[int, int], ...] = ()
+    def well_placed(self, addresses: Sequence[int]) -> bool:
+        """Whether operands of the right layouts at these addresses are plainly aligned and apart."""
         for output, other, output_bytes, other_bytes, in_place in self._hazards:
             distance = addresses[other] - addresses[output]
             if -other_bytes < distance < output_bytes and (distance or not in_place):
-                pairs += ((output, other),)
-        return pairs
+                return False
+        if 0 in addresses:
+            return False
+        return not gcd(*addresses) % self._largest_alignment or not any(map(mod, addresses, self._alignments))
+
+    def workspace_well_placed(self, start: int, nbytes: int, addresses: Sequence[int]) -> bool:
+        """Whether a workspace at `start` is plainly aligned, and apart from the operands."""
+        for operand, address in zip(self._operands, addresses, strict=True):
+            if -operand.nbytes < address - start < nbytes:
+                return False
+        return start != 0 and start % WORKSPACE_ALIGNMENT == 0
 
     def _refuse_overlap(self, label: str, view: ArrayView, place: int, other: ArrayView) -> None:
         if view.overlaps(other):
-            raise ArrayError(f"{label} overlaps {self._operands[place].tensor.label}, which this kernel does not allow")
-
-
-def _likeness(arrays: Sequence[Any]) -> Callable[..., bool] | None:
-    """For PyTorch tensors, one call that compares the type, dtype, device, shape and strides of others."""
-    torch = sys.modules.get("torch")
-    if torch is None or any(type(array) not in (torch.Tensor, torch.nn.Parameter) for array in arrays):
-        return None
-    # What torch.compile guards its inputs with.
-    guard = partial(torch._C._dynamo.guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    if len(set(map(id, arrays))) < len(arrays):
-        # One guard says no to any tensor that it is shown twice, as it is in a call that works in place.
-        checks = [guard(array).check for array in arrays]
-        return lambda *others: all(map(call, checks, others))
-    alike: Callable[..., bool] = guard(*arrays).check
-    return alike
+            raise ArrayError(f"{label} overlaps {self.labels[place]}, which this kernel does not allow")
 
 
 def may_coincide(output: Tensor, other: Tensor, recipe: Recipe) -> bool:
-    """From one address, each element of the output must lie exactly on that element of the input."""
+    """Whether the two may share an address: each element of the output must then lie on that of the input."""
     same_elements = output.element_bytes == other.element_bytes and _steps(output) == _steps(other)
     return same_elements and (output.uid, other.uid) in recipe.in_place
-
-
-def _describe(label: str, array: Any, stream: int) -> ArrayView:
-    try:
-        return describe(array, stream)
-    except ArrayError as error:
-        raise ArrayError(f"{label}: {error}") from None
 
 
 def _placement_fault(view: ArrayView, device: str, alignment: int, written: bool) -> str | None:
@@ -194,5 +149,5 @@ def _placement_fault(view: ArrayView, device: str, alignment: int, written: bool
 
 
 def _steps(layout: ArrayView | Tensor) -> list[tuple[int, int]]:
-    """The stride of an axis of size 1 is never used, and libraries choose it differently."""
+    """The size and stride of each axis longer than 1. Other strides are unused, and differ between libraries."""
     return [(dim, stride) for dim, stride in zip(layout.dims, layout.strides, strict=True) if dim > 1]

@@ -6,14 +6,19 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 from ingestor.backends import Device
 from ingestor.backends.device import Memory
 from ingestor.recipe import Recipe
-from ingestor.runtime.arrays import ArrayError, is_torch_tensor
+from ingestor.runtime.arrays import is_torch_tensor
 from ingestor.runtime.launches import LoadedLaunches, pack_scalar
 from ingestor.runtime.operands import Buffers, Operand, Operands
+from ingestor.runtime.views import ArrayError
+
+if TYPE_CHECKING:
+    from ingestor.runtime.pytorch import Recognizer
 
 MAX_STREAM_WORKSPACES = 8
 # This one handle stands for a different stream in each thread.
@@ -25,7 +30,7 @@ _captured_workspaces: dict[tuple[LoadedLaunches, int, int], Memory] = {}
 
 
 class Plan:
-    """Any number of threads and streams may share a plan. It needs nothing from the library that made it."""
+    """A loaded kernel, which any number of threads and streams may share. It needs nothing from its library."""
 
     def __init__(self, recipe: Recipe, device: Device) -> None:
         self.recipe = recipe
@@ -33,8 +38,8 @@ class Plan:
         self.engine = recipe.engine
         self.kernel = recipe.kernel
         self.workspace_bytes = recipe.workspace_bytes
-        self._operands = Operands(recipe, device.name)
-        self._loaded = LoadedLaunches(recipe.launches, device, self._operands.uids)
+        self.operands = Operands(recipe, device.name)
+        self._loaded = LoadedLaunches(recipe.launches, device, self.operands.uids)
         self._scalars = [
             (Operand(recipe.graph.tensors[argument.uid], recipe.graph), argument.type, storage)
             for argument, storage in self._loaded.scalars
@@ -43,7 +48,11 @@ class Plan:
         # Held while launching: the arguments are shared, and so is one stream's workspace.
         self._lock = threading.Lock()
         self._ordinal = int(device.name.partition(":")[2] or -1)
-        self._torch_stream: Callable[[int], int] = _no_stream
+        # Replaced before its first use, when a PyTorch tensor arrives.
+        self._torch_stream: Callable[[int], int] = lambda ordinal: 0
+        # PyTorch tensors that are like those of the last call skip most of the checks.
+        self._familiar: tuple[Callable[[Buffers], Any], Recognizer, Callable[[Any], None]] | None = None
+        self._familiar_workspace: Recognizer | None = None
 
     def __repr__(self) -> str:
         return f"<Plan {self.engine} / {self.kernel} on {self.device.name}>"
@@ -55,58 +64,87 @@ class Plan:
         handle or a stream object: by default PyTorch's current stream if any buffer is PyTorch's, and else the
         default stream. Without a `workspace` array, the plan keeps one for each stream.
         """
-        addresses = self._operands.familiar_addresses(buffers)
-        scratch = None
-        if addresses is not None and workspace is not None and self.workspace_bytes:
-            scratch = self._operands.familiar_workspace(workspace, self.workspace_bytes, addresses)
-            if scratch is None:
-                addresses = None
-        if addresses is None:
-            self._check_and_run(buffers, stream, workspace)
-        else:
-            handle = self._torch_stream(self._ordinal) if stream is None else _stream_handle(stream)
-            self._run(addresses, buffers, scratch, handle)
+        if self._familiar is None:
+            return self._check_and_run(buffers, stream, workspace)
+        fetch, addresses_of, note_writes = self._familiar
+        try:
+            tensors = fetch(buffers)
+        except (LookupError, TypeError):
+            return self._check_and_run(buffers, stream, workspace)
+        addresses, operands, scratch = addresses_of(tensors), self.operands, None
+        if addresses is None or not operands.well_placed(addresses):
+            return self._check_and_run(buffers, stream, workspace)
+        written = tensors[: operands.output_count]
+        if workspace is not None and self.workspace_bytes:
+            found = self._familiar_workspace and self._familiar_workspace((workspace,))
+            if not (found and operands.workspace_well_placed(found[0], self.workspace_bytes, addresses)):
+                return self._check_and_run(buffers, stream, workspace)
+            scratch, written = found[0], (*written, workspace)
+        note_writes(written)
+        handle = self._torch_stream(self._ordinal) if stream is None else _stream_handle(stream)
+        return self.enqueue(addresses, buffers, scratch, handle)
 
     def launch(self, addresses: Mapping[int, Any], workspace_address: int, stream: int = 0) -> None:
-        """Checks nothing. `addresses` maps uids to addresses, and to numbers for pass-by-value tensors."""
-        with self._lock:
-            self._enqueue([addresses.get(uid, 0) for uid in self._operands.uids], addresses, workspace_address, stream)
+        """Enqueues the work unchecked. `addresses` maps uids to addresses, and to numbers for pass-by-value tensors."""
+        self.enqueue([addresses.get(uid, 0) for uid in self.operands.uids], addresses, workspace_address, stream, False)
 
-    def _check_and_run(self, buffers: Buffers, stream: Any, workspace: Any) -> None:
-        keys = self._operands.keys_in(buffers)
-        arrays = [buffers[key] for key in keys]
-        from_torch = any(map(is_torch_tensor, [*arrays, workspace]))
-        if from_torch and self._ordinal >= 0 and sys.modules["torch"].cuda.is_initialized():
-            # The public current_stream() builds an object, which takes as long as a launch does.
-            self._torch_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
-        default = self._torch_stream(self._ordinal) if from_torch else 0
-        handle = default if stream is None else _stream_handle(stream)
-        views = self._operands.check(arrays, handle)
-        self._operands.remember(keys, arrays)
-        scratch = None
-        if workspace is not None and self.workspace_bytes:
-            scratch = self._operands.check_workspace(workspace, self.workspace_bytes, views, handle)
-        self._run([view.address for view in views], buffers, scratch.address if scratch else None, handle)
+    def enqueue(
+        self, addresses: Sequence[int], scalars: Buffers, workspace: int | None, stream: int, keep: bool = True
+    ) -> None:
+        """Enqueues the work unchecked, on addresses in the order of `operands`.
 
-    def _run(self, addresses: Sequence[int], buffers: Buffers, workspace: int | None, stream: int) -> None:
+        With `keep`, what a graph that is being captured refers to is kept for good.
+        """
         # The default stream cannot be captured.
-        capture = self.device.capture_id(stream) if stream else None
+        capture = self.device.capture_id(stream) if stream and keep else None
+        loaded = self._loaded
         with self._lock:
             if capture is not None:
-                _captured_launches.add(self._loaded)
+                _captured_launches.add(loaded)
             if workspace is None:
                 workspace = self._own_workspace(stream, capture).address if self.workspace_bytes else 0
-            self._enqueue(addresses, buffers, workspace, stream)
+            loaded.set_addresses(*addresses, workspace)
+            for operand, scalar_type, storage in self._scalars:
+                storage[:] = pack_scalar(scalar_type, [scalars[operand.key_in(scalars)]], operand.tensor.label)
+            for launcher in loaded.launchers:
+                launcher(stream)
 
-    def _enqueue(self, addresses: Sequence[int], scalars: Buffers, workspace: int, stream: int) -> None:
-        self._loaded.set_addresses(*addresses, workspace)
-        for operand, scalar_type, storage in self._scalars:
-            storage[:] = pack_scalar(scalar_type, [scalars[operand.key_in(scalars)]], operand.tensor.label)
-        for launcher in self._loaded.launchers:
-            launcher(stream)
+    def _check_and_run(self, buffers: Buffers, stream: Any, workspace: Any) -> None:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            # The launch then runs between two compiled graphs, on real tensors.
+            torch.compiler.disable(self.execute)(buffers, stream=stream, workspace=workspace)
+            return None
+        keys = self.operands.keys_in(buffers)
+        arrays = [buffers[key] for key in keys]
+        if not any(map(is_torch_tensor, [*arrays, workspace])):
+            handle = 0 if stream is None else _stream_handle(stream)
+            addresses, scratch = self._check(arrays, workspace, handle)
+            return self.enqueue(addresses, buffers, scratch, handle)
+
+        from ingestor.runtime import pytorch
+
+        pytorch.refuse_tracing()
+        self._torch_stream = pytorch.stream_getter(self._ordinal)
+        handle = self._torch_stream(self._ordinal) if stream is None else _stream_handle(stream)
+        addresses, scratch = self._check(arrays, workspace, handle)
+        labelled, count = list(zip(self.operands.labels, arrays, strict=True)), self.operands.output_count
+        pytorch.tell_autograd(labelled[:count], labelled[count:], None if scratch is None else workspace)
+        if len(keys) > 1 and (recognizer := pytorch.recognizer(arrays)):
+            self._familiar = itemgetter(*keys), recognizer, pytorch.version_bumper()
+        if scratch is not None:
+            self._familiar_workspace = pytorch.recognizer([workspace])
+        return self.enqueue(addresses, buffers, scratch, handle)
+
+    def _check(self, arrays: Sequence[Any], workspace: Any, stream: int) -> tuple[list[int], int | None]:
+        """The addresses of the arrays, and that of the caller's workspace if it is used."""
+        views, scratch = self.operands.check(arrays, stream), None
+        if workspace is not None and self.workspace_bytes:
+            scratch = self.operands.check_workspace(workspace, self.workspace_bytes, views, stream).address
+        return [view.address for view in views], scratch
 
     def _own_workspace(self, stream: int, capture: int | None) -> Memory:
-        """Work on one stream runs in order and can share memory. Other streams and graphs cannot."""
+        """The workspace of a stream or a capture. Only work on one stream runs in order, and can share memory."""
         if capture is not None:
             captured = (self._loaded, capture, stream)
             if captured not in _captured_workspaces:
@@ -131,7 +169,3 @@ def _stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     raise ArrayError(f"expected a stream or its handle, found {stream!r:.60}")
-
-
-def _no_stream(ordinal: int) -> int:
-    return 0

@@ -3,9 +3,10 @@ import pytest
 from ingestor import ops
 from ingestor.runtime.arrays import ArrayError
 from tests.ingestor.ops.like_pytorch import LikePyTorch
+from tests.ingestor.ops.with_pytorch import WithPyTorch
 
 
-class TestOnAGpu(LikePyTorch):
+class TestOnAGpu(LikePyTorch, WithPyTorch):
     @pytest.fixture
     def where(self, gpu, torch):
         if not torch.cuda.is_available():

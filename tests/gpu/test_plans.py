@@ -16,6 +16,7 @@ from ingestor.runtime.plan import MAX_STREAM_WORKSPACES, Plan
 from tests.ingestor.backends.dialect import Dialect
 from tests.ingestor.backends.launching import run, write_source
 from tests.ingestor.runtime.plans import SCALE, X, Y, scaled, scaling_recipe
+from tests.ingestor.runtime.plans_in_pytorch import PlansInPyTorch
 
 COUNT = 1 << 22
 
@@ -53,6 +54,10 @@ class TestDialect(Dialect):
     pass
 
 
+class TestInPyTorch(PlansInPyTorch):
+    pass
+
+
 def test_the_device_reports_itself_as_pytorch_sees_it(device, torch):
     seen = torch.cuda.get_device_properties(0)
     assert (device.product, device.target.cu_count) == (seen.name, seen.multi_processor_count)
@@ -79,7 +84,10 @@ def test_cupy_arrays_and_streams(plan):
     assert (y.get() == scaled(x.get(), 4)).all()
 
 
-def test_work_goes_on_pytorch_s_current_stream(plan, torch):
+@pytest.mark.parametrize("private_calls", [True, False])
+def test_work_goes_on_pytorch_s_current_stream(plan, torch, private_calls, monkeypatch):
+    if not private_calls:
+        monkeypatch.setattr("ingestor.runtime.pytorch.PRIVATE_CALLS", False)
     x, y = pair(torch)
     torch.cuda.synchronize()
     for value in (2, 3):

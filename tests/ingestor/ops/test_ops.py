@@ -1,15 +1,19 @@
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
 
-from ingestor import NoKernelError, ops
+from ingestor import Library, NoKernelError, ops
 from ingestor.ops import eager
 from ingestor.runtime.arrays import ArrayError
 from tests.ingestor.ops.like_pytorch import LikePyTorch
+from tests.ingestor.ops.with_pytorch import WithPyTorch
 from umd.files.errors import UkdError
 
 
-class TestOnTheCpu(LikePyTorch):
+class TestOnTheCpu(LikePyTorch, WithPyTorch):
     @pytest.fixture
     def where(self):
         return "cpu"
@@ -110,6 +114,44 @@ X, W = numbers(1, 4, 5, 5), numbers(2, 4, 3, 3)
 def test_bad_calls(call, message):
     with pytest.raises(UkdError, match=message):
         call()
+
+
+def test_only_a_caller_who_allows_a_relaxation_gets_it(monkeypatch):
+    asked, plan = [], Library.plan
+    monkeypatch.setattr(eager, "_plans", {})
+    monkeypatch.setattr(Library, "checked_relaxations", lambda self, allow: frozenset(allow))
+    monkeypatch.setattr(Library, "plan", lambda *given, allow, **more: asked.append(allow) or plan(*given, **more))
+    for options in {}, {"allow": ["winograd", "tf32"]}, {"allow": "winograd"}, {}:
+        ops.conv2d(X[0], W, **options)
+    assert asked == [[], ["winograd", "tf32"], ["winograd"]]
+
+
+def test_a_mask_or_a_unit_is_refused_even_after_a_plain_array():
+    class Metres(np.ndarray):
+        def __array_ufunc__(self, *arguments, **options):
+            return NotImplemented
+
+    x = numbers(8)
+    for odd, message in (np.ma.masked_less(x, 0), "masked array"), (x.view(Metres), "Metres has arithmetic of its own"):
+        for view in slice(None), slice(None, None, -1):
+            ops.add(x, x[view], out=ops.add(x, x[view]))
+            with pytest.raises(ArrayError, match=message):
+                ops.add(x, odd[view])
+            with pytest.raises(ArrayError, match=message):
+                ops.add(x, x, out=odd[view])
+
+
+def test_other_subclasses_give_what_a_ufunc_gives(tmp_path):
+    x = numbers(2, 4)
+    mapped = np.memmap(tmp_path / "x", x.dtype, "w+", shape=x.shape)
+    for other in x.view(np.matrix), mapped:
+        assert type(ops.add(x, other)) is type(np.add(x, other))
+        np.testing.assert_array_equal(ops.add(x, other), x + other)
+
+
+def test_numpy_callers_never_import_pytorch():
+    script = "import sys, numpy; from ingestor import ops; ops.relu(numpy.ones(8, 'f')); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 def test_a_read_only_array_is_not_overwritten():

@@ -15,6 +15,17 @@ from ingestor.runtime.arrays import ArrayError, describe, numpy_dtype
 from ingestor.runtime.launches import LaunchError
 from ingestor.runtime.plan import Plan
 from tests.ingestor.runtime.plans import SCALE, X, Y, scaled, scaling_recipe
+from tests.ingestor.runtime.plans_in_pytorch import PlansInPyTorch
+
+
+class TestInPyTorch(PlansInPyTorch):
+    @pytest.fixture
+    def torch(self):
+        return pytest.importorskip("torch")
+
+    @pytest.fixture
+    def device(self):
+        return find_device("cpu")
 
 
 class DlpackOnly:
@@ -84,6 +95,7 @@ def test_a_wrong_array_is_refused_even_after_a_right_one(wrap, x, message):
         ({"y": np.broadcast_to(ramp(), (1, 8))}, '"y" (uid 2) is read-only'),
         ({"y": DlpackOnly(np.broadcast_to(ramp(), (1, 8)))}, '"y" (uid 2) is read-only'),
         ({"y": DlpackOnly(ramp(dtype=">f4"))}, '"y" (uid 2): it cannot be exported through DLPack'),
+        ({"x": np.ma.masked_less(ramp(), 2)}, "a kernel would ignore the mask"),
         ({"scale": "2"}, "\"scale\" (uid 1) must be a number that fits f32, not '2'"),
         ({"scale": 1e39}, "must be a number that fits f32"),
     ],
