@@ -139,6 +139,8 @@ def _call_operator(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...],
     result = (_functions[op].apply if transformed else getattr(torch.ops.ukd, op))(*tensors, *no_bias, *settings)
     if out is None:
         return result
+    if out.device != result.device:
+        raise ArrayError(f"out is on {out.device}, but the operands are on {result.device}")
     if out.shape != result.shape:
         raise ArrayError(f"out has shape {tuple(out.shape)}, but the result has {tuple(result.shape)}")
     return out.copy_(result)
@@ -159,6 +161,14 @@ def _kernel(op: str, count: int, empty_result: Callable[..., Any], *arguments: A
     if _call_familiar(op, tensors, settings, out) is None:
         _call_plan(op, tensors, settings, out)
     return out
+
+
+def _fake_kernel(empty_result: Callable[..., Any], *arguments: Any) -> Any:
+    """An operator's result with no work done. PyTorch calls this too when only one operand is on the meta device."""
+    devices = {each.device for each in arguments if isinstance(each, torch.Tensor)}
+    if len(devices) > 1:
+        raise ArrayError(f"the operands are on different devices: {', '.join(sorted(map(str, devices)))}")
+    return empty_result(*arguments)
 
 
 def _as_plain(tensor: Any) -> Any:
@@ -223,7 +233,7 @@ def _batched(operator: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> 
 def _register(op: str, schema: str, empty_result: Any, save: Any, backward: Any) -> None:
     kernel = partial(_kernel, op, schema.count("Tensor"), empty_result)
     operator = torch.library.custom_op(f"ukd::{op}", kernel, mutates_args=(), schema=f"({schema}) -> Tensor")
-    operator.register_fake(empty_result)
+    operator.register_fake(partial(_fake_kernel, empty_result))
     operator.register_autograd(backward, setup_context=save)
     operator.register_vmap(partial(_batched, operator))
     methods = {"forward": lambda *arguments: operator(*arguments), "setup_context": save, "backward": backward}

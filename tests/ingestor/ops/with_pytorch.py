@@ -136,6 +136,13 @@ class WithPyTorch(EitherCalls):
             assert torch.equal(network(ops, *operands), network(theirs, *operands))
             assert torch.equal(ops.relu(operands[0]), operands[0].relu())
 
+    def test_a_meta_tensor_does_not_mix_with_a_real_one(self, whole):
+        (x,) = whole(X)
+        with pytest.raises(ArrayError, match="different devices"):
+            ops.add(x, x.to("meta"))
+        with pytest.raises(ArrayError, match="out is on meta"):
+            ops.add(x, x, out=x.to("meta"))
+
     def test_autocast(self, torch, theirs, whole, where):
         x, w, bias = whole(X, W, BIAS)
         same_conv(ops, x, w, bias)
