@@ -113,8 +113,7 @@ class Child:
 
     def close(self) -> None:
         self.is_closed = True
-        with suppress(BrokenPipeError), self._process:
-            self._end()
+        self._end()
 
     def _captured_output(self) -> str:
         with suppress(OSError):
@@ -159,7 +158,9 @@ def capture_output() -> None:
 
 def _end(process: subprocess.Popen[bytes], folder: str, parent: int) -> None:
     if os.getpid() == parent:
-        _kill(process)
+        # Leaving the block closes the pipes.
+        with suppress(BrokenPipeError), process:
+            _kill(process)
         process.wait()
         _remove(folder)
 
