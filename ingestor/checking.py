@@ -11,7 +11,7 @@ from ingestor.loading.files import Entry, Root, find_files
 from ingestor.loading.formats import Udd, Ued
 from ingestor.loading.linker import Linked
 from ingestor.selection import natives
-from ingestor.selection.ranking import heuristic_of
+from ingestor.selection.ranking import Ranker, heuristic_of
 from uhd.models.format import Uhd
 from umd.expr import Checker, Scope
 from umd.files.diagnostics import Diagnostic, Place, in_order
@@ -38,7 +38,7 @@ def check(
     linked = Linked(roots)
     faults = list(linked.diagnostics)
     for engine in linked.engines:
-        engine.ranker.check(faults)
+        Ranker(engine).check(faults)
     roles = [listed for engine in linked.engines for listed in engine.heuristics.values()]
     in_use = {uhd.descriptor.id for listed in roles for _, uhd in listed}
     for entry in linked.table.entries.values():

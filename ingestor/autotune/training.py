@@ -5,6 +5,7 @@ from typing import Any
 
 from ingestor.loading.engine import Engine
 from ingestor.selection.catalog import Candidate
+from ingestor.selection.ranking import Ranker
 from uhd.models.format import Uhd
 from uhd.timings.columns import Recorder
 from uhd.training.engine import EngineInfo, KernelInfo
@@ -28,4 +29,4 @@ def subject_of(engine: Engine) -> EngineInfo:
     def heuristics(arch: str) -> list[Uhd]:
         return [entry.descriptor for entry in engine.heuristics_for("sort_kernel_catalog", arch)]
 
-    return EngineInfo(engine.name, engine.ranker.revisions, kernels, heuristics)
+    return EngineInfo(engine.name, Ranker(engine).revisions, kernels, heuristics)

@@ -61,9 +61,6 @@ timeout_option = click.option(
 jobs_option = click.option(
     "--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="Processes that compile. Default: every core."
 )
-special_values_option = click.option(
-    "--special-values", is_flag=True, help="Put NaN and infinities among random pointwise operands."
-)
 
 _MOST_LISTED = 10
 

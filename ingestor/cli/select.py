@@ -36,7 +36,9 @@ _MOST_SHOWN = 10
 @click.option("--explain", is_flag=True, help="Show every score, and why the rest declined.")
 @click.option("--max-workspace", type=click.IntRange(0), metavar="BYTES", help="Cap the workspace.")
 @click.option("--by-score", is_flag=True, help="Order engines by their top kernel's score.")
-@click.option("--trust", "trusted", is_flag=True, help="Let heuristics run their own machine code.")
+@click.option(
+    "--trust", "trusted", is_flag=True, help="Let heuristics run their own machine code, or an unbounded ONNX model."
+)
 @library_options
 @device_option
 @json_option
@@ -108,7 +110,8 @@ def _say_catalog(catalog: Catalog, explain: bool) -> None:
 
 
 def _tie(before: Candidate, candidate: Candidate) -> str:
-    if before.score != candidate.score:
+    was_placed_by_another_heuristic = candidate.score is None and candidate.catalog.ranking.raw
+    if before.score != candidate.score or was_placed_by_another_heuristic:
         return ""
     if before.definition.standing > candidate.definition.standing:
         return "listed order"

@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from ingestor.loading import archs
 from ingestor.loading.definition import EngineDefinition
@@ -11,9 +10,6 @@ from ingestor.loading.formats import Kmd, Ued
 from ingestor.loading.pack import Pack
 from uhd.models.format import Uhd
 from umd.files.diagnostics import Diagnostic
-
-if TYPE_CHECKING:
-    from ingestor.selection.ranking import Ranker
 
 
 def engine_id(name: str) -> int:
@@ -42,12 +38,6 @@ class Engine(EngineDefinition):
     @cached_property
     def id(self) -> int:
         return engine_id(self.name)
-
-    @cached_property
-    def ranker(self) -> "Ranker":
-        from ingestor.selection.ranking import Ranker
-
-        return Ranker(self)
 
     def heuristics_for(self, role: str, arch: str) -> list[Entry[Uhd]]:
         """The heuristics to try in order: the arch's own, with attached ones first and by root, then the defaults."""

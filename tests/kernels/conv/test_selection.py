@@ -181,6 +181,6 @@ def test_every_pack_gives_a_model_the_same_features(name):
 
 
 def test_the_shipped_model_picks_well_on_stored_times_of_networks_that_it_never_saw():
-    results = list(replayed(REPOSITORY / "benchmarks" / "timings" / "networks_h200.csv.gz", LIBRARY))
+    results = list(replayed(REPOSITORY / "benchmarks" / "timings" / "networks_h100.csv.gz", LIBRARY))
     assert len(results) > 300
     assert geometric_mean(result.best / result.pick for result in results) > 0.95

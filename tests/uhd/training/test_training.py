@@ -86,9 +86,7 @@ def test_the_folder_drops_in_and_picks_well_on_new_problems(engine, trained, cap
         selection, count = library.select(graph), graph.inputs[0].numel
         best = min(milliseconds(count, each.metadata["block"]) for each in selection.candidates)
         efficiencies.append(best / milliseconds(count, selection.best.metadata["block"]))
-        errors.append(
-            library.engines[0].ranker.estimate(selection.catalogs[0].offers, selection.target) * best * 1e9 / count
-        )
+        errors.append(selection.catalogs[0].tflops("estimate") * best * 1e9 / count)
     assert Quality.of(np.array(efficiencies)).geometric_mean > 0.98
     assert np.median(errors) == pytest.approx(1, abs=0.1)
     assert report.quality["model"].geometric_mean > 0.98 > 0.95 > report.quality["static_order"].geometric_mean
