@@ -25,8 +25,6 @@ _MAX_FORMS = 4
 _Shortcut = Callable[[tuple[Any, ...], Any, Any], Any]
 
 _shortcuts: dict[Hashable, tuple[_Shortcut, ...]] = {}
-# The operators again, as the torch.func transforms need them.
-_functions: dict[str, Any] = {}
 
 
 def call(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...], out: Any) -> Any:
@@ -34,17 +32,16 @@ def call(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...], out: Any)
     if op == "conv2d":
         tensors = _autocast(tensors)
     if is_dynamo_compiling():
-        return _call_operator(op, tensors, settings, out, transformed=False)
+        return _call_operator(op, tensors, settings, out)
     everything = tensors if out is None else (out, *tensors)
     if not has_torch_function(everything):
         if (result := _call_familiar(op, tensors, settings, out)) is not None:
             return result
-        interceptor = runtime.interceptor()
         if not all(isinstance(each, torch.Tensor) for each in everything):
             return eager.call(op, tensors, settings, out)[0]
-        if not interceptor and all(map(_is_plain, everything)):
+        if not runtime.interceptor() and all(map(_is_plain, everything)):
             return _call_plan(op, tensors, settings, out)
-        return _call_operator(op, tensors, settings, out, transformed=interceptor == runtime.TRANSFORM)
+        return _call_operator(op, tensors, settings, out)
     return handle_torch_function(_overridable, everything, *tensors, op=op, settings=settings, out=out)
 
 
@@ -125,8 +122,8 @@ def _shortcut(plan: Plan, addresses_of: runtime.Recognizer, like: Any) -> _Short
     return run
 
 
-def _call_operator(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...], out: Any, transformed: bool) -> Any:
-    if not transformed and any(runtime.has_tangent(each) for each in tensors):
+def _call_operator(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...], out: Any) -> Any:
+    if any(runtime.has_tangent(each) for each in tensors):
         _refuse_forward_mode()
     if out is not None:
         runtime.refuse_leaf("the output", out)
@@ -136,7 +133,7 @@ def _call_operator(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...],
             # The result is then rounded only once, as it is by a plan that writes to `out`.
             tensors = tuple(each.to(torch.promote_types(each.dtype, torch.float32)) for each in tensors)
     no_bias = (None,) if op == "conv2d" and len(tensors) == 2 else ()
-    result = (_functions[op].apply if transformed else getattr(torch.ops.ukd, op))(*tensors, *no_bias, *settings)
+    result = getattr(torch.ops.ukd, op)(*tensors, *no_bias, *settings)
     if out is None:
         return result
     if out.device != result.device:
@@ -235,10 +232,16 @@ def _register(op: str, schema: str, empty_result: Any, save: Any, backward: Any)
     operator = torch.library.custom_op(f"ukd::{op}", kernel, mutates_args=(), schema=f"({schema}) -> Tensor")
     operator.register_fake(partial(_fake_kernel, empty_result))
     operator.register_autograd(backward, setup_context=save)
-    operator.register_vmap(partial(_batched, operator))
-    methods = {"forward": lambda *arguments: operator(*arguments), "setup_context": save, "backward": backward}
-    members = {name: staticmethod(each) for name, each in (methods | {"jvp": _refuse_forward_mode}).items()}
-    _functions[op] = type(op, (torch.autograd.Function,), members | {"generate_vmap_rule": True})
+    # Left to PyTorch, torch.func.grad would fail and torch.func.jvp would give zeros. Both honour a Function.
+    methods = {
+        "forward": lambda *arguments: operator(*arguments),
+        "setup_context": save,
+        "backward": backward,
+        "jvp": _refuse_forward_mode,
+        "vmap": partial(_batched, operator),
+    }
+    function: Any = type(op, (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()})
+    runtime.library.impl(op, function.apply, runtime.TRANSFORM_KEY)
 
 
 _register("relu", "Tensor input, float negative_slope", _empty_like_input, derivatives.save_relu, derivatives.relu)

@@ -19,21 +19,21 @@ from ingestor.runtime.views import ArrayError, ArrayView, graph_dtype
 PRIVATE_CALLS = (2, 11) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 13)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
-TRANSFORM = "a torch.func transform"
+TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
 _INTERCEPTORS = {
     "Python": "a dispatch mode, such as that of make_fx or FakeTensorMode",
     "Tracer": "torch.jit.trace",
-    "FuncTorchDynamicLayerFrontMode": TRANSFORM,
+    TRANSFORM_KEY: "a torch.func transform",
 }
 
 # Gives the addresses of some tensors, or None if they need the full checks.
 Recognizer = Callable[[Sequence[Any]], list[int] | None]
 
 # No public function tells whether calls are being intercepted, but an operator can have a kernel for each case.
-_probes = torch.library.Library("ukd", "FRAGMENT")
-_probes.define("interceptor() -> str")
+library = torch.library.Library("ukd", "FRAGMENT")
+library.define("interceptor() -> str")
 for _key, _name in {"CompositeExplicitAutograd": "", **_INTERCEPTORS}.items():
-    _probes.impl("interceptor", partial(str, _name), _key)
+    library.impl("interceptor", partial(str, _name), _key)
 
 
 def interceptor() -> str:
@@ -64,7 +64,7 @@ def describe_tensor(tensor: Any) -> ArrayView:
 
 def refuse_tracing() -> None:
     """Raises if calls are being recorded or faked. A transform is harmless, as its own tensors have no memory."""
-    if (name := interceptor()) not in ("", TRANSFORM):
+    if (name := interceptor()) not in ("", _INTERCEPTORS[TRANSFORM_KEY]):
         raise ArrayError(f"a launch cannot be seen by {name}; call execute() inside a torch.library.custom_op")
 
 

@@ -15,9 +15,9 @@ class TestOnAGpu(LikePyTorch, WithPyTorch):
 
     def test_calls_can_be_captured(self, torch, random):
         x, bias = random(4, 64), random(64)
-        ops.relu(ops.add(x, bias))
+        # The first call of each kind is made during the capture, and the second is familiar.
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            y = ops.relu(ops.add(x, bias))
+            y = ops.relu(ops.relu(ops.add(x, bias)))
         x.neg_()
         graph.replay()
         assert torch.equal(y, (x + bias).relu())

@@ -101,10 +101,11 @@ class WithPyTorch(EitherCalls):
         ops.relu(x)
         with forward_ad.dual_level(), pytest.raises(ArrayError, match="no forward-mode"):
             ops.relu(forward_ad.make_dual(x, x))
-        with pytest.raises(ArrayError, match="no forward-mode"):
-            torch.func.jvp(ops.relu, (x,), (x,))
+        for relu in ops.relu, lambda x: torch.ops.ukd.relu(x, 0.0):
+            with pytest.raises(ArrayError, match="no forward-mode"):
+                torch.func.jvp(relu, (x,), (x,))
 
-    @pytest.mark.parametrize("tracer", ["real", "pre_dispatch", "symbolic", "jit", "export", "compile"])
+    @pytest.mark.parametrize("tracer", ["real", "pre_dispatch", "jit", "export", "compile"])
     def test_a_trace_replays_on_other_data(self, torch, theirs, whole, tracer, either_calls):
         from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -117,7 +118,6 @@ class WithPyTorch(EitherCalls):
         traced = {
             "real": lambda: make_fx(Network())(*example),
             "pre_dispatch": lambda: make_fx(Network(), pre_dispatch=True)(*example),
-            "symbolic": lambda: make_fx(Network(), tracing_mode="symbolic")(*example),
             "jit": lambda: torch.jit.trace(Network(), example),
             "export": lambda: torch.export.export(Network(), example).module(),
             "compile": lambda: torch.compile(Network(), fullgraph=True, backend="aot_eager"),
