@@ -21,7 +21,7 @@ class EngineDefinition:
     def __init__(self, ued: Entry[Ued], kmd: Entry[Kmd], faults: list[Diagnostic]) -> None:
         self.ued, self.kmd = ued, kmd
         self.name = ued.descriptor.name
-        self.schema = MetadataSchema(kmd.descriptor, kmd.place, [])
+        self.schema = MetadataSchema(kmd.descriptor.fields, kmd.place, [])
         # Kernels with equal metadata for different archs.
         self.rivals: list[list[Kernel]] = []
         knobs = ued.descriptor.knobs

@@ -3,11 +3,12 @@
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 from uuid import UUID
 
 from msgspec import UNSET, Meta, Struct
 
+from ingestor.loading.metadata import Int64, MetadataField, MetadataSchema
 from ingestor.recipe import ScalarType
 from uhd.models.format import Uhd
 from umd.files.diagnostics import Diagnostic, Place
@@ -18,12 +19,10 @@ from umd.matching.pattern import PatternNodes
 Defines = dict[Identifier, Expression]
 Flags = Annotated[list[str], Meta(max_length=64)]
 ByArch = dict[str, UUID | list[UUID]]
-FieldType = Literal["bool", "int", "float", "string", "int_list"]
 EngineName = Annotated[str, Meta(pattern=r"^[^:\s]+:[^\s]+$", description='a name of the form "namespace:local"')]
 SdkVersion = Annotated[
     str, Meta(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}(\.[0-9]{1,9})?$", description='a string "major.minor[.patch]"')
 ]
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 def _require_one_of(owner: object, keys: tuple[str, str], place: Place, faults: list[Diagnostic]) -> None:
@@ -78,27 +77,16 @@ class Ued(Header, kw_only=True):
             faults.append(place.key("heuristic").error('"heuristic" is short for "sort_kernel_catalog"; give only one'))
 
 
-class Field(Strict):
-    name: Annotated[str, Meta(pattern=r"^(?!provenance$)[A-Za-z]\w*$", description="a name that starts with a letter")]
-    type: FieldType
-    default_value: Any = None
-    default: Any = None
-    optional: bool = False
-    tuning: bool = False
-
-
 class Kmd(Header, kw_only=True):
     """The fields that tell an engine's kernels apart."""
 
     kind: ClassVar[str] = "kmd"
 
     revision: Version = "1.0"
-    fields: Annotated[list[Field], Meta(max_length=1024)]
+    fields: Annotated[list[MetadataField], Meta(max_length=1024)]
 
     def check(self, place: Place, faults: list[Diagnostic]) -> None:
-        from ingestor.loading.metadata import MetadataSchema
-
-        MetadataSchema(self, place, faults)
+        MetadataSchema(self.fields, place, faults)
 
 
 class FlagsByBackend(Strict):

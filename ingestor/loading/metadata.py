@@ -1,35 +1,48 @@
 """A KMD at work: checking a kernel's metadata, and filling in its defaults."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
+from msgspec import Meta
 
-from ingestor.loading.formats import FieldType, Int64, Kmd
 from umd.expr import ARRAY, BOOL, FLOAT, INT, STRING, Type
 from umd.expr.scope import Fault, require
 from umd.files.diagnostics import Diagnostic, Place, quoted
+from umd.files.documents import Strict
+
+FieldType = Literal["bool", "int", "float", "string", "int_list"]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 # Each field type in expressions, and for msgspec, which widens int to float and converts nothing else.
 _TYPES: dict[FieldType, tuple[Type, Any]] = {
     "bool": (BOOL, bool),
     "int": (INT, Int64),
-    "float": (FLOAT, Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]),
+    "float": (FLOAT, Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]),
     "string": (STRING, str),
     "int_list": (ARRAY, tuple[Int64, ...]),
 }
 
 
+class MetadataField(Strict):
+    name: Annotated[str, Meta(pattern=r"^(?!provenance$)[A-Za-z]\w*$", description="a name that starts with a letter")]
+    type: FieldType
+    default_value: Any = None
+    default: Any = None
+    optional: bool = False
+    tuning: bool = False
+
+
 class MetadataSchema:
-    def __init__(self, kmd: Kmd, place: Place, faults: list[Diagnostic]) -> None:
-        self.fields = {field.name: field for field in kmd.fields}
+    def __init__(self, fields: Sequence[MetadataField], place: Place, faults: list[Diagnostic]) -> None:
+        self.fields = {field.name: field for field in fields}
         self.types = {name: _TYPES[field.type][0] for name, field in self.fields.items()}
         self._required = {name for name, field in self.fields.items() if not field.optional}
         self._defaults: dict[str, Any] = {}
-        for index, field in enumerate(kmd.fields):
+        for index, field in enumerate(fields):
             where, key = place / "fields" / index, "default_value" if field.default is None else "default"
             if self.fields[field.name] is not field:
                 faults.append((where / "name").error(f'the field "{field.name}" is repeated'))

@@ -85,17 +85,22 @@ def _schema(error: ValidationError) -> dict[str, Any]:
 def _causes(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:
     """Replaces "none of the alternatives fits" by the faults of the alternative that the author meant."""
     for error in errors:
-        branches: dict[Any, list[ValidationError]] = {}
-        for cause in error.context or ():
-            branches.setdefault(cause.relative_schema_path[0], []).append(cause)
-        meant = [causes for causes in branches.values() if not any(map(_rules_out_branch, causes))]
-        meant.sort(key=len)
+        meant = sorted(_meant_branches(error), key=len)
         yield from _causes(meant[0]) if meant else [error]
+
+
+def _meant_branches(error: ValidationError) -> list[list[ValidationError]]:
+    """The faults of each alternative whose type and tag the value has."""
+    branches: dict[Any, list[ValidationError]] = {}
+    for cause in error.context or ():
+        branches.setdefault(cause.relative_schema_path[0], []).append(cause)
+    return [causes for causes in branches.values() if not any(map(_rules_out_branch, causes))]
 
 
 def _rules_out_branch(error: ValidationError) -> bool:
     is_tag = error.validator == "enum" and len(error.relative_path) == 1 and len(_schema(error)["enum"]) == 1
-    return is_tag or (not error.relative_path and error.validator in ("type", "anyOf"))
+    fits_nothing = error.validator == "type" or (error.validator == "anyOf" and not _meant_branches(error))
+    return is_tag or (fits_nothing and not error.relative_path)
 
 
 def _unknown_keys(error: ValidationError) -> dict[str, str | None]:

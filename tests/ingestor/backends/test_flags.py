@@ -115,6 +115,22 @@ def test_a_refused_flag_is_reported_at_its_own_line(engine, flags):
     assert [candidate.kernel for candidate in library.select(negation()).candidates] == ["b256"]
 
 
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        ({"flagz": []}, 'unknown key "flagz"; did you mean "flags"?'),
+        ({"flags": {"rocm": []}}, 'unknown key "rocm"'),
+        ({"flags": {"cuda": "-O2"}}, 'expected a list, found "-O2"'),
+        ({"flags": [2]}, "expected a string, found 2"),
+        ({"defines": []}, "expected an object, found []"),
+    ],
+)
+def test_a_fault_under_build_is_reported_at_its_own_key(engine, build, message):
+    engine.kernels[0]["kernel_source"]["build"] = build
+    (error,) = engine.errors()
+    assert error.startswith(message)
+
+
 def test_a_descriptor_s_flags_shape_the_kernel_that_runs(engine):
     engine.source = engine.source.replace("-x[i]", "A * x[i] + B")
     with_flags(engine, {"all": ["-DA=2"], "cpu": ["-DB=1"], "hip": ["-DB=5"]})
