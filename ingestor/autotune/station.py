@@ -5,7 +5,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import count
@@ -85,7 +85,8 @@ class LocalStation:
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
         graph = next(iter(job.recipes.values())).graph
-        saved = self._scratch / str(next(self._numbers))
+        number = next(self._numbers)
+        saved = self._scratch / str(number)
         with self._elements.taken(sum(tensor.numel for tensor in (*graph.inputs, *graph.outputs))):
             try:
                 with self._submitting:
@@ -95,18 +96,18 @@ class LocalStation:
                     for build in builds.values():
                         build.cancel()
                     raise error
-                is_covered = prepared.result()
-                if not is_covered:
+                if not prepared.result():  # still no reference
                     for key in job.unverified & builds.keys():
                         builds.pop(key).cancel()
                 if not builds:
                     return
-                refusals = {key: refusal for key, build in builds.items() if (refusal := build.result())}
-                built = {key: job.recipes[key] for key in builds if key not in refusals}
+                # Kernels are timed back to back, so that the device stays warm. Only the first problem starts
+                # while it is still being built, since a short budget would otherwise end with no result.
+                for build in builds.values() if number else ():
+                    build.result()
                 with self._worker() as worker:
                     worker.load(saved)
-                    yield from ((key, Outcome("refused", refusal)) for key, refusal in refusals.items())
-                    yield from measure_recipes(partial(self._attempt, worker), built, job.best_us)
+                    yield from measure_recipes(partial(self._attempt, worker), builds, job.best_us)
             finally:
                 saved.unlink(missing_ok=True)
 
@@ -142,7 +143,10 @@ class LocalStation:
         finally:
             self._idle.put(worker)
 
-    def _attempt(self, worker: Worker, recipe: Recipe, best_us: float | None) -> Outcome:
+    def _attempt(self, worker: Worker, build: Future[Recipe | Outcome], best_us: float | None) -> Outcome:
+        if isinstance(recipe := build.result(), Outcome):
+            self._check_open()
+            return recipe
         for _ in range(2):
             self._check_open()
             outcome = worker.attempt(recipe, timed=True, best_us=best_us, in_place=False)
@@ -152,15 +156,15 @@ class LocalStation:
         self._check_open()
         return outcome
 
-    def _build(self, recipe: Recipe) -> str | None:
-        """Compiles a recipe. Returns the reason if it cannot."""
+    def _build(self, recipe: Recipe) -> Recipe | Outcome:
+        """Compiles a recipe into the disk cache. Returns it, or else why it cannot be built."""
         try:
             self._help(COMPILE_SECONDS, compile_ahead, recipe.launches, self.rig.target)
         except Lost as lost:
-            return f"the compiler {lost.cause}"
+            return Outcome("refused", f"the compiler {lost.cause}")
         except UkdError as error:
-            return str(error)
-        return None
+            return Outcome("refused", str(error))
+        return recipe
 
     def _help(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
         """Calls the function in this thread's own child process."""

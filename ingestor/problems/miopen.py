@@ -59,7 +59,8 @@ _BARE_NAMES = {flag.lstrip("-"): name for flag, name in _NAMES.items()}
 _DRIVER = "MIOpenDriver"
 _AFTER_DRIVER = re.compile(rf"""{_DRIVER}(?:\.exe)?["':]?\s+(?=["']?[\w$-])""")
 # Without the driver's name, a command starts its statement or has two flags. After -m, "conv" is a flag's value.
-_KIND = r"conv[\w${}]*+\s+-"
+# An unknown variable may stand for the kind, if the batch and the channels follow it.
+_KIND = r"""(?:conv[\w${}]*+|\$[\w${}]++"?(?=\s+-n\s+\S+\s+-c\s))\s+-"""
 _BEFORE_KIND = re.compile(rf"""^(?={_KIND})|(?<!-m)(?<!-mode)[\s"'`](?={_KIND}\S+\s+\S+\s+-)""")
 # Where a shell would end the arguments. A # or & after a dash is a flag.
 _END = re.compile(r"\s(?:#|\d?>|&)|&&|[;|<>)]")

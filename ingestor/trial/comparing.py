@@ -1,12 +1,12 @@
 """Checking and timing the candidates for one problem, fairly."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
-from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Timing
 
-# Takes a recipe and the best time so far, in microseconds.
-Attempt = Callable[[Recipe, float | None], Outcome]
+# A recipe, or what will give one.
+Entry = TypeVar("Entry")
 
 # Two timings agree within this many standard deviations, or this share.
 _DEVIATIONS = 3
@@ -14,10 +14,11 @@ _SHARE = 0.02
 
 
 def measure_recipes(
-    attempt: Attempt, recipes: Mapping[int, Recipe], best_us: float | None = None
+    attempt: Callable[[Entry, float | None], Outcome], recipes: Mapping[int, Entry], best_us: float | None = None
 ) -> Iterator[tuple[int, Outcome]]:
     """Checks and times recipes, the likeliest winner first. A later outcome for one replaces the earlier.
 
+    `attempt` takes a recipe and the best time so far, in microseconds.
     A device that was idle is slow at first. So the earliest kernels are timed again at the end, until one is no faster.
     """
     repeatable: dict[int, Timing] = {}

@@ -282,7 +282,9 @@ def test_every_command_of_a_line_is_read(read, between):
     ],
     ids=lambda setting: setting[:30],
 )
-@pytest.mark.parametrize("command", ["MIOpenDriver conv -n ${N}", "MIOpenDriver conv${N} -n 1", "MIOpenDriver ${N}"])
+@pytest.mark.parametrize(
+    "command", ["MIOpenDriver conv -n ${N}", "MIOpenDriver conv${N} -n 1", "MIOpenDriver ${N}", "$D ${N} -n 1 -c 4"]
+)
 def test_a_value_that_only_a_shell_could_give_is_refused(read, setting, command):
     with pytest.raises(UkdError, match=r'a\.sh:3: error: the value of "\$\{N\}" is unknown'):
         read(f"MIOpenDriver conv\n{setting}\n{command}\n", "a.sh")
