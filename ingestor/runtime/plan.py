@@ -58,11 +58,12 @@ class Plan:
         return f"<Plan {self.engine} / {self.kernel} on {self.device.name}>"
 
     def execute(self, buffers: Buffers, *, stream: Any = None, workspace: Any = None) -> None:
-        """Checks the buffers, then enqueues the work; on a GPU it does not wait.
+        """Checks the buffers, then enqueues the work.
 
         `buffers` maps tensor names or uids to arrays, and to numbers for pass-by-value tensors. `stream` is a
-        handle or a stream object: by default PyTorch's current stream if any buffer is PyTorch's, and else the
-        default stream. Without a `workspace` array, the plan keeps one for each stream.
+        handle or a stream object: by default the current stream of PyTorch or CuPy, whichever has a buffer here.
+        With neither of them and no `stream`, the call waits for the work. Without a `workspace` array, the plan keeps
+        one for each stream.
         """
         if self._familiar is None:
             return self._check_and_run(buffers, stream, workspace)
@@ -118,9 +119,7 @@ class Plan:
         keys = self.operands.keys_in(buffers)
         arrays = [buffers[key] for key in keys]
         if not any(map(is_torch_tensor, [*arrays, workspace])):
-            handle = 0 if stream is None else _stream_handle(stream)
-            addresses, scratch = self._check(arrays, workspace, handle)
-            return self.enqueue(addresses, buffers, scratch, handle)
+            return self._run_without_pytorch(arrays, buffers, stream, workspace)
 
         from ingestor.runtime import pytorch
 
@@ -135,6 +134,18 @@ class Plan:
         if scratch is not None:
             self._familiar_workspace = pytorch.recognizer([workspace])
         return self.enqueue(addresses, buffers, scratch, handle)
+
+    def _run_without_pytorch(self, arrays: Sequence[Any], buffers: Buffers, stream: Any, workspace: Any) -> None:
+        on_gpu, cupy = self._ordinal >= 0, sys.modules.get("cupy")
+        if stream is None and on_gpu and cupy and any(isinstance(array, cupy.ndarray) for array in arrays):
+            with cupy.cuda.Device(self._ordinal):
+                stream = cupy.cuda.get_current_stream()
+        handle = 0 if stream is None else _stream_handle(stream)
+        addresses, scratch = self._check(arrays, workspace, handle)
+        self.enqueue(addresses, buffers, scratch, handle)
+        if stream is None and on_gpu:
+            # The arrays' library may go on to read or free them on a stream that does not wait for this one.
+            self.device.synchronize()
 
     def _check(self, arrays: Sequence[Any], workspace: Any, stream: int) -> tuple[list[int], int | None]:
         """The addresses of the arrays, and that of the caller's workspace if it is used."""

@@ -1,9 +1,11 @@
+from functools import partial
+
 import pytest
 
 from ingestor import ops
 from ingestor.runtime.arrays import ArrayError
 from tests.ingestor.ops.like_pytorch import LikePyTorch
-from tests.ingestor.ops.with_pytorch import WithPyTorch
+from tests.ingestor.ops.with_pytorch import BIAS, W, WithPyTorch, X, network
 
 
 class TestOnAGpu(LikePyTorch, WithPyTorch):
@@ -21,6 +23,14 @@ class TestOnAGpu(LikePyTorch, WithPyTorch):
         x.neg_()
         graph.replay()
         assert torch.equal(y, (x + bias).relu())
+
+    def test_inductor_compiles_a_training_step_with_dynamic_shapes(self, torch, theirs, whole):
+        compiled = torch.compile(partial(network, ops), fullgraph=True, dynamic=True)
+        for batch, layout in (2, torch.contiguous_format), (3, torch.channels_last):
+            x, w, bias = whole((batch, *X[1:]), W, BIAS)
+            operands = [each.requires_grad_() for each in (x.contiguous(memory_format=layout), w, bias)]
+            results = compiled(*operands), network(theirs, *operands)
+            torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), operands)) for y in results])
 
     def test_operands_on_different_devices_are_refused(self, random):
         with pytest.raises(ArrayError, match="is on cpu"):

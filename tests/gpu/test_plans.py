@@ -15,7 +15,7 @@ from ingestor.runtime.launches import LaunchError
 from ingestor.runtime.plan import MAX_STREAM_WORKSPACES, Plan
 from tests.ingestor.backends.dialect import Dialect
 from tests.ingestor.backends.launching import run, write_source
-from tests.ingestor.runtime.plans import SCALE, X, Y, scaled, scaling_recipe
+from tests.ingestor.runtime.plans import SCALE, DlpackOnly, X, Y, scaled, scaling_recipe
 from tests.ingestor.runtime.plans_in_pytorch import PlansInPyTorch
 
 COUNT = 1 << 22
@@ -79,9 +79,17 @@ def test_cupy_arrays_and_streams(plan):
         x, y = cupy.ones((1, COUNT), "f"), cupy.zeros((1, COUNT), "f")
         plan.execute({"x": x, "y": y, "scale": 3}, stream=stream, workspace=cupy.empty(COUNT, "f"))
         assert (y.get() == scaled(x.get(), 3)).all()
-        plan.execute({"x": x, "y": y, "scale": 4})
-    plan.device.synchronize()
-    assert (y.get() == scaled(x.get(), 4)).all()
+
+
+def test_with_no_stream_given_the_arrays_library_sees_the_result(plan, torch):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        x, y = cupy.ones((1, COUNT), "f"), cupy.zeros((1, COUNT), "f")
+        for scale, wrap in enumerate([cupy.asarray, cupy.asarray, DlpackOnly], 2):
+            # Work on the default stream would lag behind the copy.
+            torch.cuda._sleep(200_000_000)
+            plan.execute({"x": wrap(x), "y": wrap(y), "scale": scale})
+            assert (y.get() == scaled(x.get(), scale)).all()
 
 
 @pytest.mark.parametrize("private_calls", [True, False])

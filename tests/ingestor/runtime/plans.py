@@ -11,6 +11,11 @@ SOURCE = Path(__file__).with_suffix(".hip")
 X, SCALE, Y = 0, 1, 2
 
 
+class DlpackOnly:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 def scaling_recipe(count=8, stride=1, in_place=False, names=("x", "y"), alignment=16, tag=0):
     """x and y are 1 by `count`. Recipes with different tags have different binaries."""
     builder = GraphBuilder()

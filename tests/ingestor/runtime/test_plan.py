@@ -14,7 +14,7 @@ from ingestor.recipe import Pointer, Scalar
 from ingestor.runtime.arrays import ArrayError, describe, numpy_dtype
 from ingestor.runtime.launches import LaunchError
 from ingestor.runtime.plan import Plan
-from tests.ingestor.runtime.plans import SCALE, X, Y, scaled, scaling_recipe
+from tests.ingestor.runtime.plans import SCALE, DlpackOnly, X, Y, scaled, scaling_recipe
 from tests.ingestor.runtime.plans_in_pytorch import PlansInPyTorch
 
 
@@ -26,11 +26,6 @@ class TestInPyTorch(PlansInPyTorch):
     @pytest.fixture
     def device(self):
         return find_device("cpu")
-
-
-class DlpackOnly:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 class OldDlpack:
