@@ -18,7 +18,7 @@ from ingestor.autotune.station import Job, LocalStation, StationLost
 from ingestor.backends import DeviceError, find_device, list_devices
 from ingestor.backends.program import BUILT_IN_HEADERS, SUPPORT
 from ingestor.trial import Outcome
-from ingestor.trial.fingerprints import Rig
+from ingestor.trial.fingerprints import DeviceKind
 from umd.files.disk import write_atomically
 from umd.files.errors import UkdError, install_hint
 
@@ -77,7 +77,7 @@ class RemoteStation:
         self._is_closed = False
         self._calls: list[threading.Thread] = []
         try:
-            self.rig, self.slots, headers = _get(greeting)
+            self.device_kind, self.slots, headers = _get(greeting)
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise UkdError(f"ukd does not start on a node of the cluster; is it installed there? {cause}") from None
@@ -109,7 +109,7 @@ class RemoteStation:
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline and not self._is_closed:
             with suppress(ray.exceptions.RayError):
-                if ray.get(self._actor.greet.remote(), timeout=1)[0] == self.rig:
+                if ray.get(self._actor.greet.remote(), timeout=1)[0] == self.device_kind:
                     return
             time.sleep(0.2)
         self.slots = 0
@@ -130,8 +130,8 @@ class _Host:
         except UkdError as error:
             self._error = error
 
-    def greet(self) -> tuple[Rig, int, str] | UkdError:
-        return self._error or (self._station.rig, self._station.slots, _installed_digest())
+    def greet(self) -> tuple[DeviceKind, int, str] | UkdError:
+        return self._error or (self._station.device_kind, self._station.slots, _installed_digest())
 
     def measure(
         self, job: Job, sent: dict[Path, bytes], places: dict[Path, Path]

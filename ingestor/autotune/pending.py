@@ -16,7 +16,7 @@ from ingestor.recipe import Recipe
 from ingestor.selection.catalog import Candidate, Sieves
 from ingestor.selection.filtering import Query
 from ingestor.trial import Outcome
-from ingestor.trial.fingerprints import Fingerprints, Rig
+from ingestor.trial.fingerprints import DeviceKind, Fingerprints
 from umd.files.errors import UkdError
 from umd.graph import Graph
 
@@ -91,7 +91,7 @@ class PendingProblem:
         candidate = self._candidates[key]
         return {
             "benchmark": self.name,
-            "device": self._pending.rig.product,
+            "device": self._pending.device_kind.product,
             "engine": candidate.engine,
             "kernel": candidate.kernel,
             "problem": self.problem,
@@ -123,12 +123,12 @@ class PendingMeasurements:
     `declined` names those that no kernel applies to, and `reused` counts those that had all their rows.
     """
 
-    def __init__(self, rig: Rig, request: Request, table: TimingTable) -> None:
-        self.rig, self.request, self.fingerprint = rig, request, Fingerprints(rig)
+    def __init__(self, device_kind: DeviceKind, request: Request, table: TimingTable) -> None:
+        self.device_kind, self.request, self.fingerprint = device_kind, request, Fingerprints(device_kind)
         self.declined: list[str] = []
         self.reused = 0
         self._table = table
-        self._sieves = Sieves(request.engines, rig.target.arch)
+        self._sieves = Sieves(request.engines, device_kind.target.arch)
         # Kernels that are not allowed are selected too, to tell whether their rows still hold.
         packs = [pack for engine in request.engines for pack in engine.packs]
         self._relaxations = frozenset(name for pack in packs for name in pack.relaxations)
@@ -136,7 +136,7 @@ class PendingMeasurements:
         self._rows: dict[str, dict[str, Row]] = defaultdict(dict)
         names = set()
         for row in table.rows_of(request.engines):
-            if row["device"] == rig.product:
+            if row["device"] == device_kind.product:
                 self._rows[row["problem"]][row["kernel_id"]] = row
                 names.add(row["benchmark"])
         # New problems come first, so that a short budget is not spent on checking old rows.
@@ -191,7 +191,9 @@ class PendingMeasurements:
         return problem if launches and (problem.waiting or problem.unverified) else None
 
     def _selected(self, name: str, graph: Graph) -> PendingProblem:
-        selection = self._sieves.select(Query(graph, self.rig.target, {}, None, self._relaxations), None, "estimate")
+        selection = self._sieves.select(
+            Query(graph, self.device_kind.target, {}, None, self._relaxations), None, "estimate"
+        )
         return PendingProblem(name, graph, selection.candidates, self)
 
 

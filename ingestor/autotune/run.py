@@ -30,7 +30,7 @@ class Run:
 
     def __init__(self, stations: Sequence[Station], pending: Sequence[PendingMeasurements], table: TimingTable) -> None:
         self._stations, self._table = stations, table
-        self._pending = {each.rig.product: each for each in pending}
+        self._pending = {each.device_kind.product: each for each in pending}
         self._lost: dict[str, deque[PendingProblem]] = {product: deque() for product in self._pending}
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._busy = Counter[Station]()
@@ -76,11 +76,15 @@ class Run:
 
     def _advance(self) -> bool:
         """Prepares one problem for the least busy station, and starts it. False if no station can take one."""
-        free = [each for each in self._stations if self._busy[each] < each.slots and self._has_work(each.rig.product)]
+        free = [
+            each
+            for each in self._stations
+            if self._busy[each] < each.slots and self._has_work(each.device_kind.product)
+        ]
         if not free:
             return False
         station = min(free, key=lambda each: self._busy[each] / max(each.slots, 1))
-        if problem := self._next_problem(station.rig.product):
+        if problem := self._next_problem(station.device_kind.product):
             job, refusals = problem.job()
             for key, outcome in refusals.items():
                 self._record(problem, key, outcome)
@@ -126,7 +130,7 @@ class Run:
         self._begun.discard(problem)
         problem.losses += isinstance(error, StationLost)
         if isinstance(error, StationLost) and problem.losses < _MOST_LOSSES:
-            self._lost[station.rig.product].append(problem)
+            self._lost[station.device_kind.product].append(problem)
         elif isinstance(error, UkdError | OSError | MemoryError):
             self.skipped[problem.name] = str(error) or "out of memory"
             self._open.remove(problem)

@@ -19,9 +19,9 @@ from ingestor.backends.targets import CPU
 from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Problem
 from ingestor.trial.comparing import measure_recipes
-from ingestor.trial.fingerprints import Rig
+from ingestor.trial.fingerprints import DeviceKind
 from ingestor.trial.imports import run_imports
-from ingestor.trial.pool import COMPILE_SECONDS, Crew, compile_ahead
+from ingestor.trial.pool import COMPILE_SECONDS, ChildPool, compile_ahead
 from ingestor.trial.worker import Worker
 from umd.files.errors import UkdError
 from umd.graph import Graph
@@ -52,7 +52,7 @@ class StationLost(UkdError):
 class Station(Protocol):
     """Devices of one kind and the cores that serve them. It takes `slots` threads in `measure` to keep it busy."""
 
-    rig: Rig
+    device_kind: DeviceKind
     slots: int
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
@@ -66,7 +66,7 @@ class LocalStation:
     """A station on this machine. References wait for its devices in a temporary folder under `scratch`."""
 
     def __init__(self, devices: Sequence[str], cores: int, scratch: Path | None = None, timeout: float | None = None):
-        self.rig = Rig.of(find_device(devices[0]))
+        self.device_kind = DeviceKind.of(find_device(devices[0]))
         self.slots = cores + 2 * len(devices)
         self._is_closed = False
         self._scratch = Path(tempfile.mkdtemp(prefix="ukd-", dir=scratch)).absolute()
@@ -81,7 +81,7 @@ class LocalStation:
         self._pool = ThreadPoolExecutor(cores)
         self._submitting = threading.Lock()
         # Timing goes first.
-        self._crew = Crew(niceness=5)
+        self._children = ChildPool(niceness=5)
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
         graph = next(iter(job.recipes.values())).graph
@@ -114,9 +114,9 @@ class LocalStation:
     def close(self) -> None:
         self._is_closed = True
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._crew.kill()
+        self._children.kill()
         self._pool.shutdown()
-        self._crew.close()
+        self._children.close()
         busy = set(self._workers)
         while busy:
             # Again each time, since a worker may have been restarting.
@@ -159,7 +159,7 @@ class LocalStation:
     def _build(self, recipe: Recipe) -> Recipe | Outcome:
         """Compiles a recipe into the disk cache. Returns it, or else why it cannot be built."""
         try:
-            self._help(COMPILE_SECONDS, compile_ahead, recipe.launches, self.rig.target)
+            self._help(COMPILE_SECONDS, compile_ahead, recipe.launches, self.device_kind.target)
         except Lost as lost:
             return Outcome("refused", f"the compiler {lost.cause}")
         except UkdError as error:
@@ -168,7 +168,7 @@ class LocalStation:
 
     def _help(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
         """Calls the function in this thread's own child process."""
-        child = self._crew.own_child()
+        child = self._children.own_child()
         self._check_open()
         return child.call(seconds, function, *arguments)
 

@@ -20,7 +20,7 @@ def table_row(candidate: Candidate) -> dict[str, Any]:
     return {"engine": candidate.engine, "kernel": candidate.kernel, **features}
 
 
-def subject_of(engine: Engine) -> EngineInfo:
+def engine_info(engine: Engine) -> EngineInfo:
     members = sorted(
         ((kernel, pack) for pack in engine.packs for kernel in pack.kernels), key=lambda each: each[0].standing
     )

@@ -16,13 +16,13 @@ from ingestor.autotune.pending import PendingMeasurements, Request
 from ingestor.autotune.run import Run
 from ingestor.autotune.station import LocalStation, Station
 from ingestor.autotune.table import STALE, Row, TimingTable, is_unverified, time_us
-from ingestor.autotune.training import subject_of
+from ingestor.autotune.training import engine_info
 from ingestor.backends import find_device, list_devices
 from ingestor.backends.child import usable_cores
 from ingestor.loading.engine import Engine
 from uhd.errors import TrainingError
 from uhd.timings.table import Timings, read_timings
-from uhd.training.report import Report
+from uhd.training.report import TrainingReport
 from uhd.training.train import train
 from umd.files.diagnostics import DescriptorError
 from umd.files.errors import UkdError
@@ -58,7 +58,7 @@ class Summary(Struct, kw_only=True):
     skipped: dict[str, str]
     failures: list[KernelFailure]
     interrupted: bool
-    reports: list[Report] = field(default_factory=list)
+    reports: list[TrainingReport] = field(default_factory=list)
     untrained: dict[str, str] = field(default_factory=dict)
     backups: list[str] = field(default_factory=list)
 
@@ -100,11 +100,13 @@ def measure(
     on_progress: Callable[[Run], None],
 ) -> Summary:
     """Fills in the table, but does not save it. Ctrl-C ends the measuring, and shows in the summary."""
-    rigs = {station.rig.product: station.rig for station in stations}
+    device_kinds = {station.device_kind.product: station.device_kind for station in stations}
     for station in stations:
-        if station.rig.toolchain != rigs[station.rig.product].toolchain:
-            raise UkdError(f"the machines with {station.rig.product} have different compilers; give them the same")
-    pending = [PendingMeasurements(rig, request, table) for rig in rigs.values()]
+        if station.device_kind.toolchain != device_kinds[station.device_kind.product].toolchain:
+            raise UkdError(
+                f"the machines with {station.device_kind.product} have different compilers; give them the same"
+            )
+    pending = [PendingMeasurements(device_kind, request, table) for device_kind in device_kinds.values()]
     run, interrupted, unfinished = Run(stations, pending, table), False, 0
     try:
         run.execute(deadline, on_progress)
@@ -145,11 +147,11 @@ def train_engines(
             summary.untrained[engine.name] = str(error)
 
 
-def _train(timings: Timings, engine: Engine, arch: str, folder: Path, options: TrainingOptions) -> Report:
+def _train(timings: Timings, engine: Engine, arch: str, folder: Path, options: TrainingOptions) -> TrainingReport:
     seed, hold_out, allow_unverified = options
     patterns = [each for each in hold_out if any(fnmatchcase(name, each) for name in timings.benchmark)]
     fit = partial(
-        train, timings, folder, subject_of(engine), seed=seed, hold_out=patterns, allow_unverified=allow_unverified
+        train, timings, folder, engine_info(engine), seed=seed, hold_out=patterns, allow_unverified=allow_unverified
     )
     if formulas := [entry for entry in engine.heuristics_for("sort_kernel_catalog", arch) if entry.descriptor.formula]:
         # A formula may read what a table does not hold.

@@ -91,16 +91,6 @@ def open_library(
     return library
 
 
-def run_imports(files: Sequence[Path]) -> None:
-    from runpy import run_path
-
-    for file in files:
-        try:
-            run_path(str(file))
-        except Exception as error:
-            raise UkdError(f"{file}: cannot be imported: {type(error).__name__}: {error}") from error
-
-
 def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
     if output and output.is_file() and any(map(output.samefile, filter(None, inputs))):
         raise UkdError(f"{output} is also an input, and would be lost; choose another name for the output")

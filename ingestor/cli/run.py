@@ -19,7 +19,6 @@ from ingestor.cli.common import (
     open_library,
     parse_settings,
     refuse_overwriting,
-    run_imports,
     say,
     say_json,
     timeout_option,
@@ -80,6 +79,7 @@ def command(
     from ingestor.selection.catalog import NoKernelError
     from ingestor.trial import Problem
     from ingestor.trial.archive import read_inputs, write_outputs
+    from ingestor.trial.imports import run_imports
     from ingestor.trial.worker import Worker
     from umd.graph import Graph
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ingestor.library import Library
     from ingestor.loading.engine import Engine
     from uhd.models.format import Uhd
-    from uhd.training.report import Report
+    from uhd.training.report import TrainingReport
     from umd.files.diagnostics import Place
 
 hold_out_option = click.option(
@@ -40,7 +40,7 @@ allow_unverified_option = click.option(
 @click.option("--engine", metavar="NAME", help="The engine to attach the model to. Default: the only one in -d.")
 @click.option("--arch", metavar="ARCH", help="The arch to attach it for. Default: the table's.")
 @hold_out_option
-@click.option("--compare", multiple=True, type=PATH, metavar="UHD", help="Report on this heuristic too.")
+@click.option("--compare", multiple=True, type=PATH, metavar="UHD", help="TrainingReport on this heuristic too.")
 @click.option(
     "--max-trees", default=500, type=click.IntRange(1, 5000), metavar="N", help="The model has at most this many trees."
 )
@@ -63,7 +63,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Train a model that ranks kernels, from timing tables."""
-    from ingestor.autotune.training import subject_of
+    from ingestor.autotune.training import engine_info
     from uhd.timings.table import read_timings
     from uhd.training.train import train
 
@@ -72,7 +72,7 @@ def command(
     report = train(
         timings,
         output,
-        subject_of(found) if found else None,
+        engine_info(found) if found else None,
         arch=arch,
         seed=seed,
         most_trees=max_trees,
@@ -86,7 +86,7 @@ def command(
         say_report(report)
 
 
-def say_report(report: "Report") -> None:
+def say_report(report: "TrainingReport") -> None:
     header, *rows = report.quality_table()
     say(f"{report.summary()}\n")
     say_table(header, rows)

@@ -18,7 +18,6 @@ from ingestor.cli.common import (
     json_option,
     library_options,
     open_library,
-    run_imports,
     say,
     say_json,
     say_list,
@@ -95,6 +94,7 @@ def command(
     """Search for a graph that a pack accepts and its kernel gets wrong."""
     from ingestor.backends import find_device
     from ingestor.cli.progress import Display
+    from ingestor.trial.imports import run_imports
     from ingestor.verify import Options, verify
 
     if output.exists() and not output.is_dir():

@@ -21,7 +21,7 @@ def graph_id(graph: Graph) -> str:
     return hashlib.sha256(replace(graph, name="", id=None).key).hexdigest()[:20]
 
 
-class Rig(Struct, frozen=True):
+class DeviceKind(Struct, frozen=True):
     """A kind of device, and the compiler that serves it."""
 
     product: str
@@ -37,15 +37,15 @@ class Rig(Struct, frozen=True):
 class Fingerprints:
     """Digests of recipes: their code, defines, flags and launches, and the compiler. Each file is read once."""
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
+    def __init__(self, device_kind: DeviceKind) -> None:
+        self._device_kind = device_kind
         self._digests: dict[Path, str] = {}
         # For each source or code object, all the files that it is made of.
         self.files: dict[Path, list[Path]] = {}
 
     def __call__(self, recipe: Recipe) -> str:
         covered = (
-            self._rig.toolchain,
+            self._device_kind.toolchain,
             recipe.workspace_bytes,
             [(self._digest(launch.code), self._described(launch)) for launch in recipe.launches],
         )
@@ -56,7 +56,7 @@ class Fingerprints:
         """The launch, with only this back end's flags. Stored fingerprints rely on there being no key for none."""
         code = asdict(launch.code)
         code.pop("flags", None)
-        if isinstance(launch.code, Source) and (flags := flags_for(launch.code, self._rig.target.backend)):
+        if isinstance(launch.code, Source) and (flags := flags_for(launch.code, self._device_kind.target.backend)):
             code["flags"] = flags
         return asdict(launch) | {"code": code}
 
@@ -65,7 +65,7 @@ class Fingerprints:
             if isinstance(code, CodeObject):
                 content, files = read_bounded(code.path, MAX_CODE_OBJECT_BYTES), [code.path.resolve()]
             else:
-                program = assemble(Source(code.path, "any"), self._rig.target.backend)
+                program = assemble(Source(code.path, "any"), self._device_kind.target.backend)
                 content, files = msgpack.encode(program.headers), list(program.paths.values())
             self._digests[code.path], self.files[code.path] = hashlib.sha256(content).hexdigest(), files
         return self._digests[code.path]

@@ -14,7 +14,7 @@ COMPILE_SECONDS = 300
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-class Crew:
+class ChildPool:
     """A pool of child processes, one for each thread. `niceness` lowers their priority."""
 
     def __init__(self, niceness: int = 0) -> None:

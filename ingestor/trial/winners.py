@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ingestor.backends import Device
 from ingestor.backends.cache import DiskCache
 from ingestor.recipe import Recipe
 from ingestor.selection.catalog import Candidate
-from ingestor.trial.fingerprints import Fingerprints, Rig, graph_id
+from ingestor.trial.fingerprints import DeviceKind, Fingerprints, graph_id
 from umd.files.errors import UkdError
 
 _WINNERS = DiskCache("winners", max_bytes=4 << 20)
@@ -33,7 +33,7 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
     recipes = [candidate.recipe() for candidate in candidates[:count]]
     if not recipes[0].launches:
         return recipes[0]
-    fingerprint = Fingerprints(Rig.of(device))
+    fingerprint = Fingerprints(DeviceKind.of(device))
     entrants: dict[str, Recipe] = {}
     for recipe in recipes:
         entrants.setdefault(fingerprint(recipe), recipe)
@@ -50,24 +50,31 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
 
 
 def _measure(recipes: list[Recipe], device: Device) -> Recipe:
+    from ingestor.backends.child import usable_cores
     from ingestor.trial import Outcome, Problem
     from ingestor.trial.comparing import measure_recipes
-    from ingestor.trial.pool import compile_ahead
+    from ingestor.trial.pool import COMPILE_SECONDS, ChildPool, compile_ahead
     from ingestor.trial.worker import Worker
 
     def build(recipe: Recipe) -> None:
         # The worker reports it.
         with suppress(UkdError):
-            compile_ahead(recipe.launches, device.target)
+            children.own_child().call(COMPILE_SECONDS, compile_ahead, recipe.launches, device.target)
 
     def attempt(recipe: Recipe, best_us: float | None) -> Outcome:
         return worker.attempt(recipe, timed=True, best_us=best_us, in_place=False)
 
     with Worker(device.name) as worker:
-        with ThreadPoolExecutor() as pool:
-            pool.map(build, recipes)
-            problem = Problem.prepare(recipes[0].graph)
-            worker.load(problem)
+        with closing(ChildPool()) as children, ThreadPoolExecutor(usable_cores()) as pool:
+            try:
+                builds = pool.map(build, recipes)
+                problem = Problem.prepare(recipes[0].graph)
+                worker.load(problem)
+                list(builds)
+            finally:
+                # After Ctrl-C the pool would otherwise wait for every compile.
+                pool.shutdown(wait=False, cancel_futures=True)
+                children.kill()
         outcomes = dict(measure_recipes(attempt, dict(enumerate(recipes))))
     times = {index: outcome.timing.time_us for index, outcome in outcomes.items() if outcome.timing}
     if not times:

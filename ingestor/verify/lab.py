@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from ingestor.backends import Device, DeviceError
 from ingestor.recipe import Recipe
 from ingestor.trial import Outcome, Problem
-from ingestor.trial.pool import COMPILE_SECONDS, Crew, compile_ahead
+from ingestor.trial.pool import COMPILE_SECONDS, ChildPool, compile_ahead
 from ingestor.trial.worker import Worker
 from umd.files.errors import UkdError
 
@@ -33,7 +33,7 @@ class Lab:
         self._compiles_ahead = workers < jobs
         self._pool = ThreadPoolExecutor(jobs + workers if self._compiles_ahead else jobs)
         self._searcher = ThreadPoolExecutor(1)
-        self._crew = Crew()
+        self._children = ChildPool()
         self._workers = [Worker(device.name, timeout=timeout) for _ in range(workers)]
         self._idle: SimpleQueue[Worker] = SimpleQueue()
         for worker in self._workers:
@@ -57,7 +57,7 @@ class Lab:
     def close(self) -> None:
         """Ends every process. Whoever waits for a trial, or submits another, gets `CancelledError`."""
         self._is_closed = True
-        processes: list[Worker | Crew] = [*self._workers, self._crew]
+        processes: list[Worker | ChildPool] = [*self._workers, self._children]
         for pool in (self._searcher, self._pool):
             pool.shutdown(wait=False, cancel_futures=True)
         for process in processes:
@@ -90,7 +90,7 @@ class Lab:
         """Compiles ahead. If that fails, the worker meets the same error."""
         self._check_open()
         with suppress(UkdError):
-            self._crew.own_child().call(COMPILE_SECONDS, compile_ahead, recipe.launches, self.device.target)
+            self._children.own_child().call(COMPILE_SECONDS, compile_ahead, recipe.launches, self.device.target)
 
     def _check_open(self) -> None:
         if self._is_closed:

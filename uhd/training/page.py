@@ -9,7 +9,7 @@ import numpy as np
 
 from uhd.errors import TrainingError
 from uhd.models.forest import Floats
-from uhd.training.report import Report
+from uhd.training.report import TrainingReport
 from umd.files.errors import install_hint
 
 _STYLE = """
@@ -21,7 +21,7 @@ meter { width: 10em }
 """
 
 
-def render(report: Report, efficiencies: Mapping[str, Floats]) -> bytes:
+def render(report: TrainingReport, efficiencies: Mapping[str, Floats]) -> bytes:
     """`efficiencies` has, for each ranking, best time / chosen time on each held-out problem."""
     title = escape(f"Kernel selection: {report.name} on {report.arch}")
     header, *quality = report.quality_table()

@@ -29,7 +29,7 @@ class EstimateQuality(Struct, frozen=True):
     percentile_95_error: float
 
 
-class Report(Struct, kw_only=True):
+class TrainingReport(Struct, kw_only=True):
     """The result of training. `quality` is on the `held_out` problems, for the model and each other ranking."""
 
     name: str

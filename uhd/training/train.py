@@ -22,7 +22,7 @@ from uhd.training import derive, page
 from uhd.training.engine import EngineInfo
 from uhd.training.fitting import Fitted, FittingJob, folds
 from uhd.training.quality import Quality, best_static_order, picks, picks_of
-from uhd.training.report import EstimateQuality, Report, worst_picks
+from uhd.training.report import EstimateQuality, TrainingReport, worst_picks
 from umd.expr import Metadata, infix
 from umd.files.diagnostics import Place, quoted
 from umd.files.disk import write_atomically
@@ -74,7 +74,7 @@ def train(
     hold_out: Sequence[str] = (),
     compare: Sequence[tuple[Uhd, Place]] = (),
     allow_unverified: bool = False,
-) -> Report:
+) -> TrainingReport:
     """Trains a ranking model and an engine estimate, and writes them to the folder with their report.
 
     Benchmarks that match a pattern in `hold_out` are never trained on, and the report is on them.
@@ -117,7 +117,7 @@ def train(
     picked = {"model": chosen} | {name: rows[held_out] for name, rows in others.items() if name != "model"}
     name = engine.name if engine else "model"
     winners = {timings.kernel[row] for row in np.flatnonzero(timings.efficiency == 1)}
-    report = Report(
+    report = TrainingReport(
         name=name,
         arch=arch,
         problems=len(timings.starts),

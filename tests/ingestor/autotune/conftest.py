@@ -7,7 +7,7 @@ from ingestor.autotune import tuning
 from ingestor.backends import find_device
 from ingestor.cli import main
 from ingestor.trial import Outcome, Timing
-from ingestor.trial.fingerprints import Rig
+from ingestor.trial.fingerprints import DeviceKind
 from tests.ingestor.autotune.tunable import Tunable
 
 
@@ -34,7 +34,7 @@ class PretendStation:
     """Launches nothing, for tests of what is measured and kept. A kernel takes 10 us and its mode."""
 
     def __init__(self, *_):
-        self.rig, self.slots, self.jobs = Rig.of(find_device("cpu")), 2, []
+        self.device_kind, self.slots, self.jobs = DeviceKind.of(find_device("cpu")), 2, []
 
     def measure(self, job):
         self.jobs.append(job)

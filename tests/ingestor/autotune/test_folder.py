@@ -61,7 +61,7 @@ def test_timings_of_a_changed_kernel_are_not_reused(engine, tune, station, chang
         case "launch":
             engine.udd["shared_mem_bytes"] = 64
         case "compiler":
-            station.rig = replace(station.rig, toolchain="newer")
+            station.device_kind = replace(station.device_kind, toolchain="newer")
     assert tune("--no-train")["kernels_measured"] == 6
     assert len(engine.rows()) == 6
 
@@ -90,7 +90,7 @@ def test_an_edited_graph_is_another_problem(engine, tune, tuned):
 
 
 def test_another_kind_of_device_has_rows_of_its_own(tune, station, tuned):
-    station.rig = replace(station.rig, product="another processor")
+    station.device_kind = replace(station.device_kind, product="another processor")
     assert tune("--no-train")["kernels_measured"] == 6
     assert len(read_timings([tuned])) == 12
 

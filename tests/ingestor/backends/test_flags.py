@@ -11,7 +11,7 @@ from ingestor.backends import CompileError, find_target
 from ingestor.backends.compiler import compile_source, source_key
 from ingestor.backends.flags import flag_fault
 from ingestor.recipe import Source
-from ingestor.trial.fingerprints import Fingerprints, Rig
+from ingestor.trial.fingerprints import DeviceKind, Fingerprints
 from tests.ingestor.authoring import Authored, negation
 from tests.ingestor.backends.launching import write_source
 
@@ -65,7 +65,7 @@ def test_the_key_covers_the_flags_that_apply_and_their_order(tmp_path):
 
 
 def test_a_fingerprint_changes_only_with_the_flags_that_apply(engine):
-    fingerprints = Fingerprints(Rig("any", CPU, "toolchain"))
+    fingerprints = Fingerprints(DeviceKind("any", CPU, "toolchain"))
 
     def recipe(flags):
         return with_flags(engine, flags).library().select(negation()).best.recipe()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ingestor import Library
-from ingestor.autotune.training import subject_of, table_row
+from ingestor.autotune.training import engine_info, table_row
 from ingestor.checking import check
 from tests.ingestor.authoring import Authored, negation
 from uhd.models.tree_model import TreeModel
@@ -60,7 +60,7 @@ def rows(engine):
 def trained(engine, rows, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     write_sheet(folder / "timings.csv", rows)
-    subject = subject_of(engine.library().engines[0])
+    subject = engine_info(engine.library().engines[0])
     return folder, train(read_timings([folder / "timings.csv"]), folder, subject, most_trees=100)
 
 
@@ -124,7 +124,7 @@ def test_the_page_is_self_contained_and_escaped(trained):
 
 
 def test_lets_are_worked_out_from_the_other_columns(engine, rows, tmp_path):
-    subject = subject_of(engine.library().engines[0])
+    subject = engine_info(engine.library().engines[0])
     write_sheet(tmp_path / "whole.csv", rows)
     write_sheet(tmp_path / "stale.csv", [{**row, "let.tiles": -5, "let.last": None, "kernel": ""} for row in rows])
     whole, stale = (subject.with_lets(read_timings([tmp_path / name])) for name in ("whole.csv", "stale.csv"))
