@@ -1,1 +1,1 @@
-"""HIP sources of the built-in engines."""
+"""HIP sources of the built-in engines. Descriptors and `#include` lines name each by its file name alone."""

@@ -79,7 +79,7 @@ def _need_compiler(arch):
     from ingestor.recipe import Source
 
     try:
-        source_key(Source(REPOSITORY / "kernels" / "ukd.h", "any"), find_target(arch))
+        source_key(Source(REPOSITORY / "kernels" / "common" / "ukd.h", "any"), find_target(arch))
     except CompileError as missing:
         pytest.skip(str(missing))
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from ingestor.autotune.station import Job, LocalStation, StationLost
 from ingestor.backends import DeviceError, find_device, list_devices
-from ingestor.backends.program import BUILT_IN_HEADERS, SUPPORT
+from ingestor.backends.program import SUPPORT, built_in_files, is_built_in
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import DeviceKind
 from umd.files.disk import write_atomically
@@ -29,7 +29,6 @@ except ImportError:
 
 # How long a station may take to start, or to come back after it was lost.
 _START_SECONDS = 60
-_INSTALLED = (BUILT_IN_HEADERS.resolve(), SUPPORT.resolve())
 
 
 @contextmanager
@@ -86,10 +85,10 @@ class RemoteStation:
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
         self._calls = [*filter(threading.Thread.is_alive, self._calls), threading.current_thread()]
-        sent = {file: file.read_bytes() for file in (*job.files, *job.imports) if file.parent not in _INSTALLED}
+        sent = {file: file.read_bytes() for file in (*job.files, *job.imports) if not is_built_in(file)}
         places = {launch.code.path: launch.code.path.resolve() for r in job.recipes.values() for launch in r.launches}
         # Ours are there already, under that node's own path.
-        places = {path: Path(real.name) if real.parent == _INSTALLED[0] else real for path, real in places.items()}
+        places = {path: Path(real.name) if is_built_in(real) else real for path, real in places.items()}
         try:
             yield from _get(self._actor.measure.remote(job, sent, places))
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
@@ -137,7 +136,7 @@ class _Host:
         self, job: Job, sent: dict[Path, bytes], places: dict[Path, Path]
     ) -> list[tuple[int, Outcome]] | Exception:
         def here(path: Path) -> Path:
-            return self._mirror.joinpath(*path.parts[1:]) if path.is_absolute() else BUILT_IN_HEADERS / path
+            return self._mirror.joinpath(*path.parts[1:]) if path.is_absolute() else built_in_files()[path.name]
 
         try:
             for path, content in sent.items():
@@ -164,5 +163,5 @@ def _get(reference: Any) -> Any:
 
 
 def _installed_digest() -> str:
-    files = [file for folder in _INSTALLED for file in sorted(folder.glob("*.h*"))]
+    files = [*built_in_files().values(), *sorted(SUPPORT.glob("*.h"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -6,6 +6,7 @@ import math
 import re
 import struct
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -17,8 +18,7 @@ from ingestor.recipe import SAFE_TEXT_RULE, Define, Source, is_safe_text
 from umd.files.disk import as_text
 from umd.graph.numbers import round_to_float32
 
-SUPPORT = Path(__file__).parent / "support"
-BUILT_IN_HEADERS = Path(next(iter(import_module("ingestor.kernels").__path__)))
+SUPPORT = Path(__file__).resolve().parent / "support"
 MAIN = "ukd_main.cpp"
 MAX_FILE_BYTES = 16 << 20
 MAX_FILES = 256
@@ -44,10 +44,10 @@ class Program(Struct, frozen=True):
 
     def rival_headers(self) -> Iterator[tuple[Path, Path]]:
         """Each of the user's files that is named like a built-in one which is included too, with that one."""
-        built_in = {path.name: path for path in self.paths.values() if _is_built_in(path)}
+        built_in = {path.name: path for path in self.paths.values() if is_built_in(path)}
         for alias, path in self.paths.items():
             is_exact_copy = _INCLUDE.fullmatch(self.headers[alias].strip())
-            if not is_exact_copy and path.name in built_in and not _is_built_in(path):
+            if not is_exact_copy and path.name in built_in and not is_built_in(path):
                 yield path, built_in[path.name]
 
 
@@ -94,24 +94,31 @@ class _Files:
         self.aliases[path], self.paths[alias] = alias, path
 
         def redirect(include: re.Match[str]) -> str:
-            for folder in (path.parent, BUILT_IN_HEADERS):
-                if (folder / include[2]).is_file():
-                    return f'{include[1]}"{self.add(folder / include[2])}"'
+            beside = path.parent / include[2]
+            if found := beside if beside.is_file() else built_in_files().get(include[2]):
+                return f'{include[1]}"{self.add(found)}"'
             # It may be switched off; if not, the compiler reports it at the right line.
             return include[0]
 
         text = self.texts[alias] = _INCLUDE.sub(redirect, _HIP_INCLUDE.sub("", _read_text(path)))
         # `#pragma once` tells files apart by name, so a built-in header and an exact copy of it must become one file.
         for other, other_text in self.texts.items():
-            if other != alias and other_text == text and _is_built_in(path) != _is_built_in(self.paths[other]):
+            if other != alias and other_text == text and is_built_in(path) != is_built_in(self.paths[other]):
                 self.texts[alias] = f'#include "{other}"\n'
                 self.aliases[path] = other
                 break
         return self.aliases[path]
 
 
-def _is_built_in(path: Path) -> bool:
-    return any(path.is_relative_to(folder.resolve()) for folder in (BUILT_IN_HEADERS, SUPPORT))
+@cache
+def built_in_files() -> dict[str, Path]:
+    """The built-in kernels' sources and headers, by file name. No two of their folders have a file of one name."""
+    folder = Path(next(iter(import_module("ingestor.kernels").__path__))).resolve()
+    return {path.name: path for path in sorted(folder.glob("*/*.h*"))}
+
+
+def is_built_in(path: Path) -> bool:
+    return path.parent == SUPPORT or built_in_files().get(path.name) == path
 
 
 def _read_text(path: Path) -> str:

@@ -1,7 +1,6 @@
 """Finding a kernel's code without leaving its root, and checking its defines and flags."""
 
 from collections.abc import Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from ingestor.backends.flags import flag_fault
+from ingestor.backends.program import built_in_files
 from ingestor.loading.files import Entry, Root
 from ingestor.loading.formats import Defines, EmbeddedSource, Flags, FlagsByBackend, HipSource, Hsaco, KernelSource, Ukd
 from ingestor.recipe import SAFE_TEXT_RULE, Flag, is_safe_text
@@ -111,14 +111,14 @@ def _find(name: str, is_embedded: bool, document: Document, root: Root) -> Path 
     """A source's file. An embedded one is in a `kernels` folder beside the descriptor or above it, or is built in."""
     top = root.folder.resolve()
     folder = document.folder.resolve()
-    places = [(folder / name, top)]
+    places = [folder / name]
     if is_embedded:
-        name, ours = name.removeprefix("kernels/"), Path(str(files("ingestor.kernels"))).resolve()
-        places = [*((above / "kernels" / name, top) for above in (folder, *folder.parents)), (ours / name, ours)]
-    for path, fence in places:
+        name = name.removeprefix("kernels/")
+        places = [above / "kernels" / name for above in (folder, *folder.parents)]
+    for path in places:
         try:
-            if path.resolve().is_relative_to(fence) and path.is_file():
+            if path.resolve().is_relative_to(top) and path.is_file():
                 return path.resolve()
         except (OSError, ValueError, RuntimeError):  # a name that is too long, holds a NUL or loops
             continue
-    return None
+    return built_in_files().get(name) if is_embedded else None

@@ -11,7 +11,7 @@ from ingestor.backends import Device, Target
 from ingestor.backends.code_object import MAX_CODE_OBJECT_BYTES
 from ingestor.backends.compiler import source_key
 from ingestor.backends.flags import flags_for
-from ingestor.backends.program import BUILT_IN_HEADERS, assemble, read_bounded
+from ingestor.backends.program import assemble, built_in_files, read_bounded
 from ingestor.recipe import CodeObject, Launch, Recipe, Source
 from umd.graph import Graph
 
@@ -31,7 +31,7 @@ class DeviceKind(Struct, frozen=True):
     @classmethod
     def of(cls, device: Device) -> Self:
         """Describes a device. Raises if its compiler is missing."""
-        return cls(device.product, device.target, source_key(Source(BUILT_IN_HEADERS / "ukd.h", "any"), device.target))
+        return cls(device.product, device.target, source_key(Source(built_in_files()["ukd.h"], "any"), device.target))
 
 
 class Fingerprints:

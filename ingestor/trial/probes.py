@@ -1,4 +1,4 @@
-"""Calls the two kernels in kernels/trial.hip, which copy and judge buffers on the device."""
+"""Calls the two kernels in kernels/common/trial.hip, which copy and judge buffers on the device."""
 
 import ctypes
 from functools import cache
@@ -11,7 +11,7 @@ import numpy as np
 from ingestor.backends import Device
 from ingestor.backends.compiler import compile_source
 from ingestor.backends.device import LoadedKernel, Memory
-from ingestor.backends.program import BUILT_IN_HEADERS
+from ingestor.backends.program import built_in_files
 from ingestor.recipe import Source
 from ingestor.reference.evaluation import Array
 from ingestor.runtime.arrays import numpy_dtype
@@ -115,5 +115,5 @@ def uploaded(device: Device, array: Array) -> Memory:
 
 @cache
 def _kernel(device: Device, entry: str) -> LoadedKernel:
-    source = Source(BUILT_IN_HEADERS / "trial.hip", entry, (("BLOCK", _BLOCK), ("ITEMS", _ITEMS)))
+    source = Source(built_in_files()["trial.hip"], entry, (("BLOCK", _BLOCK), ("ITEMS", _ITEMS)))
     return device.load(compile_source(source, device.target))

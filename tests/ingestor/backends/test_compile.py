@@ -15,7 +15,7 @@ import pytest
 from ingestor.backends import CompileError, find_device, find_target
 from ingestor.backends.child import call_apart
 from ingestor.backends.compiler import compile_source, source_key
-from ingestor.backends.program import BUILT_IN_HEADERS
+from ingestor.backends.program import built_in_files
 from ingestor.recipe import Source
 from ingestor.runtime.launches import compile_launch
 from tests.ingestor.backends.dialect import DIALECT
@@ -205,7 +205,7 @@ def test_a_header_in_the_current_folder_is_not_found(target, tmp_path, monkeypat
 
 
 def built_in(name):
-    return next(BUILT_IN_HEADERS.rglob(name)).read_text()
+    return built_in_files()[name].read_text()
 
 
 def test_an_exact_copy_of_a_built_in_header_is_that_header(target, tmp_path):
