@@ -8,6 +8,7 @@ from umd.files.diagnostics import quoted
 from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph, GraphBuilder
 from umd.graph.layout import Ints
+from umd.graph.shapes import output_extents
 
 
 class Unsupported(UkdError):
@@ -51,11 +52,7 @@ class Convolution(NamedTuple):
 
     def output_size(self) -> Ints:
         """The output's extents. Raises a `GraphError` if the filter does not fit."""
-        axes = zip(self.size, self.taps, self.padding, self.stride, self.dilation, strict=True)
-        extents = [(size + 2 * pad - spacing * (taps - 1) - 1) // step + 1 for size, taps, pad, step, spacing in axes]
-        if min(extents) < 1:
-            raise GraphError(f"the filter is empty, or larger than the padded input: {self}")
-        return tuple(extents)
+        return output_extents(self.size, self.taps, self.padding, self.padding, self.stride, self.dilation)
 
     def check(self) -> None:
         """Raises a `GraphError` if `graph` would, in a small part of the time."""

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ingestor.runtime.arrays import numpy_dtype
-from umd.files.errors import UkdError
-from umd.graph import Graph, Node, Tensor
+from umd.files.errors import GraphError, UkdError
+from umd.graph import Graph, Node, Tensor, shapes
 from umd.graph.registry import require_op
 
 Array = NDArray[Any]
@@ -100,6 +100,14 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
                 if last_reader[uid] is node and graph.tensors[uid].virtual:
                     known.pop(uid, None)
         return {tensor.uid: _stored(known[tensor.uid], tensor) for tensor in graph.outputs}
+
+
+def output_dims(node: Node, **edges: Estimate) -> shapes.EdgeDims:
+    """The dims of the node's outputs, by the rule of its op. Raises `Malformed` if the node breaks that rule."""
+    try:
+        return shapes.RULES[node.op]({edge: each.values.shape for edge, each in edges.items()}, node.attributes)
+    except GraphError as error:
+        raise Malformed(f'{node.op} "{node.name}": {error}') from None
 
 
 def scaled_size(values: Array, scale: float) -> Array:

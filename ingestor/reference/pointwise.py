@@ -12,8 +12,8 @@ from ingestor.reference.evaluation import (
     FLOAT32_SMALLEST_NORMAL,
     Array,
     Estimate,
-    Malformed,
     Uncovered,
+    output_dims,
     reference,
     scaled_size,
 )
@@ -32,7 +32,7 @@ def _gelu_tanh(x: Array) -> Any:
     return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-_BINARY: dict[str, Function] = {
+_FUNCTIONS: dict[str, Function] = {
     "ADD": np.add,
     "SUB": np.subtract,
     "MUL": np.multiply,
@@ -48,8 +48,6 @@ _BINARY: dict[str, Function] = {
     "CMP_LT": np.less,
     "LOGICAL_AND": np.logical_and,
     "LOGICAL_OR": np.logical_or,
-}
-_UNARY: dict[str, Function] = {
     "IDENTITY": np.positive,
     "NEG": np.negative,
     "ABS": np.abs,
@@ -83,13 +81,13 @@ _CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")
 @reference("pointwise")
 def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
     mode = node.attributes["operation"]
-    function = _BINARY.get(mode) or _UNARY.get(mode)
+    function = _FUNCTIONS.get(mode)
     if mode in _PARAMETRIC:
         attribute, general = _PARAMETRIC[mode]
         function = partial(general, _attribute(node, attribute, 1.0))
     if function is None:
         raise Uncovered(f"the reference does not cover pointwise {mode}")
-    operands = _operands(node, edges, 2 if mode in _BINARY else 1)
+    operands = _operands(node, edges)
     if mode.startswith(_STEPPED):
         return {"out_0": _propagate(function, operands)}
     rounded = [Estimate(x.values, x.error + 4 * FLOAT32_ROUNDING * np.abs(x.values)) for x in operands]
@@ -102,7 +100,7 @@ def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
 
 @reference("pointwise", "ADD")
 def add(node: Node, **edges: Estimate) -> dict[str, Estimate]:
-    a, b = _operands(node, edges, 2)
+    a, b = _operands(node, edges)
     values = a.values + b.values
     error = scaled_size(values, FLOAT32_ROUNDING)
     for operand in (a, b):
@@ -113,7 +111,7 @@ def add(node: Node, **edges: Estimate) -> dict[str, Estimate]:
 
 @reference("pointwise", "RELU_FWD")
 def relu(node: Node, **edges: Estimate) -> dict[str, Estimate]:
-    (x,) = _operands(node, edges, 1)
+    (x,) = _operands(node, edges)
     lower = _attribute(node, "relu_lower_clip", 0.0)
     upper = _attribute(node, "relu_upper_clip", math.inf)
     slope = _attribute(node, "relu_lower_clip_slope", 0.0)
@@ -133,17 +131,10 @@ def _attribute(node: Node, name: str, default: float) -> float:
     return default if value is None else float(value)
 
 
-def _operands(node: Node, edges: dict[str, Estimate], count: int) -> list[Estimate]:
-    label = f'{node.attributes["operation"]} "{node.name}"'
-    names = [f"in_{index}" for index in range(count)]
-    if sorted(edges) != names:
-        raise Malformed(f"{label} takes {' and '.join(names)}, found {', '.join(edges)}")
-    dims = [list(edges[name].values.shape) for name in names]
-    try:
-        np.broadcast_shapes(*dims)
-    except ValueError:
-        raise Malformed(f"{label} cannot broadcast dims {dims[0]} and {dims[1]}") from None
-    return [edges[name] for name in names]
+def _operands(node: Node, edges: dict[str, Estimate]) -> list[Estimate]:
+    """The operands in order, once the node is known to be well formed."""
+    output_dims(node, **edges)
+    return [edges[name] for name in sorted(edges)]
 
 
 def _propagate(function: Function, operands: list[Estimate]) -> Estimate:

@@ -1,12 +1,12 @@
-"""Builds a graph in a few lines. Only this part of the package knows what some ops mean."""
+"""Builds a graph in a few lines."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
 from typing import Any
 
 from msgspec import structs
 
 from umd.files.errors import GraphError, did_you_mean
+from umd.graph import shapes
 from umd.graph.layout import LAYOUTS, Ints, dense_strides, is_order
 from umd.graph.model import Graph, Node, repeated_uid
 from umd.graph.numbers import DTYPE_BITS, GRAPH_DTYPES
@@ -155,25 +155,12 @@ class GraphBuilder:
         mode: str = "CROSS_CORRELATION",
     ) -> Tensor:
         """A forward convolution, whose groups follow from the dims. The result has the layout of x."""
-        if x.rank != w.rank or x.rank < 3:
-            raise GraphError(f"conv needs an x and a w of one rank, 3 or more: {_dims_of(x, w)}")
-        channels, per_group = x.dims[1], w.dims[1]
-        groups = channels // per_group if per_group else 1
-        if groups == 0 or groups * per_group != channels or w.dims[0] % groups:
-            raise GraphError(f"the channels do not divide into whole groups: {_dims_of(x, w)}")
-        axes = x.rank - 2
+        shapes.convolution_groups(x.dims, w.dims)
+        given = (padding, padding if post_padding is None else post_padding, stride, dilation)
         window: dict[str, Any] = {
-            "pre_padding": _per_axis("padding", padding, axes, 0),
-            "post_padding": _per_axis("post_padding", padding if post_padding is None else post_padding, axes, 0),
-            "stride": _per_axis("stride", stride, axes, 1),
-            "dilation": _per_axis("dilation", dilation, axes, 1),
+            name: _per_axis(name, value, x.rank - 2) for name, value in zip(shapes.WINDOW, given, strict=True)
         }
-        extents = [
-            (size + pre + post - spacing * (taps - 1) - 1) // step + 1
-            for size, taps, pre, post, step, spacing in zip(x.dims[2:], w.dims[2:], *window.values(), strict=True)
-        ]
-        if min(extents) < 1 or 0 in w.dims[2:]:
-            raise GraphError(f"the filter is empty, or larger than the padded input: {_dims_of(x, w)}")
+        extents = shapes.output_extents(x.dims[2:], w.dims[2:], *window.values())
         y = self._result("y", (x.dims[0], w.dims[0], *extents), x.stride_order)
         self.node("convolution_fwd", {"x": x, "w": w}, {"y": y}, conv_mode=mode, **window)
         return y
@@ -182,7 +169,9 @@ class GraphBuilder:
         """Operands broadcast as in NumPy. The result has the layout of the first one of its full size."""
         if not 1 <= len(operands) <= 3:
             raise GraphError(f"pointwise takes 1 to 3 operands, not {len(operands)}")
-        dims = _broadcast([operand.dims for operand in operands], operands)
+        if not shapes.can_broadcast(*(operand.dims for operand in operands)):
+            raise GraphError(f"the dims do not broadcast: {_dims_of(*operands)}")
+        dims = shapes.broadcast(*(operand.dims for operand in operands))
         order = next((operand.stride_order for operand in operands if operand.dims == dims), "contiguous")
         result = self._result("out_0", dims, order)
         inputs = {f"in_{index}": operand for index, operand in enumerate(operands)}
@@ -206,10 +195,9 @@ class GraphBuilder:
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """Axes before the last two broadcast."""
-        if min(a.rank, b.rank) < 2 or a.dims[-1] != b.dims[-2]:
+        if min(a.rank, b.rank) < 2:
             raise GraphError(f"matmul needs dims that end in M, K and K, N: {_dims_of(a, b)}")
-        batch = _broadcast([a.dims[:-2], b.dims[:-2]], (a, b))
-        c = self._result("c", (*batch, a.dims[-2], b.dims[-1]), "contiguous")
+        c = self._result("c", shapes.matmul({"a": a.dims, "b": b.dims}, {})["c"], "contiguous")
         self.node("matmul", {"a": a, "b": b}, {"c": c})
         return c
 
@@ -277,15 +265,9 @@ def _axis_order(layout: Layout, rank: int) -> Ints:
     return order
 
 
-def _per_axis(name: str, value: PerAxis, axes: int, least: int) -> Ints:
+def _per_axis(attribute: str, value: PerAxis, axes: int) -> Ints:
+    keyword, least = attribute.removeprefix("pre_"), shapes.WINDOW[attribute]
     values = integers(value if isinstance(value, Iterable) else [value] * axes)
     if len(values) != axes or min(values) < least:
-        raise GraphError(f"{name} must be one integer or {axes}, each {least} or more; found {value!r}")
+        raise GraphError(f"{keyword} must be one integer or {axes}, each {least} or more; found {value!r}")
     return values
-
-
-def _broadcast(shapes: Sequence[Ints], tensors: Sequence[Tensor]) -> Ints:
-    sizes = [set(axis) - {1} or {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(axis) > 1 for axis in sizes):
-        raise GraphError(f"the dims do not broadcast: {_dims_of(*tensors)}")
-    return tuple(axis.pop() for axis in reversed(sizes))

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from ingestor.reference import Estimate, Malformed, Uncovered, contraction, evaluation, expected, reference
+from ingestor.reference import Estimate, Malformed, Uncovered, convolution, evaluation, expected, reference
 from ingestor.runtime.arrays import numpy_dtype
 from ingestor.trial import Problem
 from ingestor.trial.problem import logical
@@ -48,8 +48,8 @@ def torch():
 )
 @pytest.mark.parametrize("positions", [1, 7, 10**6])
 def test_convolution_equals_pytorchs(torch, monkeypatch, x, w, options, positions):
-    monkeypatch.setattr(contraction, "_PATCH_ELEMENTS", 0)
-    monkeypatch.setattr(contraction, "_LEAST_POSITIONS", positions)
+    monkeypatch.setattr(convolution, "_PATCH_ELEMENTS", 0)
+    monkeypatch.setattr(convolution, "_LEAST_POSITIONS", positions)
     x, w = normal(*x), normal(*w)
     estimate = evaluate(lambda b, x, w: b.conv(x, w, **options), x, w)
 

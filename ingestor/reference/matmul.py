@@ -1,0 +1,28 @@
+"""Matrix multiplication, and the bound on the error of any sum of products."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ingestor.reference.evaluation import FLOAT32_ROUNDING, Array, Estimate, output_dims, reference
+from umd.graph import Node
+
+
+@reference("matmul")
+def matmul(node: Node, a: Estimate, b: Estimate) -> dict[str, Estimate]:
+    output_dims(node, a=a, b=b)
+    return {"c": sum_of_products(np.matmul, a, b, terms=a.values.shape[-1])}
+
+
+def sum_of_products(product: Callable[[Array, Array], Array], a: Estimate, b: Estimate, terms: int) -> Estimate:
+    """`product(a, b)`, each of whose elements is a sum of `terms` products."""
+    # Roundings add up like a random walk. The worst case, one per term, would hide a dropped term.
+    rounding = (8 + 2 * math.sqrt(terms)) * FLOAT32_ROUNDING
+    values = product(a.values, b.values)
+    size_a, size_b = np.abs(a.values, dtype=np.float32), np.abs(b.values, dtype=np.float32)
+    if b.is_exact:
+        return Estimate(values, product(size_a * rounding + a.error, size_b))
+    reach_b = size_b + b.error
+    error = product(size_a * rounding + a.error, reach_b) + product(size_a, reach_b - size_b)
+    return Estimate(values, error)
