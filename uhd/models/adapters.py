@@ -13,6 +13,8 @@ from uhd.errors import MissingModel, ModelError
 from uhd.models.features import Features, Row
 from uhd.models.forest import Floats, Forest, Scorer
 from uhd.models.format import CustomLibrary, Uhd
+from uhd.models.linear_model import LinearModel
+from uhd.models.mlp_model import MlpModel
 from uhd.models.table_model import TableModel
 from uhd.models.tree_model import TreeModel
 from umd.expr import Binding, Metadata
@@ -128,6 +130,12 @@ def _parse(uhd: Uhd, data: bytes, trusted: bool) -> Model:
         table = TableModel(data, missing=uhd.worst_score)
         _check_contract(uhd, table.feature_count, table.features_hash)
         return _LookUp(table.predict)
+    if uhd.linear_data or uhd.mlp_data:
+        model = LinearModel(data) if uhd.linear_data else MlpModel(data)
+        _check_contract(uhd, model.feature_count, model.features_hash)
+        if isinstance(model, MlpModel) and model.metric != uhd.score.quantity:
+            raise ModelError(f"predicts {quoted(model.metric)}, but the UHD's metric is {quoted(uhd.score.quantity)}")
+        return Model(model.predict)
     trees = TreeModel(data)
     _check_contract(uhd, trees.feature_count, trees.features_hash)
     return _GroupedTrees(trees, uhd.prefers_low) if trees.groups else _Trees(trees.forest)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from uhd.errors import ModelError
 
@@ -80,6 +80,18 @@ class BufferTable:
     def _target(self, slot: int) -> int:
         field = self._field(slot)
         return field and field + self._buffer.unpack(_OFFSET, field)
+
+
+def finite(values: ArrayLike, what: str) -> NDArray[Any]:
+    if not np.isfinite(array := np.asarray(values)).all():
+        raise ModelError(f"{what} is not finite")
+    return array
+
+
+def check_features(positions: list[int], count: int, what: str) -> list[int]:
+    if not all(0 <= position < count for position in positions):
+        raise ModelError(f"{what} reads a feature outside the {count} that the model has")
+    return positions
 
 
 def build(root: Fields, identifier: bytes) -> bytes:

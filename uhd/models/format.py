@@ -15,7 +15,9 @@ MOST_FEATURES = 4096
 # What the built-in references mean. A model that was trained on another meaning is not used.
 FEATURE_SEMANTICS_REVISION = 1
 
-Adapter = Literal["static_order", "tree_data", "table", "native", "onnx", "custom_library", "formula"]
+Adapter = Literal[
+    "static_order", "tree_data", "linear_data", "mlp_data", "table", "native", "onnx", "custom_library", "formula"
+]
 Role = Literal["sort_kernel_catalog", "predict_engine", "predict_applicable_kernels"]
 Transform = Literal["identity", "log", "log1p", "exp", "sqrt"]
 Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}$", description="a SHA-256, as 64 hex digits")]
@@ -134,6 +136,8 @@ class Uhd(Header, kw_only=True):
 
     static_order: StaticOrder | None = None
     tree_data: Artifact | None = None
+    linear_data: Artifact | None = None
+    mlp_data: Artifact | None = None
     table: Artifact | None = None
     native: Native | None = None
     onnx: Artifact | None = None
@@ -173,6 +177,12 @@ class Uhd(Header, kw_only=True):
             faults.append((place / "objective").error(cause))
         if self.score.calibrated and not self.score.quantity:
             faults.append((place / "score").error('a calibrated score needs a "metric"'))
+        if self.linear_data and (self.objective != "min" or self.score.quantity):
+            cause = 'a "linear_data" model scores a slowdown, so it needs "objective": "min" and has no "metric"'
+            faults.append((place / "adapter").error(cause))
+        if self.mlp_data and (self.score.transform != "log" or not self.score.quantity):
+            cause = 'an "mlp_data" model scores the logarithm of a "metric", so it needs one, and "transform": "log"'
+            faults.append((place / "score").error(cause))
         for index, entry in enumerate(self.static_order.order if self.static_order else ()):
             if entry not in _ORDER_WORDS and not _UUID.fullmatch(entry):
                 cause = 'expected a kernel\'s id, "priority" or "id"'
@@ -180,7 +190,7 @@ class Uhd(Header, kw_only=True):
 
     @property
     def reads_features(self) -> bool:
-        return self.adapter in ("tree_data", "table", "onnx", "custom_library")
+        return self.adapter not in ("static_order", "native", "formula")
 
     @property
     def is_trained_by_ukd(self) -> bool:

@@ -32,10 +32,8 @@ class TableModel:
                 raise ModelError("the score of an entry is not finite")
             self._scores.setdefault(key.tobytes(), score)
         for feature, boundaries in self._buckets:
-            if feature >= self.feature_count:
-                raise ModelError(f"a bucket reads a feature outside the {self.feature_count} that the model has")
-            if not np.isfinite(boundaries).all():
-                raise ModelError("a boundary of a bucket is not finite")
+            flatbuffer.check_features([feature], self.feature_count, "a bucket")
+            flatbuffer.finite(boundaries, "a boundary of a bucket")
 
     def predict(self, rows: Floats) -> Floats:
         keys = np.empty((len(rows), len(self._buckets)), "<u4")

@@ -1,10 +1,7 @@
-import json
 import random
 import struct
-import subprocess
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +12,6 @@ from uhd.models.forest import Tree
 from uhd.models.table_model import TableModel
 from uhd.models.tree_model import TreeModel, write_trees
 
-SCHEMA = Path(__file__).with_name("models.fbs").read_text()
 # 10 if the first feature is at most 1. Otherwise 20 if the second is below 5, and else 30.
 NODES = {
     "feature_indices": [0, -1, 1, -1, -1],
@@ -46,23 +42,6 @@ def splits(features=(0, 1), thresholds=(1, 0), left=(-1, -2), right=(1, -3)):
 
 def with_thresholds(*trees):
     return tree_file(list(trees), 2, more={13: np.uint8(2), 14: {0: np.array([5.0, 1.0])}})
-
-
-@pytest.fixture
-def flatc(needs_flatc, tmp_path):
-    """Turns a dict into a file's bytes, and bytes into a dict."""
-
-    def convert(given, root="GbdtModel", identifier="HGBM"):
-        (tmp_path / "schema.fbs").write_text(f'{SCHEMA}root_type {root}; file_identifier "{identifier}";')
-        if isinstance(given, dict):
-            (tmp_path / "model.json").write_text(json.dumps(given))
-            subprocess.run(["flatc", "-b", "schema.fbs", "model.json"], cwd=tmp_path, check=True)
-            return (tmp_path / "model.bin").read_bytes()
-        (tmp_path / "model.bin").write_bytes(given)
-        subprocess.run(["flatc", "-t", "--strict-json", "schema.fbs", "--", "model.bin"], cwd=tmp_path, check=True)
-        return json.loads((tmp_path / "model.json").read_text())
-
-    return convert
 
 
 def test_flatc_reads_what_we_write(flatc):
