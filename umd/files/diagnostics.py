@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,10 @@ _EXCERPT_WIDTH = 100
 # A file is indexed in two goes, since most faults of a huge one stand before its long lists.
 _INDEXED_STEPS = (20_000, 5_000_000)
 _MOST_SHOWN = 20
+# Fewer faults of one kind than this are easier to mend when each is shown.
+_FEWEST_FOLDED = 4
+# What differs between messages of one kind: quoted names, references, ids, numbers, and the hint at the end.
+_PARTICULARS = r'"(?:[^"\\]|\\.)*"|\$[\w.\[\]-]+|\b[0-9a-f]{8}-[0-9a-f-]{27}|\d+|; .*'
 # Control characters but the tab, line separators, the controls of text direction, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -44,6 +49,22 @@ class Diagnostic(Struct, frozen=True):
         return f"{headline}\n{self.excerpt}" if self.excerpt else headline
 
 
+class Fold(list[Diagnostic]):
+    """Faults of one kind. It prints as the first, with the count and the places of the others."""
+
+    def __str__(self) -> str:
+        return f"{self[0]}\n{self.others}" if self.others else str(self[0])
+
+    @property
+    def others(self) -> str:
+        if len(self) == 1:
+            return ""
+        files = len({fault.file for fault in self[1:]})
+        places = dict.fromkeys(f"{Path(fault.file).name}:{fault.line}" for fault in self[1:])
+        listed = ", ".join(list(places)[:3]) + (", ..." if len(places) > 3 else "")
+        return one_line(f"     and {len(self) - 1:,} more of this kind in {counted(files, 'file')}: {listed}")
+
+
 class DescriptorError(UkdError):
     """A descriptor cannot be used. `diagnostics` holds every fault found."""
 
@@ -52,8 +73,9 @@ class DescriptorError(UkdError):
         super().__init__(self.diagnostics)
 
     def __str__(self) -> str:
-        shown, more = "\n".join(map(str, self.diagnostics[:_MOST_SHOWN])), len(self.diagnostics) - _MOST_SHOWN
-        return f"{shown}\nand {more} more" if more > 0 else shown
+        folds = folded(self.diagnostics)
+        shown, more = "\n".join(map(str, folds[:_MOST_SHOWN])), sum(map(len, folds[_MOST_SHOWN:]))
+        return f"{shown}\nand {more} more" if more else shown
 
 
 class Document:
@@ -128,6 +150,16 @@ class Place(Struct, frozen=True, gc=False):
 
 def in_order(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     return sorted(dict.fromkeys(diagnostics), key=lambda diagnostic: (diagnostic.file, diagnostic.line))
+
+
+def folded(diagnostics: Iterable[Diagnostic]) -> list[Fold]:
+    """The faults in their order, with many of one kind gathered where the first of them stands."""
+    kinds = [(fault, (fault.severity, re.sub(_PARTICULARS, "", fault.message))) for fault in diagnostics]
+    counts = Counter(kind for _, kind in kinds)
+    folds: dict[object, Fold] = {}
+    for position, (fault, kind) in enumerate(kinds):
+        folds.setdefault(kind if counts[kind] >= _FEWEST_FOLDED else position, Fold()).append(fault)
+    return list(folds.values())
 
 
 def errors_in(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:

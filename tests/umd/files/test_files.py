@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tests.umd.matching.writing import CONV, HEADER, conv_relu, descriptor, faults, matcher
-from umd import DescriptorError, Matcher
+from umd import DescriptorError, Diagnostic, Matcher
 from umd.files import jsonc
 
 REPOSITORY = Path(__file__).parents[3]
@@ -63,10 +63,29 @@ def test_extension_keys_are_ignored_at_any_depth():
     assert Matcher.from_json(EXTENDED).descriptor == matcher({"!!": "$x.packed"}, [CONV]).descriptor
 
 
-def test_the_error_shows_the_first_faults_and_holds_all():
-    with pytest.raises(DescriptorError, match=r"\nand 10 more$") as refusal:
-        matcher({"and": [f"$x.field{index}" for index in range(30)]})
-    assert len(refusal.value.diagnostics) == 30
+def test_the_error_folds_faults_of_one_kind_and_holds_all():
+    with pytest.raises(DescriptorError, match=r"\n +and 29 more of this kind in 1 file: ") as refusal:
+        matcher({"and": [*(f"$x.field{index}" for index in range(30)), {"nand": []}, {"nor": []}, {"xor": []}]})
+    assert str(refusal.value).count(": error: ") == 1 + 3
+    assert len(refusal.value.diagnostics) == 33
+
+
+def test_the_error_shows_the_first_kinds_of_fault_and_counts_the_rest():
+    faults = [Diagnostic("error", "a", 1, "", "x" * kind + f" {each}") for kind in range(23) for each in range(4)]
+    assert str(DescriptorError(faults)).endswith("\nand 12 more")
+
+
+def test_check_folds_across_files_and_can_list_each_fault(ukd, tmp_path):
+    for index in range(5):
+        (tmp_path / f"m{index}.umd.json").write_text(f'{{"key{index}": 1, "key{index}": 2}}')
+    status, printed = ukd("check", tmp_path, "--no-builtin")
+    assert (status, printed.count(": error: ")) == (1, 1)
+    assert printed.splitlines()[-2:] == [
+        "     and 4 more of this kind in 4 files: m1.umd.json:1, m2.umd.json:1, m3.umd.json:1, ...",
+        "5 files checked: 5 errors",
+    ]
+    assert ukd("check", tmp_path, "--no-builtin", "--all")[1].count(": error: ") == 5
+    assert len(json.loads(ukd("check", tmp_path, "--no-builtin", "--json")[1])["diagnostics"]) == 5
 
 
 @pytest.fixture
