@@ -13,10 +13,11 @@ from ingestor.loading.linker import Linked
 from ingestor.selection import natives
 from ingestor.selection.ranking import Ranker, heuristic_of
 from uhd.models.format import Uhd
-from umd.expr import Checker, Scope
+from umd.expr import Checker
 from umd.files.diagnostics import Diagnostic, Place, in_order
 from umd.files.errors import UkdError
 from umd.matching.format import Umd
+from umd.matching.scope import Scope
 
 
 def check(

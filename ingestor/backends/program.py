@@ -16,7 +16,7 @@ from ingestor.backends.errors import CompileError
 from ingestor.backends.flags import flags_for
 from ingestor.recipe import SAFE_TEXT_RULE, Define, Source, is_safe_text
 from umd.files.disk import as_text
-from umd.graph.numbers import round_to_float32
+from umd.float32 import round_to_float32
 
 SUPPORT = Path(__file__).resolve().parent / "support"
 MAIN = "ukd_main.cpp"

@@ -15,7 +15,7 @@ from ingestor.loading.formats import Ukd
 from ingestor.loading.metadata import MetadataSchema
 from ingestor.loading.sources import Code, SourceFinder
 from umd.expr import BOOL, Checker, lower_predicate
-from umd.expr.scope import Fault
+from umd.expr.errors import Fault
 from umd.files.diagnostics import Diagnostic, Place, has_errors, one_line
 
 MAX_VARIANTS = 100_000

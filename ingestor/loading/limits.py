@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ingestor.recipe import ScalarType
 from umd.expr import BOOL, INT, Expr, Interpreter, show
-from umd.expr.operators import MAX_INT, MIN_INT
-from umd.expr.scope import Scope
+from umd.expr.core import MAX_INT, MIN_INT
+from umd.expr.resolver import Resolver
 from umd.expr.tree import constant, make
 from umd.files.diagnostics import Place
 
@@ -30,7 +30,7 @@ class Limit(NamedTuple):
 class Limits(list[Limit]):
     """The limits of some launches. One that is added holds trivially wherever `when` is false."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Resolver) -> None:
         self.when = constant(True)
         self._scope = scope
 

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Meta
 
 from umd.expr import ARRAY, BOOL, FLOAT, INT, STRING, Type
-from umd.expr.scope import Fault, require
+from umd.expr.errors import Fault
+from umd.expr.resolver import require
 from umd.files.diagnostics import Diagnostic, Place, quoted
 from umd.files.documents import Strict
 

@@ -10,13 +10,14 @@ from ingestor.loading.files import Entry
 from ingestor.loading.formats import Kdp, RuntimeKnob, Udd, Ukd
 from ingestor.loading.kernel import Kernel, KernelReader
 from umd.expr import NUMBER, Checker, references
-from umd.expr.literals import check_enum_value
-from umd.expr.scope import Fault, split_reference
+from umd.expr.errors import Fault
+from umd.expr.resolver import split_reference
 from umd.expr.tree import walk
 from umd.files.diagnostics import Diagnostic, has_errors
 from umd.graph import ENUMS
 from umd.matching.criteria import Gate, check_criteria, criteria_cost
 from umd.matching.format import Umd
+from umd.matching.literals import check_enum_value
 from umd.matching.pattern import PatternBuilder
 
 
@@ -51,6 +52,7 @@ class Pack:
             if umd.descriptor.nodes:
                 builder.add(umd.descriptor.nodes, umd.place / "nodes")
         self.pattern, scope = builder.build()
+        self.scope = scope
         scope.kernel, scope.is_open = engine.schema.types, bool(self.native_graph_match) or not self.pattern.steps
 
         self.checker = checker = Checker(scope, faults)
@@ -95,7 +97,7 @@ class Pack:
         attribute = self.checker.check(knob.sets, place, NUMBER)
         if attribute.op == "entry":
             node, name = map(str, split_reference(knob.sets))
-            return self.checker.scope.nodes[node].slot, name
+            return self.scope.nodes[node].slot, name
         if attribute.op != "constant":
             self.checker.refuse(place, 'expected a numeric attribute of a pattern\'s node, such as "$node.alpha"')
         return -1, ""

@@ -14,8 +14,8 @@ from ingestor.ops import graphs
 from ingestor.runtime.arrays import describe, describe_as, is_torch_tensor, numpy_dtype
 from ingestor.runtime.plan import Plan
 from ingestor.runtime.views import ArrayError
+from umd.float32 import round_to_float32
 from umd.graph import GraphBuilder, Tensor
-from umd.graph.numbers import round_to_float32
 
 MAX_PLANS = 256
 # No kernel asks for more.

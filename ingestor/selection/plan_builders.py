@@ -29,7 +29,7 @@ def unfit_launches(pack: Pack, binding: Binding, kernel: Kernel) -> str | None:
 
 def _unfit_tensor(pack: Pack, binding: Binding, built: Launches) -> str | None:
     graph: Graph = binding[GRAPH_SLOT]
-    bound = {name: binding[variable.slot] for name, variable in pack.checker.scope.tensors.items()}
+    bound = {name: binding[variable.slot] for name, variable in pack.scope.tensors.items()}
     labels = {each.uid: f"${name}" for name, each in {**binding[SYMBOLS_SLOT], **bound}.items() if type(each) is Tensor}
     passings, tensors = [], []
     for argument in (argument for launch in built.launches for argument in launch.arguments):
@@ -46,7 +46,7 @@ def _unfit_tensor(pack: Pack, binding: Binding, built: Launches) -> str | None:
 
 
 def _broken_limit(pack: Pack, binding: Binding, built: Launches) -> str | None:
-    limits, place = Limits(pack.checker.scope), pack.dispatch.place
+    limits, place = Limits(pack.scope), pack.dispatch.place
     limits.add_workspace(_whole(built.workspace_bytes), place)
     for launch in built.launches:
         grid, block = list(map(_whole, launch.grid)), list(map(_whole, launch.block))

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,16 +21,15 @@ from umd.expr import (
     Checker,
     Expr,
     Metadata,
-    Scope,
     lower_rows,
     lower_values,
     references,
 )
-from umd.expr.scope import DEVICE_FIELDS
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT, GRAPH_SLOT, walk
 from umd.files.diagnostics import DescriptorError, has_errors
 from umd.files.documents import Expression
 from umd.matching.pattern import Pattern
+from umd.matching.scope import DEVICE_FIELDS, Scope
 
 _TENSOR_FIELDS = ("dims", "strides", "dtype", "numel", "element_bytes", "packed", "alignment")
 _GRAPH_FIELDS = ("node_count", "flops", "logical_bytes", "arithmetic_intensity")
@@ -40,7 +39,7 @@ class Recorder:
     """Gives the feature columns of a timing table's row, for the kernels of one pack."""
 
     def __init__(self, pack: Checker, pattern: Pattern) -> None:
-        scope = pack.scope
+        scope = cast(Scope, pack.scope)
         # What passes from one node to the next follows from the other tensors.
         inner = {link.slot for step in pattern.steps for link in step.inputs}
         inner &= {link.slot for step in pattern.steps for link in step.outputs}
@@ -111,16 +110,17 @@ def with_lets(timings: Timings, kernels: Sequence[tuple[Checker, Metadata]]) -> 
     recorded = {name.partition("[")[0] for name in timings.columns}
     columns: dict[str, list[Any]] = {}
     for pack, problems in rows_of.items():
+        scope = cast(Scope, pack.scope)
         lets = {
             f"let.{name}": let
             for name, let in pack.lets().items()
-            if let.type <= NUMBER | BOOL and _follows_from(recorded, let, pack.scope)
+            if let.type <= NUMBER | BOOL and _follows_from(recorded, let, scope)
         }
         for name in lets.keys() - columns.keys():
             columns[name] = list(timings.columns.get(name, [None] * len(timings)))
         values = lower_rows(list(lets.values()))
         for rows in problems.values():
-            binding = _binding(pack.scope, symbols_of(timings, next(iter(rows))))
+            binding = _binding(scope, symbols_of(timings, next(iter(rows))))
             for row, found in zip(rows, values(binding, list(rows.values())), strict=True):
                 for name, value in zip(lets, found, strict=True):
                     columns[name][row] = value

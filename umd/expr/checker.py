@@ -1,4 +1,4 @@
-"""From JSON to a typed tree. Every fault is collected, and checking goes on past it."""
+"""From JSON to a tree of core operations. Every fault is collected, and checking goes on past it."""
 
 import math
 import re
@@ -9,45 +9,36 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from umd.expr.calls import WHOLE_ORDERS_ONLY, Call, listed
-from umd.expr.explain import infix
-from umd.expr.operators import MAX_INT, MIN_INT, OPERATORS
-from umd.expr.scope import Fault, Scope, indexed, narrowed, require, split_reference
-from umd.expr.tree import ANY, INT, VALUE, Expr, Type, constant, make, type_name
-from umd.files.diagnostics import (
-    MAX_FAULTS,
-    DescriptorError,
-    Diagnostic,
-    Document,
-    Place,
-    has_errors,
-    quoted,
-    shortened,
-)
+from umd.expr import errors
+from umd.expr.calls import Call, listed
+from umd.expr.core import MAX_INT, MAX_LOOP_LENGTH, MIN_INT
+from umd.expr.errors import Fault
+from umd.expr.fault_log import MAX_NODES, NOWHERE, FaultLog
+from umd.expr.operators import OPERATORS
+from umd.expr.resolver import Resolver, indexed, require, split_reference
+from umd.expr.tree import Expr, constant, make
+from umd.expr.types import ANY, INT, TENSOR, VALUE, Type
+from umd.files.diagnostics import DescriptorError, Diagnostic, Place, has_errors
 from umd.files.documents import Expression
-from umd.files.errors import did_you_mean
 
 MAX_DEPTH = 64
-MAX_NODES = 20_000
+MAX_LOOP_DEPTH = 3
 MAX_COST = 1_000_000
-
-NOWHERE = Place(Document("<expression>", b""))
 
 _STRIDE_ORDER = re.compile(r"\$(?!let\.|kernel\.)\w+\.stride_order\b")
 
 
-class Checker:
-    """Checks expressions that share a scope and `let` names. Declare every `let` and `shape` first."""
+class Checker(FaultLog):
+    """A checker for expressions that share a scope and `let` names. Declare every `let` and `shape` first."""
 
-    def __init__(self, scope: Scope, faults: list[Diagnostic]) -> None:
+    def __init__(self, scope: Resolver, faults: list[Diagnostic]) -> None:
+        super().__init__(faults)
         self.scope = scope
-        self.faults = faults
-        self.loop_depth = 0
         self._written_lets: dict[str, tuple[Expression, Place]] = {}
         self._lets: dict[str, Expr] = {}
         self._lets_under_way: list[str] = []
         self._references: dict[str, Expr] = {}
-        self._depth = self._nodes = self._let_cost = self._refusals = 0
+        self._depth = self._loop_depth = self._let_cost = 0
 
     def declare_lets(self, lets: Mapping[str, Expression], place: Place) -> None:
         for name, written in lets.items():
@@ -65,7 +56,7 @@ class Checker:
             elif type(part) is dict:
                 pending += part.values()
                 match part.get("shape"):
-                    case [str(tensor), list(names)] if tensor[1:] in self.scope.tensors or self.scope.is_open:
+                    case [str(tensor), list(names)]:
                         with suppress(Fault):
                             self.scope.name_axes(tensor[1:], names)
             if len(pending) > 4 * MAX_NODES:  # it will be refused for its size
@@ -76,7 +67,7 @@ class Checker:
         return {name: self._let(name) for name in self._written_lets}
 
     def check(self, written: Expression, place: Place = NOWHERE, wanted: Type = VALUE) -> Expr:
-        expr = self.expect(self.read(written, place), wanted)
+        expr = self.expect(self._read(written, place), wanted)
         if expr.cost + self._let_cost > MAX_COST:
             return self.refuse(place, f"this could take more than the limit of {MAX_COST:,} steps; nest fewer loops")
         return expr
@@ -84,8 +75,8 @@ class Checker:
     def fork(self) -> "Checker":
         """A checker that knows the same names and has faults of its own, for use after loading and on any thread."""
         fork = copy(self)
-        fork.faults, fork._references, fork._lets_under_way = [], dict(self._references), []
-        fork._nodes = fork._refusals = 0
+        FaultLog.__init__(fork, [])
+        fork._references, fork._lets_under_way = dict(self._references), []
         return fork
 
     def check_alone(self, written: Expression, wanted: Type = VALUE) -> Expr:
@@ -96,51 +87,28 @@ class Checker:
             raise DescriptorError(fork.faults)
         return expr
 
-    def refuse(self, place: Place | None, cause: str) -> Expr:
-        self._refusals += 1
-        if self._refusals <= MAX_FAULTS:
-            self.faults.append((place or NOWHERE).error(cause))
-        if self._refusals == MAX_FAULTS:
-            self.faults.append((place or NOWHERE).report("note", f"checking stopped after {MAX_FAULTS} faults"))
-        return constant(None)
-
-    def expect(self, expr: Expr, wanted: Type, role: str = "") -> Expr:
-        if expr.type <= wanted:
-            return expr
-        if expr.type & wanted:
-            return replace(narrowed(expr, expr.type & wanted), place=expr.place)
-        cause = f"expected {type_name(wanted)}{role}, but {shortened(infix(expr))} is {type_name(expr.type)}"
-        return self.refuse(expr.place, cause)
-
-    def admits_value(self, place: Place) -> bool:
-        """Counts one more value. False once checking has reached a limit."""
-        self._nodes += 1
-        if self._nodes == MAX_NODES + 1:
-            self.refuse(place, f"the expressions hold more than the limit of {MAX_NODES:,} values")
-        return self._nodes <= MAX_NODES and self._refusals < MAX_FAULTS
-
-    def read(self, written: Expression, place: Place, is_compared: bool = False) -> Expr:
+    def _read(self, written: Expression, place: Place, is_compared: bool = False) -> Expr:
         """An expression of any type. `is_compared` is for one side of `==`, `!=` or `in`."""
         if not self.admits_value(place):
             return constant(None)
         self._depth += 1
         try:
-            expr = self._read(written, place) if self._depth <= MAX_DEPTH else None
+            expr = self._translate(written, place) if self._depth <= MAX_DEPTH else None
             if expr is None or expr.depth > MAX_DEPTH:
                 raise Fault(f"the expression, with the `let` names it reads, is deeper than the limit of {MAX_DEPTH}")
             is_compared_whole = is_compared and expr.flavor
             if not place.document.has_schema and not is_compared_whole and _STRIDE_ORDER.match(expr.label or ""):
-                raise Fault(WHOLE_ORDERS_ONLY)
+                raise Fault(errors.WHOLE_ORDERS_ONLY)
             return replace(expr, place=place)
         except Fault as fault:
             return self.refuse(place, str(fault))
         finally:
             self._depth -= 1
 
-    def read_items(self, written: list[Expression], place: Place, is_compared: bool = False) -> list[Expr]:
-        return [self.read(item, place / index, is_compared) for index, item in enumerate(written[:MAX_NODES])]
+    def _read_items(self, written: list[Expression], place: Place, is_compared: bool = False) -> list[Expr]:
+        return [self._read(item, place / index, is_compared) for index, item in enumerate(written[:MAX_NODES])]
 
-    def _read(self, written: Expression, place: Place) -> Expr:
+    def _translate(self, written: Expression, place: Place) -> Expr:
         match written:
             case str():
                 if written[:1] != "$":
@@ -148,31 +116,65 @@ class Checker:
                 return constant(written[1:]) if written[:2] == "$$" else self._reference(written)
             case dict() if len(written) == 1:
                 ((name, arguments),) = written.items()
-                return self._call(name, arguments, place)
+                if name == "var":
+                    raise Fault(errors.VAR)
+                if name not in OPERATORS:
+                    return self.refuse(place.key(name), errors.no_such_operator(name))
+                return self._call(name, arguments, place / name)
             case int() if not MIN_INT <= written <= MAX_INT:
-                raise Fault("the number does not fit 64 bits")
+                raise Fault(errors.HUGE_NUMBER)
             case float() if math.isnan(written):
-                raise Fault("NaN equals nothing, so it cannot be a literal")
+                raise Fault(errors.NAN)
             case int() | float():
                 return constant(written)
             case list():
-                return listed([self.expect(item, INT, " in an IntArray") for item in self.read_items(written, place)])
+                return listed([self.expect(item, INT, " in an IntArray") for item in self._read_items(written, place)])
             case dict():
-                keys = ", ".join(map(quoted, list(written)[:4])) or "none"
-                raise Fault(f'an operation is an object with one key, found {keys}; join several with "and"')
-        raise Fault('null is not a value; test for one with "present" or "not_present"')
+                raise Fault(errors.not_one_key(list(written)))
+        raise Fault(errors.NULL)
 
     def _call(self, name: str, arguments: Any, place: Place) -> Expr:
-        if name == "var":
-            raise Fault('"var" is not used here; write the reference as a string, such as "$x.dtype"')
-        if name not in OPERATORS:
-            return self.refuse(place.key(name), f"{quoted(name)} is not an operator{did_you_mean(name, OPERATORS)}")
-        return Call(self, name, arguments, place).checked()
+        written = arguments if isinstance(arguments, list) else [arguments]
+        _check_count(name, len(written), place.document.has_schema)
+        call = Call(name, place, self.scope, self)
+        if OPERATORS[name].is_loop:
+            return call.typed(self._loop_arguments(name, written[0], written[1], place))
+        if name == "shape" and isinstance(written[1], list):
+            return self._shape(written[0], written[1], place)
+        if name == "in" and isinstance(written[1], list):
+            value = self._read(written[0], place / 0, is_compared=True)
+            return call.membership(value, self._read_items(written[1], place / 1, is_compared=True))
+        if written is arguments:
+            return call.typed(self._read_items(written, place, is_compared=name in ("==", "!=")))
+        return call.typed([self._read(arguments, place)])
+
+    def _loop_arguments(self, name: str, items: Expression, body: Expression, place: Place) -> list[Expr]:
+        args = [self._read(items, place / 0)]
+        if isinstance(items, list) and len(items) > MAX_LOOP_LENGTH:
+            raise Fault(errors.long_loop(name))
+        if self._loop_depth == MAX_LOOP_DEPTH:
+            raise Fault(f'"all" and "map" are nested deeper than the limit of {MAX_LOOP_DEPTH}')
+        self._loop_depth += 1
+        args.append(self._read(body, place / 1))
+        self._loop_depth -= 1
+        return args
+
+    def _shape(self, reference: Expression, names: list[Any], place: Place) -> Expr:
+        tensor = self.expect(self._read(reference, place / 0), TENSOR, ' for "shape"')
+        if tensor.op == "constant":
+            return tensor
+        if not isinstance(reference, str) or not reference[1:].isidentifier():
+            raise Fault(errors.SHAPE_OF_FORMULA)
+        try:
+            test = self.scope.name_axes(reference[1:], names)
+        except Fault as fault:
+            return self.refuse(place / 1, str(fault))
+        return replace(test, label=f"shape({reference}, [{', '.join(names)}])")
 
     def _reference(self, text: str) -> Expr:
         if text in ("$_", "$_i"):
-            if not self.loop_depth:
-                raise Fault(f'{text} has a meaning only inside "all" or "map"')
+            if not self._loop_depth:
+                raise Fault(errors.outside_loop(text))
             return replace(make("item" if text == "$_" else "index", INT), label=text)
         if text not in self._references:
             self._references[text] = replace(self._resolve(text), label=text)
@@ -189,21 +191,28 @@ class Checker:
 
     def _let(self, name: str) -> Expr:
         if name in self._lets_under_way:
-            cycle = " -> ".join([*self._lets_under_way[self._lets_under_way.index(name) :], name])
-            raise Fault(f"`let` names form a cycle: {cycle}")
+            raise Fault(errors.let_cycle(self._lets_under_way[self._lets_under_way.index(name) :]))
         if name not in self._lets:
-            outer_loops, self.loop_depth = self.loop_depth, 0
+            outer_loops, self._loop_depth = self._loop_depth, 0
             self._lets_under_way.append(name)
             value = self.check(*self._written_lets[name], ANY)
             self._lets_under_way.pop()
-            self.loop_depth = outer_loops
+            self._loop_depth = outer_loops
             self._let_cost += value.cost
             self._lets[name] = replace(make("let", value.type, value, flavor=value.flavor), label=f"$let.{name}")
         return self._lets[name]
 
 
+def _check_count(name: str, found: int, has_schema: bool) -> None:
+    fewest = 1 if name in ("and", "or") and not has_schema else OPERATORS[name].fewest
+    if name == "if" and found % 2 == 0:
+        raise Fault(errors.no_else_value(found))
+    if not fewest <= found <= OPERATORS[name].most:
+        raise Fault(errors.wrong_count(name, fewest, OPERATORS[name].most, found))
+
+
 def compile_expression(
-    written: Expression, scope: Scope, wanted: Type = VALUE, lets: Mapping[str, Expression] | None = None
+    written: Expression, scope: Resolver, wanted: Type = VALUE, lets: Mapping[str, Expression] | None = None
 ) -> Expr:
     """One expression that stands in no file. Raises DescriptorError."""
     checker = Checker(scope, [])

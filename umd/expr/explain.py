@@ -2,25 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from umd.expr.interpreter import Interpreter
-from umd.expr.operators import OPERATORS
-from umd.expr.tree import ARRAY, Expr, make
-from umd.files.diagnostics import quoted, shortened
-from umd.graph import Node, Tensor
+from umd.expr.printing import infix, show
+from umd.expr.tree import Expr, make
+from umd.expr.types import ARRAY
+from umd.files.diagnostics import shortened
 
-_UNSEEN = ("narrowed", "as_float", "as_float32", "as_whole", "bounded")
-_TIGHTEST = 9
 _LONGEST_CLAUSE = 400
 _MOST_VALUES = 20
 
 
 class Decline(Struct, frozen=True):
-    """`where` is a file and line. `clause` is in infix form; without one, `cause` says it all."""
+    """A reason for declining. `where` is a file and line, and `clause`, if there is one, is in infix form."""
 
     cause: str
     where: str = ""
@@ -41,7 +38,7 @@ class Decline(Struct, frozen=True):
 
 
 def explain(clause: Expr, evaluate: Interpreter) -> Decline:
-    """For a clause that is not true. It goes through `let` names, conjunctions and guards to the part that decided."""
+    """The reason why a clause is not true. It follows `let` names, conjunctions and guards to the deciding part."""
     verdict, names = evaluate(clause), []
     while parts := _deciding_parts(clause):
         if clause.label:
@@ -54,48 +51,21 @@ def explain(clause: Expr, evaluate: Interpreter) -> Decline:
     return Decline(cause + within, str(clause.place or ""), shortened(infix(clause), _LONGEST_CLAUSE), values)
 
 
-def show(value: Any) -> str:
-    if isinstance(value, Tensor | Node):
-        return f"{type(value).__name__.lower()} {quoted(value.name)}"
-    return "unknown" if value is None else quoted(value)
-
-
-def infix(expr: Expr, tighter_than: int = 0) -> str:
-    if expr.label:
-        return expr.label
-    if expr.op == "constant":
-        return show(expr.value)
-    if expr.op in _UNSEEN:
-        return infix(expr.args[0], tighter_than)
-    if expr.op == "field":
-        return f"{infix(expr.args[0], _TIGHTEST)}.{expr.value}"
-    if expr.op in ("!", "!!", "-") and len(expr.args) == 1:
-        return expr.op + infix(expr.args[0], _TIGHTEST)
-    if (op := expr.op.removeprefix("open_")) in OPERATORS and (precedence := OPERATORS[op].precedence):
-        text = f" {op} ".join(infix(arg, precedence) for arg in expr.args)
-        return text if precedence > tighter_than else f"({text})"
-    arguments = ", ".join(map(infix, expr.args[0].args if expr.op == "all_true" else expr.args))
-    name = {"all_true": "all", "reduce_+": "sum", "reduce_*": "product"}.get(expr.op, expr.op.removeprefix("reduce_"))
-    return f"[{arguments}]" if expr.op == "list" else f"{name}({arguments})"
-
-
 def _deciding_parts(clause: Expr) -> Sequence[Expr]:
-    if clause.op == "or":  # "absent, or else ..." fails for the reason that the rest does
-        rest = [arg for arg in clause.args if arg.op != "not_present"]
+    op, args = clause.as_written
+    if op == "or":  # "absent, or else ..." fails for the reason that the rest does
+        rest = [arg for arg in args if arg.as_written[0] != "not_present"]
         return rest if len(rest) == 1 else ()
-    return clause.args if clause.op in ("let", "and") else ()
+    return args if op in ("let", "and") else ()
 
 
 def _shown_values(expr: Expr) -> Iterator[Expr]:
     if not expr.is_reference:
-        for index, arg in enumerate(expr.args):
+        for index, arg in enumerate(expr.as_written[1]):
             if expr.op == "has_layout" and index == 0 and arg.is_reference:
-                yield from (_field(arg, name) for name in ("dims", "strides"))
+                for name in ("dims", "strides"):
+                    yield replace(make("field", ARRAY, arg, value=name), label=f"{arg.label}.{name}")
             else:
                 yield from _shown_values(arg)
     elif not expr.reads_item:
         yield expr
-
-
-def _field(tensor: Expr, name: str) -> Expr:
-    return replace(make("field", ARRAY, tensor, value=name), label=f"{tensor.label}.{name}")

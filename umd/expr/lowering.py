@@ -1,4 +1,4 @@
-"""Turns typed expressions into Python functions. They are built as `ast` nodes, so no descriptor text is ever code.
+"""The Python back end. It builds functions as `ast` nodes, so no descriptor text is ever code.
 
 A lowered expression either gives its value, gives None, or raises one of `UNKNOWN`; the last two both mean unknown.
 So the common path is straight-line Python, and only an operator that looks at unknown pays for a `try`.
@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from umd.expr.core import LOOPS, MAX_INT, MAX_LOOP_LENGTH, MAY_OVERFLOW, MIN_INT, STRICT, UNKNOWN, in_range, unknown
 from umd.expr.interpreter import Interpreter, Metadata
-from umd.expr.operators import EVERY_OPERATOR, MAX_INT, MIN_INT, UNKNOWN, in_range, unknown
 from umd.expr.templates import LOAD, POSITION, expression, literal, load, statements
-from umd.expr.tree import FLOAT, INT, SCALAR, Binding, Expr
+from umd.expr.tree import Binding, Expr
+from umd.expr.types import FLOAT, INT, SCALAR, VALUE, class_of, is_closed
 
 Predicate = Callable[[Binding, Metadata], bool]
 Values = Callable[[Binding, Metadata], tuple[Any, ...]]
@@ -24,11 +25,24 @@ Rows = Callable[[Binding, Sequence[Metadata]], list[tuple[Any, ...]]]
 Classes = Sequence[tuple[Metadata, int]]
 Filter = Callable[[Binding, Sequence[Classes], int], int]
 
+# Strict operations on the known values a and b. Each evaluates both, and may keep values in x and y. Any other
+# strict operation, or one with more arguments, is a call to its meaning in the core.
+_INLINE = {
+    **{op: f"a {op} b" for op in ("==", "in", "<", "<=", "+", "-", "*", "/")},
+    "!": "not a",
+    "min": "y if (x := a) > (y := b) else x",
+    "max": "y if (x := a) < (y := b) else x",
+    "%": "x % y if (x := a) * (y := b) >= 0 else x % -y",
+    "floor_div": "a // b",
+    "ceil_div": "-(-a // b)",
+    "divisible": "(x := a) is not None and (y := b) != 0 and x % y == 0",
+    "at": "a[b]",
+    "tail": "a[b:]",
+    "has_layout": "a.has_layout(b)",
+}
 # Longer sums and `if` chains are not written as nested nodes, since compile() recurses on those.
 _LONGEST_NESTED = 6
-_NEVER_NONE = frozenset(
-    {"dims", "strides", "dtype", "packed", "virtual", "stride_order", "numel", "span", "alignment", "attributes"}
-)
+_NEVER_NONE = {"dims", "strides", "dtype", "packed", "virtual", "stride_order", "numel", "span", "attributes"}
 _LIMITS = {INT: (MIN_INT, MAX_INT), FLOAT: (-sys.float_info.max, sys.float_info.max)}
 
 
@@ -49,7 +63,7 @@ def lower_values(exprs: Sequence[Expr]) -> Values:
 
 
 def lower_rows(exprs: Sequence[Expr]) -> Rows:
-    """The same for many kernels at once. What does not depend on the kernel is worked out only once."""
+    """A function that gives those values for many kernels. What no kernel changes is worked out only once."""
     lowering = _Lowering()
     with lowering.for_each_kernel() as each:
         lowering.add("rows.append(row)", row=lowering.row(exprs))
@@ -79,7 +93,9 @@ if not alive: return 0"""
     return lowering.function("def lowered(binding, classes, alive): body")
 
 
-class _Code(NamedTuple):
+class _Lowered(NamedTuple):
+    """The Python expression for a core node."""
+
     node: ast.expr
     may_be_none: bool = False
 
@@ -88,10 +104,12 @@ class _Level(NamedTuple):
     """A block that always runs to its end or leaves for good, so that later code can use what it worked out."""
 
     statements: list[ast.stmt]
-    named: dict[str, _Code]
+    named: dict[str, _Lowered]
 
 
 class _Lowering:
+    """One function under construction."""
+
     def __init__(self) -> None:
         self._globals: dict[str, Any] = {"UNKNOWN": UNKNOWN, "unknown": unknown, "in_range": in_range}
         self._names = (f"t{number}" for number in count())
@@ -100,19 +118,16 @@ class _Lowering:
         self._levels = [_Level(self._statements, {})]
         self._hoisting = False
         self._proven: set[str] = set()
-        self._element = ("", "")
+        self._element: dict[str, str] = {}
         self._fold = Interpreter([])
 
     def function(self, signature: str) -> Callable[..., Any]:
-        loads = [
-            statement
-            for slot in sorted(self._slots)
-            for statement in statements("name = binding[slot]", name=f"slot{slot}", slot=literal(slot))
-        ]
+        loads = []
+        for slot in sorted(self._slots):
+            loads += statements("name = binding[slot]", name=f"slot{slot}", slot=literal(slot))
         module = ast.Module(statements(signature, body=loads + self._statements), [])
         exec(compile(module, "<lowered>", "exec"), self._globals)
-        lowered: Callable[..., Any] = self._globals["lowered"]
-        return lowered
+        return cast("Callable[..., Any]", self._globals["lowered"])
 
     def add(self, snippet: str, **holes: Any) -> None:
         self._statements += statements(snippet, **holes)
@@ -145,7 +160,7 @@ class _Lowering:
         return ast.Tuple([self._caught(self._emit(expr).node) for expr in exprs], LOAD, **POSITION)
 
     def _require(self, clause: Expr, otherwise: list[ast.stmt]) -> None:
-        """False and unknown are all one here, so the first part that is not true can end it."""
+        """Adds code that runs `otherwise`, or raises, at the first part of the clause that is false or unknown."""
         args = clause.args
         match "" if self._is_invariant(clause) else clause.op:
             case "and":
@@ -156,9 +171,9 @@ class _Lowering:
                 with self.block() as last:
                     self._require(args[-1], otherwise)
                 self.add("if not others: last", others=others, last=last)
-            case "all_true":
-                with self._for_each_item(args[0].args[0]):
-                    self._require(args[0].args[1], statements("unknown()"))
+            case "all":
+                with self._for_each_item(args[0]):
+                    self._require(args[1], statements("unknown()"))
             case _:
                 self.add("if not test: otherwise", test=self._truth(clause), otherwise=otherwise)
 
@@ -167,7 +182,8 @@ class _Lowering:
         op, args = "" if self._is_invariant(clause) else clause.op, clause.args
         if op == "==" and args[0].op == "%" and args[1].op == "constant" and args[1].value == 0:
             return expression("a % b == 0", a=self._known(args[0].args[0]), b=self._known(args[0].args[1]))
-        if op in ("==", "in"):  # None equals no known value, so one side need not be tested for it
+        if op in ("==", "in") and is_closed(args[0].type):
+            # None equals no known value, so one side need not be tested for it.
             left, right = self._emit(args[0]), self._emit(args[1])
             b = self._raising(right) if left.may_be_none or op == "in" else right.node
             return expression(f"a {op} b", a=left.node, b=b)
@@ -179,7 +195,7 @@ class _Lowering:
     def _known(self, expr: Expr) -> ast.expr:
         return self._raising(self._emit(expr))
 
-    def _raising(self, code: _Code) -> ast.expr:
+    def _raising(self, code: _Lowered) -> ast.expr:
         """Code that raises where it would give None."""
         if not code.may_be_none:
             return code.node
@@ -198,10 +214,10 @@ class _Lowering:
     def _is_invariant(self, expr: Expr) -> bool:
         return self._hoisting and bool(expr.args) and not expr.kernel_fields and not expr.reads_item
 
-    def _emit(self, expr: Expr) -> _Code:
+    def _emit(self, expr: Expr) -> _Lowered:
         if not (expr.reads_problem or expr.kernel_fields or expr.reads_item):
             value = self._fold(expr) if expr.args else expr.value
-            return _Code(self._constant(value), value is None)
+            return _Lowered(self._constant(value), value is None)
         if expr.op != "let" and not self._is_invariant(expr):
             return self._translate(expr)
         level = self._levels[-1 if expr.kernel_fields else 0]
@@ -209,52 +225,47 @@ class _Lowering:
             saved = self._statements, self._hoisting
             self._statements, self._hoisting = level.statements, self._hoisting and bool(expr.kernel_fields)
             code = self._emit(expr.args[0]) if expr.op == "let" else self._translate(expr)
-            level.named[expr.key] = _Code(self._caught(code.node), may_be_none=True)
+            level.named[expr.key] = _Lowered(self._caught(code.node), may_be_none=True)
             self._statements, self._hoisting = saved
         return level.named[expr.key]
 
-    def _translate(self, expr: Expr) -> _Code:
+    def _translate(self, expr: Expr) -> _Lowered:
         args = expr.args
         match expr.op:
             case "slot":
                 self._slots.add(expr.value)
-                return _Code(load(f"slot{expr.value}"), may_be_none=True)
+                return _Lowered(load(f"slot{expr.value}"), may_be_none=True)
             case "field":  # reading a field of None raises by itself
                 owner = self._emit(args[0]).node
-                return _Code(ast.Attribute(owner, expr.value, LOAD, **POSITION), expr.value not in _NEVER_NONE)
-            case "rank":
-                return _Code(expression("len(tensor.dims)", tensor=self._emit(args[0]).node))
-            case "entry":
-                entry = expression("owner[key]", owner=self._known(args[0]), key=literal(expr.value))
-                return _Code(entry, may_be_none=True)
-            case "kernel":
-                return _Code(expression("kernel[key]", key=literal(expr.value)), may_be_none=True)
+                return _Lowered(ast.Attribute(owner, expr.value, LOAD, **POSITION), expr.value not in _NEVER_NONE)
+            case "entry" | "kernel":
+                owner = self._known(args[0]) if args else load("kernel")
+                return _Lowered(expression("owner[key]", owner=owner, key=literal(expr.value)), may_be_none=True)
             case "index" | "item":
-                return _Code(load(self._element[expr.op == "item"]))
+                return _Lowered(load(self._element[expr.op]))
             case "list":
-                return _Code(ast.Tuple([self._known(arg) for arg in args], LOAD, **POSITION))
+                return _Lowered(ast.Tuple([self._known(arg) for arg in args], LOAD, **POSITION))
             case "narrowed":  # None is of no type, and so needs no test of its own
-                test = "x if type(x := value) in types else unknown()"
-                value, types = self._emit(args[0]).node, self._constant(args[1].value)
-                return _Code(expression(test, x=next(self._names), value=value, types=types))
+                test = "x if classify(x := value) in types else unknown()"
+                classify = self._constant(type if expr.type <= VALUE else class_of)
+                value, types = self._emit(args[0]).node, self._constant(expr.type)
+                return _Lowered(expression(test, x=next(self._names), classify=classify, value=value, types=types))
             case "and" | "or":
                 return self._kleene(expr.op, args)
             case "if":
                 return self._choice(args) if len(args) // 2 <= _LONGEST_NESTED else self._long_choice(args)
-            case "map":
-                return self._map(*args)
-            case "present" | "not_present":
-                test = "value is not None" if expr.op == "present" else "value is None"
-                tests = [expression(test, value=self._through_name(arg)) for arg in args]
-                return _Code(ast.BoolOp(ast.And(), tests, **POSITION) if len(tests) > 1 else tests[0])
+            case "map" | "all":
+                return self._loop(expr)
+            case "present":
+                return _Lowered(expression("value is not None", value=self._through_name(args[0])))
             case "value_or_default":
                 first, fallback = self._through_name(args[0]), self._emit(args[1])
                 either = expression("fallback if first is None else first", first=first, fallback=fallback.node)
-                return _Code(either, fallback.may_be_none)
-        return _Code(self._in_range(self._operation(expr), expr))
+                return _Lowered(either, fallback.may_be_none)
+        return _Lowered(self._in_range(self._operation(expr), expr))
 
     def _through_name(self, expr: Expr) -> ast.expr:
-        """Python warns of a literal beside `is`."""
+        """Code that gives the value or None, and is no literal, since Python warns of a literal beside `is`."""
         node = self._emit(expr).node
         return self._caught(node, next(self._names) if isinstance(node, ast.Constant) else "")
 
@@ -267,18 +278,21 @@ class _Lowering:
         return load(name)
 
     def _operation(self, expr: Expr) -> ast.expr:
-        operator = EVERY_OPERATOR[expr.op]
-        python, args = operator.python, [*map(self._known, expr.args)]
+        python, args = _INLINE.get(expr.op), [*map(self._known, expr.args)]
+        if expr.op == "as_whole" and expr.args[0].type == INT:
+            return args[0]
+        if expr.op in ("==", "in") and not is_closed(expr.args[0].type):
+            python = None
         if expr.op == "divisible" and expr.args[1].op == "constant" and expr.args[1].value:
             python = "a % b == 0"
-        if python and len(args) == min(operator.most, 2):
+        if python and len(args) <= 2:
             return expression(python, a=args[0], b=args[-1], x=next(self._names), y=next(self._names))
         if python and expr.op in ("+", "*") and len(args) <= _LONGEST_NESTED:
             return reduce(lambda a, b: expression(python, a=a, b=b), args)
-        return ast.Call(self._constant(operator.meaning), args, [], **POSITION)
+        return ast.Call(self._constant(STRICT[expr.op]), args, [], **POSITION)
 
     def _in_range(self, node: ast.expr, expr: Expr) -> ast.expr:
-        if not EVERY_OPERATOR[expr.op].may_overflow:
+        if expr.op not in MAY_OVERFLOW:
             return node
         if expr.type not in _LIMITS:
             return expression("in_range(value)", value=node)
@@ -286,7 +300,7 @@ class _Lowering:
         checked = "x if low <= (x := value) <= high else unknown()"
         return expression(checked, x=next(self._names), value=node, low=low, high=high)
 
-    def _kleene(self, op: str, args: Sequence[Expr]) -> _Code:
+    def _kleene(self, op: str, args: Sequence[Expr]) -> _Lowered:
         result = next(self._names)
         self._caught(self._emit(args[0]).node, result)
         undecided = "if result is not False: step" if op == "and" else "if not result: step"
@@ -295,38 +309,39 @@ class _Lowering:
             with self.block() as step:
                 self._caught(expression(f"arg {op} result", arg=self._known(arg), result=result), result)
             self.add(undecided, result=result, step=step)
-        return _Code(load(result), may_be_none=True)
+        return _Lowered(load(result), may_be_none=True)
 
-    def _choice(self, args: Sequence[Expr]) -> _Code:
+    def _choice(self, args: Sequence[Expr]) -> _Lowered:
         if args[0].key in self._proven:
             return self._emit(args[1])
         node, may_be_none = self._emit(args[-1])
         for index in range(len(args) - 3, -1, -2):
             condition, taken = self._known(args[index]), self._emit(args[index + 1])
             node, may_be_none = ast.IfExp(condition, taken.node, node, **POSITION), may_be_none or taken.may_be_none
-        return _Code(node, may_be_none)
+        return _Lowered(node, may_be_none)
 
-    def _long_choice(self, args: Sequence[Expr]) -> _Code:
+    def _long_choice(self, args: Sequence[Expr]) -> _Lowered:
         branches = [
             expression("condition and (value,)", condition=self._known(condition), value=self._emit(value).node)
             for condition, value in zip(args[:-1:2], args[1::2], strict=True)
         ]
         branches.append(expression("(value,)", value=self._emit(args[-1]).node))
-        return _Code(expression("first[0]", first=ast.BoolOp(ast.Or(), branches, **POSITION)), may_be_none=True)
+        return _Lowered(expression("first[0]", first=ast.BoolOp(ast.Or(), branches, **POSITION)), may_be_none=True)
 
-    def _map(self, items: Expr, formula: Expr) -> _Code:
+    def _loop(self, expr: Expr) -> _Lowered:
         result = next(self._names)
-        with self.block() as loop, self._for_each_item(items):
-            self.add("result.append(value)", result=result, value=self._known(formula))
-        guarded = "try: result = []; loop; result = tuple(result)\nexcept UNKNOWN: result = None"
-        self.add(guarded, result=result, loop=loop)
-        return _Code(load(result), may_be_none=True)
+        with self.block() as loop, self._for_each_item(expr.args[0]):
+            self.add("result.append(value)", result=result, value=self._known(expr.args[1]))
+        guarded = "try: result = []; loop; result = combine(result)\nexcept UNKNOWN: result = None"
+        self.add(guarded, result=result, loop=loop, combine=self._constant(LOOPS[expr.op]))
+        return _Lowered(load(result), may_be_none=True)
 
     @contextmanager
     def _for_each_item(self, items: Expr) -> Iterator[None]:
         source, index, item = self._known(items), next(self._names), next(self._names)
-        outer, self._element = self._element, (index, item)
+        outer, self._element = self._element, {"index": index, "item": item}
         with self.block() as each:
             yield
         self._element = outer
-        self.add("for index, item in enumerate(items): each", index=index, item=item, items=source, each=each)
+        loop = f"for index, item in enumerate(x if len(x := items) <= {MAX_LOOP_LENGTH} else unknown()): each"
+        self.add(loop, index=index, item=item, x=next(self._names), items=source, each=each)

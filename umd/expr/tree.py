@@ -1,4 +1,4 @@
-"""The typed tree that the checker builds, and that lowering, interpreting and explaining all read."""
+"""The tree of core operations that the checker builds, and that every back end reads."""
 
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
@@ -6,57 +6,24 @@ from typing import Any
 
 from msgspec import Struct
 
+from umd.expr.core import CORE, LOOPS, MAX_LOOP_LENGTH
+from umd.expr.types import ANY, Type, type_name
 from umd.files.diagnostics import Place
-from umd.graph import Node, Tensor
-
-# A type is the set of Python classes that a known value may have. Unknown is None.
-Type = frozenset[type]
-BOOL: Type = frozenset({bool})
-INT: Type = frozenset({int})
-FLOAT: Type = frozenset({float})
-STRING: Type = frozenset({str})
-ARRAY: Type = frozenset({tuple})
-TENSOR: Type = frozenset({Tensor})
-NODE: Type = frozenset({Node})
-NUMBER = INT | FLOAT
-SCALAR = BOOL | NUMBER | STRING
-VALUE = SCALAR | ARRAY
-ANY = VALUE | TENSOR | NODE
-
-_TYPE_NAMES = {
-    ANY: "anything",
-    VALUE | TENSOR: "a value or Tensor",
-    VALUE: "a scalar or IntArray",
-    SCALAR: "a scalar",
-    NUMBER: "a number",
-    BOOL: "Bool",
-    INT: "Int",
-    FLOAT: "Float",
-    STRING: "a string",
-    ARRAY: "IntArray",
-    TENSOR: "Tensor",
-    NODE: "a node",
-}
 
 # What expressions read: the graph, the device, a map of named symbols, then the pattern's nodes and tensors.
 Binding = list[Any]
 GRAPH_SLOT, DEVICE_SLOT, SYMBOLS_SLOT, FIRST_PATTERN_SLOT = range(4)
 
-MAX_LOOP_LENGTH = 64
-
 _NO_FIELDS = frozenset[str]()
 
 
 class Expr(Struct, eq=False, gc=False):
-    """`op` is an operator's name, or one of these, whose detail is in `value`:
-
-    constant; slot (of the binding); field (an attribute of its argument); entry (of a map); kernel (a metadata field);
-    item and index (of the enclosing `map`); let (a name for its argument).
-    """
+    """A core operation and its arguments. The fields from `flavor` on are for the checker and for messages only."""
 
     op: str
     type: Type
     args: tuple["Expr", ...]
+    # What an operation in `core.READS` reads.
     value: Any
     # Equal keys mean equal values under every binding.
     key: str
@@ -66,11 +33,17 @@ class Expr(Struct, eq=False, gc=False):
     kernel_fields: frozenset[str]
     reads_problem: bool
     reads_item: bool
-    # An enum's name, "float32" or "stride_order": how to read a literal that is compared with this.
+    # An enum's name, "float32" or "stride_order": how to read what is compared with this.
     flavor: str | None = None
-    # How the author wrote it, where that is not the operator and its arguments.
+    # The operator and the arguments that the author wrote, where they are sugar for this.
+    sugar: tuple[str, tuple["Expr", ...]] | None = None
+    # The text that the author wrote, where that is no operator: a reference, or a layout's name.
     label: str | None = None
     place: Place | None = None
+
+    @property
+    def as_written(self) -> tuple[str, tuple["Expr", ...]]:
+        return self.sugar or (self.op, self.args)
 
     @property
     def is_reference(self) -> bool:
@@ -78,6 +51,8 @@ class Expr(Struct, eq=False, gc=False):
 
 
 def make(op: str, type: Type, *args: Expr, value: Any = None, flavor: str | None = None) -> Expr:
+    """A node of a core operation. `operators.call` also takes the operators that are sugar."""
+    assert op in CORE, op
     key, depth, cost = f"{op}:{value!r}(", 0, 1
     fields = frozenset([value]) if op == "kernel" else _NO_FIELDS
     reads_problem, reads_item = op == "slot", op == "item" or op == "index"
@@ -92,7 +67,7 @@ def make(op: str, type: Type, *args: Expr, value: Any = None, flavor: str | None
         reads_item |= arg.reads_item
     if len(key) > 400:  # keys of shared subtrees would otherwise double at each level
         key = f"({blake2b(key.encode(), digest_size=16).hexdigest()}"
-    if op == "map":
+    if op in LOOPS:
         cost, reads_item = cost + MAX_LOOP_LENGTH * args[1].cost, args[0].reads_item
     elif op == "let":
         cost = 1
@@ -100,7 +75,7 @@ def make(op: str, type: Type, *args: Expr, value: Any = None, flavor: str | None
 
 
 def constant(value: Any) -> Expr:
-    """None gives an unknown of any type, which also stands in for a faulty expression."""
+    """A literal. None gives an unknown of any type, which also stands in for a faulty expression."""
     expr = make("constant", ANY if value is None else frozenset([type(value)]), value=value)
     if type(value) is tuple:
         expr.cost += len(value) // 8
@@ -111,15 +86,14 @@ def slot(index: int, type: Type = ANY) -> Expr:
     return make("slot", type, value=index)
 
 
-def type_name(type: Type) -> str:
-    if type in _TYPE_NAMES:
-        return _TYPE_NAMES[type]
-    return " or ".join(name for part, name in _TYPE_NAMES.items() if len(part) == 1 and part <= type)
+def narrowed(expr: Expr, type: Type) -> Expr:
+    """A value whose type is not known until it is read. It is unknown if it turns out to have another type."""
+    return make("narrowed", type, expr, value=type_name(type), flavor=expr.flavor)
 
 
 def conjuncts(expr: Expr) -> list[Expr]:
     """The clauses that must all be true for `expr` to be."""
-    if expr.op != "and" or expr.label:
+    if expr.op != "and" or expr.label or expr.sugar:
         return [expr]
     return [clause for arg in expr.args for clause in conjuncts(arg)]
 

@@ -10,6 +10,7 @@ from msgspec import Struct, msgpack, structs
 from umd.files import jsonc
 from umd.files.disk import read_past, write_atomically
 from umd.files.errors import GraphError
+from umd.graph.flops import node_flops
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import OPS, checked_attributes
 from umd.graph.spec import Op
@@ -198,10 +199,8 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
 
     @lazy
     def flops(self) -> int | None:
-        """None if any node has no formula."""
-        from umd.matching.flops import node_flops
-
-        counts = [node_flops(self, node) for node in self.nodes]
+        """The sum over the nodes, or None if any has no formula."""
+        counts = [node_flops(node, self.tensors) for node in self.nodes]
         return None if None in counts else sum(filter(None, counts))
 
     @lazy

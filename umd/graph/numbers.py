@@ -1,7 +1,6 @@
 """Element types, and the small floating-point formats."""
 
 import math
-import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -46,8 +45,6 @@ ARRAY_DTYPES = {
 }
 GRAPH_DTYPES = {array_name: name for name, array_name in ARRAY_DTYPES.items()}
 
-_FLOAT32 = struct.Struct("<f")
-
 
 class _Float8(NamedTuple):
     mantissa_bits: int
@@ -68,17 +65,6 @@ def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
     """NumPy's and PyTorch's numbers as Python's own, and arrays and lists as tuples."""
     values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in settings.items()}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
-
-
-def round_to_float32(value: float) -> float:
-    """To nearest even, as a C cast does: what is too large becomes infinite."""
-    if isinstance(value, int) and (excess := value.bit_length() - 53) > 0:
-        # A double would round once already; a sticky last bit keeps what the second rounding needs.
-        value = (value >> excess | bool(value % (1 << excess))) << excess
-    try:
-        return float(_FLOAT32.unpack(_FLOAT32.pack(float(value)))[0])
-    except OverflowError:
-        return math.inf if value > 0 else -math.inf
 
 
 def decode_byte(byte: int, dtype: str) -> float | None:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from umd.files.errors import GraphError, did_you_mean
+from umd.float32 import round_to_float32
 from umd.graph.generated import ENUMS, JSON_SPELLINGS, OPS, TABLES, VALUE_ARMS
-from umd.graph.numbers import round_to_float32
 from umd.graph.spec import Attribute, Edge, Op
 
 __all__ = ["ENUMS", "JSON_SPELLINGS", "OPS", "TABLES", "VALUE_ARMS"]

@@ -4,8 +4,9 @@ import math
 
 from msgspec import Struct
 
+from umd.float32 import round_to_float32
 from umd.graph import layout
-from umd.graph.numbers import DTYPE_BYTES, decode_byte, round_to_float32
+from umd.graph.numbers import DTYPE_BYTES, decode_byte
 from umd.lazy import lazy
 
 DEFAULT_ALIGNMENT = 16

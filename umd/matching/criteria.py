@@ -39,7 +39,7 @@ def criteria_cost(clauses: Iterable[Expr], lets: Mapping[str, Expr]) -> int:
 
 
 class Gate:
-    """What a graph must not need, before any pattern is tried."""
+    """The tests of a graph's SDK version and shape overrides, which come before any pattern is tried."""
 
     def __init__(self, matchers: Sequence[Umd], default_sdk_version: str = "1.0") -> None:
         stated = [umd.sdk_version or default_sdk_version for umd in matchers] or [default_sdk_version]
@@ -55,11 +55,6 @@ class Gate:
         return None
 
 
-def _first_failure(clauses: Iterable[Expr], binding: Binding, kernel: Metadata | None = None) -> Decline | None:
-    evaluate = Interpreter(binding, kernel)
-    return next((explain(clause, evaluate) for clause in clauses if not evaluate(clause)), None)
-
-
 def nearest_miss(
     clauses: Sequence[Expr], bindings: Iterable[Binding], kernel: Metadata | None = None
 ) -> Decline | None:
@@ -71,4 +66,7 @@ def nearest_miss(
 
     cost = criteria_cost(clauses, {expr.key: expr for expr in walk(clauses) if expr.op == "let"})
     nearest = min(islice(bindings, min(_MOST_COMPARED, 1 + _MOST_STEPS // (1 + cost))), key=failures, default=None)
-    return _first_failure(clauses, nearest, kernel) if nearest else None
+    if nearest is None:
+        return None
+    evaluate = Interpreter(nearest, kernel)
+    return next((explain(clause, evaluate) for clause in clauses if not evaluate(clause)), None)

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class DeviceFacts(Struct, frozen=True, kw_only=True, cache_hash=True):
-    """A field that is None reads as unknown."""
+    """The facts of a device. A field that is None reads as unknown."""
 
     arch: str | None = None
     cu_count: int | None = None

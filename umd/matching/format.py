@@ -34,9 +34,8 @@ class Umd(Header, kw_only=True):
         if (self.criteria is UNSET) == (self.match_symbol is None):
             faults.append(place.error('a matcher has exactly one of "criteria" and "match_symbol"'))
         if self.schema is None and (self.nodes or not self.scope):
-            cause = (
-                "a pattern needs" if self.nodes else 'a matcher needs "scope", as in the form of hipDNN\'s loader, or'
-            )
+            no_scope = 'a matcher needs "scope", as in the form of hipDNN\'s loader, or'
+            cause = "a pattern needs" if self.nodes else no_scope
             faults.append(place.error(f'{cause} "schema": "hipdnn.umd/v1"'))
         if self.schema and self.scope and not self.match_symbol:
             faults.append(place.key("scope").error('"scope" belongs to the form without "schema"; remove it'))

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from umd.expr import ANY, Binding, Checker, Decline, Interpreter, Metadata, lower_predicate, references
 from umd.expr.lowering import Predicate
-from umd.expr.scope import TENSOR_FIELDS
 from umd.files import documents
 from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
 from umd.files.errors import UkdError
 from umd.graph import Graph
+from umd.graph.fields import TENSOR_FIELDS
 from umd.graph.numbers import plain_values
 from umd.matching.criteria import Gate, check_criteria, criteria_cost, nearest_miss
 from umd.matching.device import DeviceFacts
@@ -40,7 +40,7 @@ class Matcher:
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """Raises DescriptorError, with every fault in the file."""
+        """Reads a file. Raises DescriptorError, with every fault in the file."""
         return cls._from_document(documents.read(path))
 
     @classmethod
@@ -98,12 +98,7 @@ class Match:
     """A verdict, which is falsy when declined. `match["$x.dims[0]"]` reads any reference of an accepted one."""
 
     def __init__(
-        self,
-        matcher: Matcher,
-        graph: Graph,
-        kernel: Metadata,
-        device: DeviceFacts | None,
-        binding: Binding | None,
+        self, matcher: Matcher, graph: Graph, kernel: Metadata, device: DeviceFacts | None, binding: Binding | None
     ) -> None:
         self._matcher, self._graph, self._kernel, self._device = matcher, graph, kernel, device
         self.binding = binding
@@ -115,7 +110,7 @@ class Match:
         return "<matched>" if self else f"<declined: {self.reason}>"
 
     def __getitem__(self, reference: str) -> Any:
-        """None where the value is unknown."""
+        """The value of a reference, or None where it is unknown."""
         if self.binding is None:
             raise UkdError(f"nothing is bound, as the matcher declined: {self.reason}")
         expr = self._matcher._checker.check_alone("$" + reference.removeprefix("$"), ANY)

@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct
 
-from umd.expr import NodeVariable, Scope, Variable
-from umd.expr.scope import RESERVED
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.files.diagnostics import Diagnostic, Place, quoted
 from umd.files.documents import Identifier, Strict
@@ -17,6 +15,7 @@ from umd.files.errors import did_you_mean
 from umd.graph import OPS
 from umd.graph.registry import OPS_BY_SPELLING
 from umd.graph.spec import Attribute, Edge
+from umd.matching.scope import RESERVED, NodeVariable, Scope, Variable
 
 MAX_NODES = 32
 MAX_EDGES = 64
@@ -62,7 +61,7 @@ class Step(Struct, frozen=True):
 
 
 class Pattern(Struct, frozen=True, cache_hash=True):
-    """`variables` names the tensor slots, which follow the steps' own."""
+    """A checked pattern. `variables` names the tensor slots, which follow the steps' own."""
 
     steps: tuple[Step, ...] = ()
     variables: tuple[str, ...] = ()
@@ -82,7 +81,7 @@ class _Merged:
 
 
 class PatternBuilder:
-    """Reads patterns as one: the same id is the same node, and the same variable is the same tensor."""
+    """A reader of several patterns as one, in which an id is always one node and a variable always one tensor."""
 
     def __init__(self, faults: list[Diagnostic]) -> None:
         self._faults = faults
@@ -102,10 +101,8 @@ class PatternBuilder:
                 self._add_node(node, place / index)
 
     def build(self) -> tuple[Pattern, Scope]:
-        for name, place in [
-            *self._variables.items(),
-            *((id, node.place / "id") for id, node in self._nodes.items()),
-        ]:
+        ids = [(id, node.place / "id") for id, node in self._nodes.items()]
+        for name, place in [*self._variables.items(), *ids]:
             if name in RESERVED:
                 self._refuse(place, f'"{name}" is reserved, and cannot name a node or a variable')
         for name in sorted(self._variables.keys() & self._nodes.keys()):
@@ -125,10 +122,7 @@ class PatternBuilder:
             steps.append(Step(id, FIRST_PATTERN_SLOT + len(steps), node.opcodes, inputs, outputs, edges, bypass))
         always = {link.slot for step in steps if not step.bypass for link in _links([step]) if not link.optional}
         tensors = {name: Variable(slot, slot not in always) for name, slot in slots.items()}
-        nodes = {
-            step.id: NodeVariable(step.slot, _shared_attributes(step.opcodes), step.opcodes == frozenset())
-            for step in steps
-        }
+        nodes = {step.id: _node_variable(step) for step in steps}
         return Pattern(tuple(steps), tuple(slots)), Scope(tensors, nodes)
 
     def _refuse(self, place: Place, cause: str) -> None:
@@ -142,8 +136,7 @@ class PatternBuilder:
             self._refuse(place / "op", f'the node "{node.id}" has another op at {merged.place}')
         elif opcodes is not None:
             merged.opcodes = opcodes & (merged.opcodes or opcodes)
-        sides: tuple[Side, ...] = ("operands", "results")
-        for side in sides:
+        for side in get_args(Side):
             for edge, written in getattr(node, side).items():
                 variable = re.fullmatch(r"\$([A-Za-z_]\w*)(\??)", written, re.ASCII)
                 if not variable:
@@ -186,7 +179,7 @@ class PatternBuilder:
     def _bypass(
         self, node: _Merged, inputs: Sequence[Link], outputs: Sequence[Link], earlier: list[Step]
     ) -> tuple[int, int] | None:
-        """The operand that passes through is the first, or the first that carries an earlier node's tensor on."""
+        """The slots that a skipped node joins: its first operand that connects to an earlier node, and its result."""
         bound = {link.slot for link in _links(earlier)}
         inputs, outputs = (_in_op_order(links, node.opcodes) for links in (inputs, outputs))
         for operand in inputs if outputs else ():
@@ -197,12 +190,16 @@ class PatternBuilder:
         return None
 
 
+def _node_variable(step: Step) -> NodeVariable:
+    return NodeVariable(step.slot, _shared_attributes(step.opcodes), is_faulty=step.opcodes == frozenset())
+
+
 def _links(steps: Iterable[Step]) -> list[Link]:
     return [link for step in steps for link in (*step.inputs, *step.outputs)]
 
 
 def _in_op_order(links: Sequence[Link], opcodes: frozenset[str] | None) -> list[Link]:
-    """So that sorting a file's keys changes nothing."""
+    """The links in the order of the op's edges, so that sorting a file's keys changes nothing."""
     edges = [*OPS[min(opcodes)].inputs, *OPS[min(opcodes)].outputs] if opcodes else []
     return sorted(links, key=lambda link: (edges.index(link.edge) if link.edge in edges else len(edges), link.edge))
 
@@ -218,10 +215,9 @@ def _shared_attributes(opcodes: frozenset[str] | None) -> dict[str, Attribute]:
     if not opcodes:
         return {}
     first, *others = (OPS[opcode].attributes for opcode in sorted(opcodes))
-    return {
-        name: max((attribute, *(each[name] for each in others)), key=lambda each: each.optional)
-        for name, attribute in first.items()
-        if all(
-            name in each and (each[name].kind, each[name].enum) == (attribute.kind, attribute.enum) for each in others
-        )
-    }
+    shared = {}
+    for name, attribute in first.items():
+        versions = [attribute, *(each[name] for each in others if name in each)]
+        if len(versions) == len(opcodes) and len({(each.kind, each.enum) for each in versions}) == 1:
+            shared[name] = max(versions, key=lambda each: each.optional)
+    return shared

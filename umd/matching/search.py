@@ -20,25 +20,16 @@ _COMMUTATIONS = {opcode: op.commutes for opcode, op in OPS.items() if op.commute
 
 
 class Search:
-    """Iterate for each assignment, in graph order. Afterwards, `miss` says why there were none, or no more.
+    """An iterable of assignments, in graph order. Afterwards, `miss` says why there were none, or no more.
 
     With `whole`, an assignment must account for every node of the graph and every tensor on their edges.
     `criteria_cost` makes each assignment count for the work that the caller will do on it.
     """
 
     def __init__(
-        self,
-        pattern: Pattern,
-        graph: Graph,
-        device: DeviceFacts | None,
-        *,
-        whole: bool = False,
-        criteria_cost: int = 0,
+        self, pattern: Pattern, graph: Graph, device: DeviceFacts | None, *, whole: bool = False, criteria_cost: int = 0
     ) -> None:
-        self._pattern = pattern
-        self._graph = graph
-        self._device = device
-        self._whole = whole
+        self._pattern, self._graph, self._device, self._whole = pattern, graph, device, whole
         self._steps_left = MAX_STEPS
         self._steps_per_assignment = criteria_cost // 50
         # The failure that got furthest, as a function that words it and its arguments. Most are never read.
@@ -186,7 +177,7 @@ def _commuted(node: Node) -> dict[str, int] | None:
 
 
 def _skip(step: Step, bypass: tuple[int, int], binding: Binding) -> Binding | None:
-    """Its other operands stay unbound, since a later node may read them too."""
+    """The binding with an optional node skipped. Its other operands stay unbound, for later nodes to read."""
     operand, result = binding[bypass[0]], binding[bypass[1]]
     if operand is not result and operand is not _UNBOUND and result is not _UNBOUND:
         return None

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from umd.expr import Expr
 from umd.expr.tree import walk
-from umd.graph.numbers import round_to_float32
+from umd.float32 import round_to_float32
 
 # How often a random graph leaves a choice's default.
 ALWAYS, OFTEN, SOMETIMES, RARELY = 1.0, 0.4, 0.12, 0.02
@@ -23,7 +23,7 @@ _COMMON_TYPES = ("FLOAT", "HALF", "BFLOAT16")
 
 
 class Choice(Struct, gc=False):
-    """`name` starts with the tensor or node that it belongs to, and `topic` says which of its fields it moves.
+    """One decision behind a graph. `name` starts with its tensor or node, and `topic` says which fields it moves.
 
     `options` are its edge cases. It also takes any other value of the type `free`, from `least` up. The values in
     `wrong` make a graph malformed, and so does any but the default of a `defect`.
@@ -89,7 +89,7 @@ class Constants:
 
 
 class Chooser:
-    """Answers from `values`. With `random`, it draws what is not there or `settled`; `wildness` scales the odds."""
+    """A maker of choices, from `values`. `random` draws those not there or `settled`; `wildness` scales the odds."""
 
     def __init__(
         self,

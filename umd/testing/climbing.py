@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any
 
-from umd.graph.numbers import round_to_float32
+from umd.float32 import round_to_float32
 from umd.testing.choices import Choice
 from umd.testing.distance import Gap, Miss
 from umd.testing.space import Case, Space
@@ -17,7 +17,7 @@ _LEAP_AFTER, _LEAP_PATIENCE = 30, 8
 
 
 class Climber:
-    """`tried` counts the graphs that it has measured."""
+    """A local search over one space. `tried` counts the graphs that it has measured."""
 
     def __init__(self, space: Space, random: Random) -> None:
         self.space, self.random = space, random
@@ -91,7 +91,7 @@ class Climber:
         return self.space.constants.draw(choice, random)
 
     def _new_number(self, value: int, have: float, want: float) -> int:
-        """The quantity may be the choice itself, a sum with it, or a product or quotient."""
+        """A value that may mend a quantity, which is the choice itself, a sum with it, a product or a quotient."""
         random = self.random
         if value == have and random.random() < 0.7:
             return round(want)

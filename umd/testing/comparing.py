@@ -19,7 +19,7 @@ from umd.testing.space import Case, Space
 
 
 class Comparison(NamedTuple):
-    """`case` is a small one on which two rules disagree, if any was found. The rest says how hard the search was."""
+    """The result of comparing two rules: a small case on which they disagree, if any, and how hard the search was."""
 
     case: Case | None
     graphs: int

@@ -4,23 +4,26 @@ import math
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from itertools import pairwise
+from operator import eq, ge, gt, le, lt, ne
 from typing import Any, NamedTuple
 
 from umd.expr import Binding, Expr, Interpreter, Metadata
-from umd.expr.operators import OPERATORS
+from umd.expr.interpreter import Element
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT, walk
 from umd.testing.choices import neighbour
 
-_OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+# Each comparison of the core, and the relation that holds when it is false.
+_OPPOSITE = {"==": "!=", "<": ">=", "<=": ">"}
+_HOLDS = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 # The topics of the choices that move a field or an operator. Any other field is its own topic.
 _TOPICS = {
-    **dict.fromkeys(("dims", "numel", "rank", "flops"), ("size",)),
+    **dict.fromkeys(("dims", "numel", "flops"), ("size",)),
     **dict.fromkeys(("strides", "span"), ("size", "layout")),
     **dict.fromkeys(("packed", "stride_order", "has_layout"), ("layout",)),
     **dict.fromkeys(("dtype", "element_bytes", "compute_data_type"), ("dtype",)),
     **dict.fromkeys(("logical_bytes", "arithmetic_intensity"), ("size", "dtype")),
     **dict.fromkeys(("virtual", "ragged", "value_f32", "is_runtime_pass_by_value"), ("kind",)),
-    **dict.fromkeys(("present", "not_present", "value_or_default"), ("presence",)),
+    **dict.fromkeys(("present", "value_or_default"), ("presence",)),
     "node_count": ("node_count", "presence"),
     "kernel": ("kernel",),
 }
@@ -28,11 +31,9 @@ _UNKNOWN_DISTANCE = 1.25
 # What a constant reads: no choice has this topic.
 _NOTHING = frozenset({""})
 
-Element = tuple[int, int]
-
 
 class Miss(NamedTuple):
-    """Something is `have`, and should be `want`, or just something else if that is None.
+    """A value that is `have`, and should be `want`, or just something else if that is None.
 
     Choices with these `topics` move it, most likely those of these `owners`. No topics means that any might.
     """
@@ -44,7 +45,7 @@ class Miss(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """Falsy when there is none. Each comparison that fails adds at least a half."""
+    """A distance, and the misses behind it. It is falsy at zero. Each comparison that fails adds at least a half."""
 
     distance: float = 0.0
     misses: tuple[Miss, ...] = ()
@@ -65,7 +66,7 @@ def any_of(gaps: Iterable[Gap]) -> Gap:
 
 
 def apart(difference: float) -> float:
-    """From a half to 1, and still sloping far out."""
+    """The distance for a difference. It lies between a half and 1, and still slopes far out."""
     bits = math.log2(1 + abs(difference))
     return 0.5 + 0.5 * bits / (bits + 8)
 
@@ -75,7 +76,7 @@ def to_at_most(amount: int, limit: int, topics: Collection[str]) -> Gap:
 
 
 class Ruler:
-    """Measures conditions under one binding and kernel."""
+    """A measure of the gaps of conditions, under one binding and kernel."""
 
     def __init__(self, binding: Binding, kernel: Metadata) -> None:
         self._binding = binding
@@ -84,37 +85,34 @@ class Ruler:
         self._loops: tuple[Expr, ...] = ()
 
     def to_fail(self, clause: Expr) -> Gap:
-        """A clause that is unknown declines too."""
+        """The gap to the clause's declining, which it also does when it is unknown."""
         return self.to(clause, False) if self._value(clause) else Gap()
 
     def to(self, expr: Expr, wanted: bool = True) -> Gap:
-        value, args = self._value(expr), expr.args
+        """The gap to the condition's having the wanted value."""
+        value = self._value(expr)
         if value is wanted:
             return Gap()
-        return self._by_operator(expr, expr.op.removeprefix("open_"), args, wanted) or Gap(
-            1.0 if value is not None else _UNKNOWN_DISTANCE, (self._miss(expr, value, wanted),)
-        )
+        distance = _UNKNOWN_DISTANCE if value is None else 1.0
+        return self._by_operation(expr, wanted) or Gap(distance, (self._miss(expr, value, wanted),))
 
-    def _by_operator(self, expr: Expr, op: str, args: tuple[Expr, ...], wanted: bool) -> Gap | None:
+    def _by_operation(self, expr: Expr, wanted: bool) -> Gap | None:
+        """The gap, for the core operations whose arguments show a way to close it."""
+        op, args = expr.op, expr.args
         match op:
-            case "let" | "!!" | "!":
+            case "let" | "!":
                 return self.to(args[0], wanted != (op == "!"))
             case "and" | "or":
                 return (all_of if wanted == (op == "and") else any_of)(self.to(arg, wanted) for arg in args)
             case "if":
                 return self._choice(args, wanted)
-            case "all_true":
-                return self._loop(args[0], wanted)
-            case "present" | "not_present":
-                is_needed = wanted == (op == "present")
-                amiss = [arg for arg in args if (self._value(arg) is None) == is_needed]
-                gaps = (Gap(1.0, (self._miss(arg, None, None),)) for arg in amiss)
-                return (all_of if wanted else any_of)(gaps)
+            case "all":
+                return self._loop(expr, wanted)
+            case "present":
+                return Gap(1.0, (self._miss(args[0], None, None),))
         values = list(map(self._value, args))
         if None in values:
-            misses = tuple(
-                self._miss(arg, None, None) for arg, value in zip(args, values, strict=True) if value is None
-            )
+            misses = tuple(self._miss(arg, None, None) for arg in args if self._value(arg) is None)
             return Gap(_UNKNOWN_DISTANCE, misses)
         if op in _OPPOSITE:
             relation, pairs = op if wanted else _OPPOSITE[op], pairwise(zip(args, values, strict=True))
@@ -152,7 +150,7 @@ class Ruler:
 
     def _compare(self, relation: str, left: Expr, a: Any, right: Expr, b: Any) -> Gap:
         are_numbers = {type(a), type(b)} <= {int, float}
-        if (are_numbers or relation in ("==", "!=")) and OPERATORS[relation].meaning(a, b):  # type: ignore[misc]
+        if (are_numbers or relation in ("==", "!=")) and _HOLDS[relation](a, b):
             return Gap()
         if relation == "==" and left.op == "%" and type(b) is int and 0 <= b < self._value(left.args[1]):
             return self._to_remainder(left.args[0], self._value(left.args[1]), b)
@@ -160,9 +158,7 @@ class Ruler:
             step = {"<": -1, ">": 1, "!=": 1}.get(relation, 0)
             for_a, for_b = (neighbour(b, step), neighbour(a, -step)) if step else (b, a)
             if relation not in ("==", "!=") and left.reads_problem != right.reads_problem:
-                (moved, have, want), still = (
-                    ((left, a, for_a), right) if left.reads_problem else ((right, b, for_b), left)
-                )
+                moved, still, have, want = (left, right, a, for_a) if left.reads_problem else (right, left, b, for_b)
                 inner = self._to_pass(moved, want, want > have) if type(have) is type(want) is int else Gap()
                 if inner:
                     return Gap(inner.distance, (*inner.misses, self._miss(still, want, have)))
@@ -180,7 +176,7 @@ class Ruler:
         return Gap(1.0, whole)
 
     def _to_pass(self, expr: Expr, limit: int, is_upward: bool) -> Gap:
-        """Looks inside what rounds or clamps a whole number, where it would otherwise see no slope."""
+        """The gap to a whole number's reaching a limit. It looks inside what rounds or clamps, which has no slope."""
         value, args = self._value(expr), expr.args
         if type(value) is not int or (value >= limit if is_upward else value <= limit):
             return Gap()

@@ -23,7 +23,7 @@ _WILDNESS = (0.0, 0.5, 1.0, 1.0, 2.0)
 
 
 class Explorer(Climber):
-    """Every accepted graph also meets `demand`. `nearest` is the best miss so far, to say why none was found."""
+    """A search for graphs that a rule accepts and that meet `demand`. `nearest` is the best miss so far."""
 
     def __init__(self, rule: Rule, space: Space, random: Random, demand: Goal = lambda case: Gap()) -> None:
         super().__init__(space, random)
@@ -36,7 +36,7 @@ class Explorer(Climber):
         self._by_kernel: dict[int | None, Case] = {}
 
     def reach(self, goal: Goal, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PATIENT) -> Case | None:
-        """Starts from an accepted graph or else the nearest miss, from a random one, and from the simplest, in turn."""
+        """A case that meets the goal. Attempts start in turn from a known graph, a random one and the simplest."""
         for attempt in range(attempts):
             if attempt % 3 == 0 and self.pool:
                 like = self._by_kernel.get(pinned.get("kernel")) or self.random.choice(self.pool)
@@ -61,7 +61,7 @@ class Explorer(Climber):
         return [{"kernel": index} for index in unlike.values()] if 1 < len(unlike) <= _FEW_KERNELS else [{}]
 
     def sampled(self, goal: Goal, count: int) -> Case | None:
-        """For where nothing shows the way, as behind native code: plain graphs at random."""
+        """A plain random graph that meets the goal. This is for where nothing shows the way, as behind native code."""
         for _ in range(count):
             self.tried += 1
             if (case := self.space.make({}, self.random, wildness=self.random.choice((0, 0.3)))) and not goal(case):
@@ -79,7 +79,7 @@ class Explorer(Climber):
         return start and self._settle(start, goal, patience, pinned)
 
     def edges(self) -> Iterator[Case | None]:
-        """None for each aim that was missed. Call `accepted` first."""
+        """Accepted graphs at each edge in turn, and None for each aim that was missed. Call `accepted` first."""
         aims = [self._on_conditions(), self.afresh(), *[self._on_choices(), self._sweep()] * 3]
         return map(next, cycle(aims))
 
@@ -122,7 +122,7 @@ class Explorer(Climber):
             yield self.keep(start and self._settle(start, self._to_accept, PATIENT, {}))
 
     def _on_conditions(self) -> Iterator[Case | None]:
-        """Those that no graph has met come first. One that cannot be met is tried less and less often."""
+        """Graphs aimed at the rule's conditions, unmet ones first. One that cannot be met is tried less and less."""
         conditions = self.rule.conditions
         order, failures = list(range(len(conditions))), [0] * len(conditions)
         for round in count(1):
@@ -143,7 +143,7 @@ class Explorer(Climber):
             yield self.keep(self.mend(like, pin, self._to_accept, HASTY))
 
     def _sweep(self) -> Iterator[Case | None]:
-        """Little is mended, so the many graphs that are declined cost little."""
+        """Graphs with one choice at an edge. Little is mended, so the many that are declined cost little."""
         for index, (name, edge) in enumerate(self._pins(), 1):
             patience = HASTY if name == "graph.dtype" else 0
             hosts = dict.fromkeys(self._host(name) for _ in range(4 if self._goes_first(name, edge) else 1))
@@ -170,7 +170,7 @@ class Explorer(Climber):
         return [0, 1] if choice.options is SIZES else self.space.constants.edges(choice)[1:]
 
     def _goes_first(self, name: str, value: Any) -> bool:
-        """Types, modes and sizes of 0 and 1 are few, and a matcher that overlooks one is wrong on every such graph."""
+        """Whether an edge is a type, a mode or a size. These are few, and overlooking one makes many graphs wrong."""
         return self._homes[name].choices[name].options is SIZES or (isinstance(value, str) and "compute" not in name)
 
     def _host(self, name: str) -> Case:

@@ -1,11 +1,12 @@
 """A matcher, or a pack's matchers, as something that a search can aim at."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, pairwise
 
 from umd.expr import BOOL, INT, NUMBER, Binding, Expr, Metadata, lower_values
 from umd.expr.lowering import Values
+from umd.expr.operators import call
 from umd.expr.tree import DEVICE_SLOT, conjuncts, constant, make, walk
 from umd.files.errors import UkdError
 from umd.matching.criteria import Gate, nearest_miss
@@ -24,11 +25,10 @@ _REFUSED = Gap(0.25, (Miss(),))
 
 
 class Rule:
-    """`formulas` are whatever else is worked out for an accepted graph, and has edges of its own."""
+    """A pattern and its clauses, with any `formulas` for an accepted graph, whose edges are worth reaching too."""
 
     def __init__(self, pattern: Pattern, clauses: Sequence[Expr], gate: Gate, formulas: Sequence[Expr] = ()) -> None:
-        self.pattern, self.clauses, self.exprs = pattern, clauses, [*clauses, *formulas]
-        self.gate = gate
+        self.pattern, self.clauses, self.gate, self.exprs = pattern, clauses, gate, [*clauses, *formulas]
         self._verdicts = lower_values(clauses)
 
     @classmethod
@@ -56,25 +56,13 @@ class Rule:
         return str(decline or "the pattern does not fit the graph")
 
     def to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
-        """And to have `condition` hold."""
-        gaps = []
-        for binding in islice(self.bindings(case), _MOST_BINDINGS):
-            ruler = Ruler(binding, case.kernel)
-            gap = self._to_satisfy(binding, case, ruler)
-            if not gap and not self.accepts(case):
-                gap = self._refusal(case, ruler)
-            gaps.append(all_of([gap, ruler.to(condition)]) if condition else gap)
-            if not gaps[-1]:
-                break
-        return self._nearest(gaps)
+        """The gap to being accepted, with `condition` holding too."""
+        return self._nearest(case, lambda ruler: ruler.to(condition) if condition else Gap())
 
     def to_miss_only(self, case: Case, clause: Expr) -> Gap:
-        """To be declined because of this clause, while every other holds."""
-        gaps = []
-        for binding in islice(self.bindings(case), _MOST_BINDINGS):
-            ruler = Ruler(binding, case.kernel)
-            gaps.append(all_of([self._to_satisfy(binding, case, ruler, clause), ruler.to_fail(clause)]))
-        return self._nearest(gaps) or (_REFUSED if self.gate.refusal(case.graph) or self.accepts(case) else Gap())
+        """The gap to being declined because of this clause, while every other holds."""
+        gap = self._nearest(case, lambda ruler: ruler.to_fail(clause), spared=clause)
+        return gap or (_REFUSED if self.gate.refusal(case.graph) or self.accepts(case) else Gap())
 
     def sole_failure(self, case: Case) -> Expr | None:
         """The clause that declines the graph, if every other holds."""
@@ -86,22 +74,16 @@ class Rule:
         return None
 
     def to_hold(self, case: Case, clause: Expr, condition: Expr) -> Gap:
-        """To have a condition hold, and every clause but this one, which may go either way."""
-        gaps = []
-        for binding in islice(self.bindings(case), _MOST_BINDINGS):
-            ruler = Ruler(binding, case.kernel)
-            gaps.append(all_of([self._to_satisfy(binding, case, ruler, clause), ruler.to(condition)]))
-        return self._nearest(gaps)
+        """The gap to a condition's holding, along with every clause but this one, which may go either way."""
+        return self._nearest(case, lambda ruler: ruler.to(condition), spared=clause)
 
     def to_decline(self, case: Case, clauses: Sequence[Expr]) -> Gap:
-        """For any reason, though these clauses show the way."""
+        """The gap to being declined for any reason, though these clauses show the way."""
         binding = self.accepted_binding(case)
-        if binding is None:
-            return Gap()
-        return any_of(map(Ruler(binding, case.kernel).to_fail, clauses))
+        return any_of(map(Ruler(binding, case.kernel).to_fail, clauses)) if binding else Gap()
 
     def clauses_beyond(self, other: "Rule") -> list[Expr]:
-        """Those that could decline a graph which the other accepts."""
+        """The clauses that could decline a graph which the other accepts."""
         shared = {clause.key for clause in other.clauses} if other.pattern.steps == self.pattern.steps else set()
         return [clause for clause in self.clauses if clause.key not in shared]
 
@@ -116,21 +98,28 @@ class Rule:
     def _condition_values(self) -> Values:
         return lower_values(self.conditions)
 
-    def _to_satisfy(self, binding: Binding, case: Case, ruler: Ruler, spared: Expr | None = None) -> Gap:
-        verdicts = zip(self.clauses, self._verdicts(binding, case.kernel), strict=True)
-        return all_of(ruler.to(clause) for clause, holds in verdicts if not holds and clause is not spared)
-
     def _refusal(self, case: Case, ruler: Ruler) -> Gap:
         """What stands in the way when every clause holds."""
         return _REFUSED
 
-    def _nearest(self, gaps: list[Gap]) -> Gap:
+    def _nearest(self, case: Case, to_aim: Callable[[Ruler], Gap], spared: Expr | None = None) -> Gap:
+        """The least gap, among the first assignments, to meeting an aim and every clause but the spared one."""
+        gaps = []
+        for binding in islice(self.bindings(case), _MOST_BINDINGS):
+            ruler = Ruler(binding, case.kernel)
+            verdicts = zip(self.clauses, self._verdicts(binding, case.kernel), strict=True)
+            gap = all_of(ruler.to(clause) for clause, holds in verdicts if not holds and clause is not spared)
+            if not gap and not spared and not self.accepts(case):
+                gap = self._refusal(case, ruler)
+            gaps.append(all_of([gap, to_aim(ruler)]))
+            if not gaps[-1]:
+                break
         unbound = Gap(100.0 * (1 + len(self.clauses)), (Miss(), Miss(["presence", "operation", "op"])))
         return min(gaps, key=lambda gap: gap.distance, default=unbound)
 
 
 def open_setting(rules: Iterable[Rule], kernels: Sequence[Metadata], device: DeviceFacts | None) -> Setting:
-    """Whatever the rules read of the kernel or the device, and is not given, is left for the search to choose."""
+    """A setting that leaves the search to choose what the rules read of the kernel or device, if it is not given."""
     fields: dict[str, type] = {}
     for expr in walk(clause for rule in rules for clause in rule.clauses):
         read = expr.args[0] if expr.op == "narrowed" else expr
@@ -145,38 +134,39 @@ def open_setting(rules: Iterable[Rule], kernels: Sequence[Metadata], device: Dev
 
 
 def conditions_in(exprs: Sequence[Expr]) -> list[Expr]:
-    """Each way of each branch, each side of each limit, and a tile with one element more or less."""
+    """The conditions worth reaching: each way of each branch, each side of each limit, and the edges of each tile."""
     found = (condition for expr in walk(exprs) if not expr.reads_item for condition in _edges_of(expr))
     return list({condition.key: condition for condition in found if condition.reads_problem}.values())
 
 
 def _edges_of(expr: Expr) -> Iterator[Expr]:
-    args = expr.args
-    if expr.type == BOOL and expr.op not in ("let", "!", "!!", "and", "or"):
+    """The conditions at the edges of one operator, taken as its author wrote it."""
+    op, args = expr.as_written
+    if expr.type == BOOL and op not in ("let", "!", "!!", "and", "or"):
         yield from (expr, make("!", BOOL, expr))
-    if expr.op in ("<", "<=", ">", ">=", "!=") and all(arg.type <= NUMBER for arg in args):
+    if op in ("<", "<=", ">", ">=", "!=") and all(arg.type <= NUMBER for arg in args):
         for left, right in pairwise(args):
             yield from (_equals(left, right, step) for step in ((-1, 0, 1) if left.type == INT else (0,)))
-    elif expr.op == "or":
+    elif op == "or":
         # An edge in one arm tests nothing while another arm holds.
-        for arm in (arm for arm in args if arm.op != "not_present"):
+        for arm in (arm for arm in args if arm.as_written[0] != "not_present"):
             others = [make("!", BOOL, other) for other in args if other is not arm]
             parts = conjuncts(arm)
             yield from (
                 make("and", BOOL, edge, *others) for part in parts if part.op != "or" for edge in _edges_of(part)
             )
-    elif expr.op == "in" and args[1].op == "constant":
+    elif op == "in" and args[1].op == "constant":
         yield from (make("==", BOOL, args[0], constant(item)) for item in args[1].value[:64])
-    elif expr.op in _DIVISIONS:
+    elif op in _DIVISIONS:
         number, tile = args
         yield from (_equals(number, tile, step) for step in (-1, 0, 1))
         yield _equals(make("*", INT, number, constant(2)), tile, 0)
         yield _equals(tile, constant(0), 0)
-        several = make(">", BOOL, number, make("*", INT, tile, constant(2)))
+        twice = make("*", INT, tile, constant(2))
+        several = call(">", BOOL, number, twice)
         is_whole = make("divisible", BOOL, number, tile)
         yield from (make("and", BOOL, several, tail) for tail in (is_whole, make("!", BOOL, is_whole)))
         # An odd multiple finds a matcher that asks for half of what its kernel needs.
-        twice = make("*", INT, tile, constant(2))
         yield make("==", BOOL, make("%", INT, number, twice), tile)
 
 

@@ -11,7 +11,7 @@ _MOST_ROUNDS = 6
 
 
 def shrink(space: Space, case: Case, holds: Callable[[Case], bool]) -> Case:
-    """`holds` is asked at most once about any graph, and about the largest gains first."""
+    """A small case of which `holds` is true. It is asked at most once about any graph, and largest gains first."""
     shrinker = _Shrinker(space, case, holds)
     for _ in range(_MOST_ROUNDS):
         before = shrinker.best
@@ -33,7 +33,7 @@ class _Shrinker:
         self._verdicts = {_identity(case): True}
 
     def reset(self, names: list[str]) -> None:
-        """All of them at once, or else each half."""
+        """Puts choices back to their defaults: all of them at once, or else each half."""
         names = [name for name in names if name in self.best.values]
         rest = {name: value for name, value in self.best.values.items() if name not in names}
         if names and not self._attempt(rest) and len(names) > 1:
@@ -57,7 +57,7 @@ class _Shrinker:
                 failing = middle
 
     def merge(self) -> None:
-        """Where only a product matters, one long axis is plainer than several, and can then be lowered further."""
+        """Joins axes where only their product matters, since one long axis is plainer and can be lowered further."""
         sizes = [name for name, choice in self.best.choices.items() if choice.options is SIZES]
         for first, second in combinations(sizes, 2):
             values = dict(self.best.values)
@@ -90,7 +90,7 @@ def _magnitude(choice: Choice) -> int:
 
 
 def _stepping_stones(number: int) -> list[int]:
-    """Bisection would stumble on criteria that ask for multiples, and on faults that need a certain remainder."""
+    """Smaller numbers to try before bisecting, which stumbles where a multiple or a certain remainder is needed."""
     powers = [2**power for power in range(number.bit_length())]
     stones = {3, *powers, *(power + number % power for power in powers)}
     stones.update(number // factor for factor in (2, 3, 5, 7) if number % factor == 0)

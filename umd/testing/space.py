@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from umd.expr import Metadata
-from umd.expr.operators import MAX_INT
+from umd.expr.core import MAX_INT
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.files.errors import GraphError
 from umd.graph import OPS, Graph, Node, Tensor
@@ -65,7 +65,7 @@ class Setting(NamedTuple):
 
 
 class Space:
-    """Without `malformed`, an op that has a generator gets only well-formed problems."""
+    """The cases that choices can make for a pattern. Without `malformed`, generators give only well-formed problems."""
 
     def __init__(self, pattern: Pattern, setting: Setting, constants: Constants, malformed: bool = True) -> None:
         self.setting, self.constants, self.malformed = setting, constants, malformed
@@ -75,7 +75,7 @@ class Space:
     def make(
         self, values: Mapping[str, Any], random: Random | None = None, like: Case | None = None, wildness: float = 1
     ) -> Case | None:
-        """Choices that `like` did not have are drawn from `random`. None if no graph can hold the values."""
+        """The case with these values, or None if no graph can hold them. `random` draws choices that `like` lacks."""
         choose = Chooser(values, self.constants, self.malformed, random, like.choices if like else (), wildness)
         draft = _Draft(self._pattern, choose)
         try:
@@ -235,15 +235,14 @@ class _Draft:
     def _add_extra_node(self, name: str) -> None:
         last = next(reversed(self._tensors.values()), None) or Tensor(self._first_uid, "in", "FLOAT", (1,), (1,))
         self._tensors.setdefault(last.name, last)
-        result = self._tensors[name] = Tensor(
-            self._first_uid + len(self._tensors), name, last.dtype, last.dims, last.strides
-        )
+        uid = self._first_uid + len(self._tensors)
+        self._tensors[name] = Tensor(uid, name, last.dtype, last.dims, last.strides)
         attributes = OPS["pointwise"].defaults | {"operation": "NEG"}
-        self._nodes.append(Node(name, "pointwise", "FLOAT", {"in_0": last.uid}, {"out_0": result.uid}, attributes))
+        self._nodes.append(Node(name, "pointwise", "FLOAT", {"in_0": last.uid}, {"out_0": uid}, attributes))
 
 
 def _in_dependency_order(steps: Sequence[Step]) -> Iterator[Step]:
-    """A pattern that is a cycle fits no graph, and is left as it is."""
+    """The steps, with producers first. A pattern that is a cycle fits no graph, and is left as it is."""
     pending = list(steps)
     while pending:
         unmade = {link.slot for step in pending for link in step.outputs}

@@ -79,7 +79,7 @@ def _explorer(matcher: Matcher, kernel: Metadata | None, device: DeviceFacts | N
 def _climbed(
     draw: st.DrawFn, space: Space, goals: Sequence[tuple[Goal, Case | None]], max_elements: int | None
 ) -> Graph:
-    """Each goal comes with a case that is known to meet it, for when the climb from the drawn one fails."""
+    """A drawn graph, mended to meet one of the goals. Each has a case known to meet it, for when mending fails."""
     goal, example = draw(st.sampled_from(goals))
     start = space.make({}, draw(st.randoms(use_true_random=False, note_method_calls=False)))
     if start is None:

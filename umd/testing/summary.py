@@ -6,7 +6,7 @@ from umd.graph.tensor import DEFAULT_ALIGNMENT
 
 
 def summary(graph: Graph) -> list[str]:
-    """Leaves out whatever has its usual value."""
+    """The lines that describe a graph. They leave out whatever has its usual value."""
     return [*(_node(node, graph) for node in graph.nodes), *map(_tensor, graph.tensors.values())]
 
 

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 from umd.expr.operators import MANY, OPERATORS
-from umd.expr.scope import DEVICE_FIELDS, GRAPH_FIELDS, TENSOR_FIELDS
-from umd.expr.tree import ANY, type_name
+from umd.expr.types import ANY, type_name
+from umd.graph.fields import TENSOR_FIELDS
 from umd.graph.layout import LAYOUTS
+from umd.matching.scope import DEVICE_FIELDS, GRAPH_FIELDS
 
 REPOSITORY = Path(__file__).parents[3]
 PAGE = REPOSITORY / "docs" / "matchers.md"

@@ -18,7 +18,6 @@ from umd.expr import (
     INT,
     STRING,
     Interpreter,
-    Scope,
     compile_expression,
     explain,
     lower_filter,
@@ -26,9 +25,11 @@ from umd.expr import (
     lower_rows,
     lower_values,
 )
+from umd.expr.core import CORE
 from umd.expr.operators import OPERATORS
-from umd.expr.tree import DEVICE_SLOT
+from umd.expr.tree import DEVICE_SLOT, walk
 from umd.files import jsonc
+from umd.matching.scope import Scope
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,6 +39,15 @@ randoms = st.integers(0, 2**64).map(Random)
 
 def test_every_operator_is_generated():
     assert {form[0] for forms in FORMS.values() for form in forms} | {"if", *PRESENCE} == {*OPERATORS, None}
+
+
+def test_the_checker_builds_every_core_operation_and_no_node_holds_code():
+    writer = Writer(Random(0))
+    written = [writer.expression(kind, 3) for kind in [*FORMS] * 60]
+    exprs = [*writer.compiled(written), compile_expression(["$native"], Scope(is_open=True))]
+    nodes = list(walk([*exprs, compile_expression("$device.arch", Scope())]))
+    assert {node.op for node in nodes} == CORE
+    assert json.dumps([node.value for node in nodes])
 
 
 @given(randoms)

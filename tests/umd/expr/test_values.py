@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from tests.umd.matching.writing import LOADER_HEADER, conv_relu, matcher, node
 from umd import GraphBuilder, Matcher
-from umd.expr import Interpreter, Scope, Variable, compile_expression, lower_values
+from umd.expr import INT, Interpreter, compile_expression, lower_values
 from umd.expr.tree import FIRST_PATTERN_SLOT, SYMBOLS_SLOT
+from umd.graph import OPS
 from umd.matching.device import DeviceFacts
+from umd.matching.scope import NodeVariable, Scope, Variable
 
 GRAPH = conv_relu()
 DEVICE = DeviceFacts(arch="gfx942:sramecc+:xnack-", cu_count=304, warp_size=64, peak_memory_bandwidth=5.3e12)
@@ -198,6 +200,13 @@ def test_a_let_is_computed_once():
     counted = matcher(twice, let={"a": {"+": ["$kernel.a", 1]}})
     assert counted.predicate(counted.match(GRAPH, {"a": 3}).binding, Counting(a=3))
     assert reads == ["a"]
+
+
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.flops], ids=lambda op: op.opcode)
+def test_a_flops_formula_passes_the_checks_that_criteria_do(op):
+    """The graph's own reader of these formulas does not check the spelling of enums."""
+    scope = Scope(dict.fromkeys(op.inputs | op.outputs, Variable(1, True)), {"node": NodeVariable(0, op.attributes)})
+    assert compile_expression(op.flops, scope, lets=op.flops_let).type == INT
 
 
 def relu_on(dims, strides):

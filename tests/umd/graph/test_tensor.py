@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from umd.float32 import round_to_float32
 from umd.graph import ENUMS, GraphBuilder, Tensor
 from umd.graph.layout import LAYOUTS
-from umd.graph.numbers import DTYPE_BITS, round_to_float32
+from umd.graph.numbers import DTYPE_BITS
 
 
 def tensor(dims, strides, dtype="FLOAT"):

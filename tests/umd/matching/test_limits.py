@@ -7,7 +7,8 @@ import pytest
 from tests.umd.matching.writing import HEADER, conv_relu, descriptor, faults, matcher, messages, nested, node
 from umd import DescriptorError, GraphBuilder, Matcher
 from umd.expr import lower_rows
-from umd.expr.checker import MAX_DEPTH, MAX_NODES
+from umd.expr.checker import MAX_DEPTH
+from umd.expr.fault_log import MAX_NODES
 from umd.files import jsonc
 from umd.files.diagnostics import MAX_FAULTS
 
@@ -25,6 +26,7 @@ WRAPPERS = {
     "and": ("$x.packed", lambda inner: {"and": [True, inner]}),
     "or": ("$x.packed", lambda inner: {"or": ["$mask.packed", inner]}),
     "==": ("$x.packed", lambda inner: {"==": [inner, "$x.packed"]}),
+    "!=": ("$x.packed", lambda inner: {"!=": [inner, "$x.virtual"]}),
     "condition": ("$x.packed", lambda inner: {"if": [*["$x.virtual", False] * 5, inner, True, "$mask.packed"]}),
     "sum": ("$x.rank", lambda inner: {"+": [inner, *[0] * 5]}),
     "max": ("$x.rank", lambda inner: {"max": [inner, "$x.rank"]}),
@@ -92,6 +94,10 @@ def test_huge_numbers_are_unknown(number):
 
 def loops(depth, body):
     return nested(depth, lambda inner: {"all": ["$x.dims", inner]}, body)
+
+
+def test_sugar_costs_what_its_author_wrote():
+    assert matcher(loops(3, {"!=": ["$_", 0]})).match(GRAPH)
 
 
 def test_loops_nest_three_deep():

@@ -1,11 +1,23 @@
-"""Reading a literal in the light of what it is compared with: an enum, a 32-bit float or a layout."""
+"""Reading a literal in the light of the enum or the layout that it is compared with."""
 
-from umd.expr.scope import Fault, Rank
-from umd.files.diagnostics import quoted
+from typing import NamedTuple
+
+from umd.expr.errors import Fault
+from umd.files.diagnostics import Diagnostic, Place, quoted
 from umd.files.errors import did_you_mean
 from umd.graph import ENUMS
 from umd.graph.layout import LAYOUTS
 from umd.graph.registry import suggest_enum_value
+
+
+class Rank(NamedTuple):
+    """What a `shape` asks of a tensor's rank."""
+
+    axes: int
+    is_minimum: bool
+
+    def fits(self, rank: int) -> bool:
+        return rank >= self.axes if self.is_minimum else rank == self.axes
 
 
 def check_enum_value(value: str, enum: str) -> None:
@@ -16,7 +28,7 @@ def check_enum_value(value: str, enum: str) -> None:
 
 
 def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...]:
-    """`ranks` are those that `shape` allows the tensor, if any."""
+    """The axis order that an alias names. `ranks` are those that `shape` allows the tensor, if any."""
     if alias == "contiguous":
         exact = [rank.axes for rank in ranks if not rank.is_minimum]
         if len(exact) != 1:
@@ -32,20 +44,22 @@ def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...]:
     return order
 
 
-def read_order(written: tuple[int, ...], has_schema: bool) -> tuple[tuple[int, ...], str | None]:
-    """The axes outermost first, and a warning if the author seems to have used the other convention."""
+def read_order(written: tuple[int, ...], place: Place, faults: list[Diagnostic]) -> tuple[int, ...]:
+    """The axes outermost first. It warns if the author seems to have used the other convention."""
     if sorted(written) != list(range(len(written))):
         raise Fault(f"an axis order holds each of 0 to {len(written) - 1} once, and {quoted(written)} does not")
     inverted = tuple(sorted(range(len(written)), key=written.__getitem__, reverse=True))
-    order, other = (written, inverted) if has_schema else (inverted, written)
+    order, other = (written, inverted) if place.document.has_schema else (inverted, written)
     if _alias_of(order) or not (alias := _alias_of(other)):
-        return order, None
+        return order
     convention = (
         'a file with "schema" lists axes outermost first'
-        if has_schema
+        if place.document.has_schema
         else 'a file without "schema" gives the rank of each axis\'s stride, 0 being fastest'
     )
-    return order, f'{quoted(written)} is "{alias}" only in the other convention: {convention}; write "{alias}"'
+    warning = f'{quoted(written)} is "{alias}" only in the other convention: {convention}; write "{alias}"'
+    faults.append(place.report("warning", warning))
+    return order
 
 
 def _alias_of(order: tuple[int, ...]) -> str | None:
