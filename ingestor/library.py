@@ -1,7 +1,6 @@
 """The way in: descriptor folders, and selecting and planning from them."""
 
 import os
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from ingestor.backends import find_device, find_target
 from ingestor.loading.engine import Engine
 from ingestor.loading.files import Root
 from ingestor.loading.linker import Linked, link
+from ingestor.locks import fork_safe_lock
 from ingestor.selection import natives
 from ingestor.selection.catalog import EngineOrder, Selection, Sieves
 from ingestor.selection.filtering import Query
@@ -52,7 +52,7 @@ class Library:
         self.builtin, self.device, self.trusted = builtin, device, trusted
         self._paths = [*roots, *default_roots(builtin)]
         self._cache_size = cache_size
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._cache: dict[Any, Selection] = {}
         # The first selection for each structure, which graphs with other names and uids then share.
         self._twins: dict[Any, Selection] = {}

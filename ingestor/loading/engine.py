@@ -1,7 +1,6 @@
 """An engine, once its descriptors are joined."""
 
 import math
-from functools import cached_property
 
 from ingestor.loading import archs
 from ingestor.loading.definition import EngineDefinition
@@ -10,6 +9,7 @@ from ingestor.loading.formats import Kmd, Ued
 from ingestor.loading.pack import Pack
 from uhd.models.format import Uhd
 from umd.files.diagnostics import Diagnostic
+from umd.lazy import lazy
 
 
 def engine_id(name: str) -> int:
@@ -35,7 +35,7 @@ class Engine(EngineDefinition):
     def __repr__(self) -> str:
         return f"<engine {self.name}>"
 
-    @cached_property
+    @lazy
     def id(self) -> int:
         return engine_id(self.name)
 

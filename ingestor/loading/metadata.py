@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
@@ -14,6 +13,7 @@ from umd.expr.errors import Fault
 from umd.expr.resolver import require
 from umd.files.diagnostics import Diagnostic, Place, quoted
 from umd.files.documents import Strict
+from umd.lazy import lazy
 
 FieldType = Literal["bool", "int", "float", "string", "int_list"]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -55,7 +55,7 @@ class MetadataSchema:
                 except Fault as fault:
                     faults.append((where / key).error(str(fault)))
 
-    @cached_property
+    @lazy
     def _typed_dict(self) -> Any:
         types = {name: _TYPES[field.type][1] for name, field in self.fields.items()}
         return TypedDict("Metadata", types, total=False)  # type: ignore[operator]

@@ -1,7 +1,6 @@
 """A pack, once its matchers, its UDD and its kernels are checked against one another."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from ingestor.loading import archs
 from ingestor.loading.definition import EngineDefinition
@@ -15,6 +14,7 @@ from umd.expr.resolver import split_reference
 from umd.expr.tree import walk
 from umd.files.diagnostics import Diagnostic, has_errors
 from umd.graph import ENUMS
+from umd.lazy import lazy
 from umd.matching.criteria import Gate, check_criteria, criteria_cost
 from umd.matching.format import Umd
 from umd.matching.literals import check_enum_value
@@ -82,11 +82,11 @@ class Pack:
     def __repr__(self) -> str:
         return f"<pack {self.name}>"
 
-    @cached_property
+    @lazy
     def criteria_read(self) -> frozenset[str]:
         return frozenset(references(self.clauses))
 
-    @cached_property
+    @lazy
     def symbols(self) -> list[str]:
         """The native symbols that the pack needs."""
         named = [self.native_graph_match, *(umd.match_symbol for umd in self.native_matchers)]

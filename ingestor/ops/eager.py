@@ -2,7 +2,6 @@
 
 import math
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ingestor.library import Library
+from ingestor.locks import fork_safe_lock
 from ingestor.ops import graphs
 from ingestor.runtime.arrays import describe, describe_as, is_torch_tensor, numpy_dtype
 from ingestor.runtime.plan import Plan
@@ -34,7 +34,7 @@ _Prepared = tuple[Plan, Callable[[], Any]]
 _Entry = TypeVar("_Entry")
 
 _plans: dict[Hashable, _Prepared] = {}
-_evicting = threading.Lock()
+_evicting = fork_safe_lock()
 
 
 def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = None) -> tuple[Any, Plan | None]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ingestor.backends import Device
 from ingestor.backends.device import Memory
+from ingestor.locks import fork_safe_lock
 from ingestor.recipe import Recipe
 from ingestor.runtime.arrays import is_torch_tensor
 from ingestor.runtime.launches import LoadedLaunches, pack_scalar
@@ -46,7 +47,7 @@ class Plan:
         ]
         self._workspaces: OrderedDict[tuple[int, int], Memory] = OrderedDict()
         # Held while launching: the arguments are shared, and so is one stream's workspace.
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._ordinal = int(device.name.partition(":")[2] or -1)
         # Replaced before its first use, when a PyTorch tensor arrives.
         self._torch_stream: Callable[[int], int] = lambda ordinal: 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import tee
 from typing import Any
 
@@ -19,6 +19,7 @@ from umd.expr import Binding, Expr, lower_predicate, lower_rows, lower_values
 from umd.expr.lowering import Predicate
 from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT
 from umd.graph import Graph
+from umd.lazy import lazy
 from umd.matching.search import Search
 
 
@@ -168,16 +169,16 @@ class Sieve:
             self._class_numbers[fields] = class_numbers([kernel.metadata for kernel in self.pack.kernels], fields)
         return self._class_numbers[fields]
 
-    @cached_property
+    @lazy
     def _predicates(self) -> list[Predicate]:
         by_matcher = ([each for each in clauses if not each.kernel_fields] for clauses in self.pack.clauses_by_matcher)
         return [self.pack.engine.lowered(lower_predicate, clauses) for clauses in by_matcher if clauses]
 
-    @cached_property
+    @lazy
     def _passings(self) -> list[Passing]:
         return [Passing(use.tensor.label, use.scalar_type) for use in self.pack.dispatch.tensors]
 
-    @cached_property
+    @lazy
     def _launch_tensors(self) -> Callable[..., tuple[Any, ...]]:
         return self.pack.engine.lowered(lower_values, [use.tensor for use in self.pack.dispatch.tensors])
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from umd.expr import Binding, Checker, Metadata
 from umd.expr.tree import GRAPH_SLOT
 from umd.files.diagnostics import Diagnostic, counted
 from umd.files.errors import UkdError
+from umd.lazy import lazy
 
 Kept = TypeVar("Kept")
 
@@ -80,7 +81,7 @@ class Ranker:
         self._orders: dict[tuple[Any, ...], Sequence[int]] = {}
         self._logged: set[Heuristic] = set()
 
-    @cached_property
+    @lazy
     def revisions(self) -> TrainedAgainst:
         engine = self._engine
         matchers = {umd.descriptor.id: umd for pack in engine.sound_packs for umd in pack.matchers}
@@ -110,7 +111,7 @@ class Ranker:
                 cause = 'an estimate orders engines only if its "score" has a "metric" and is "calibrated"'
                 faults.append((entry.place / "score").report("warning", cause))
 
-    @cached_property
+    @lazy
     def _heuristics(self) -> dict[Any, Heuristic]:
         engine, packs = self._engine, [pack.checker for pack in self._engine.sound_packs]
         return {

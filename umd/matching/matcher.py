@@ -3,7 +3,6 @@
 import json
 from collections import deque
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from umd.files.errors import UkdError
 from umd.graph import Graph
 from umd.graph.fields import TENSOR_FIELDS
 from umd.graph.numbers import plain_values
+from umd.lazy import lazy
 from umd.matching.criteria import Gate, check_criteria, criteria_cost, nearest_miss
 from umd.matching.device import DeviceFacts
 from umd.matching.format import Umd
@@ -61,15 +61,15 @@ class Matcher:
     def name(self) -> str:
         return self.descriptor.name
 
-    @cached_property
+    @lazy
     def symbols(self) -> frozenset[str]:
         return frozenset(references(self.clauses)) - {"$_", "$_i"}
 
-    @cached_property
+    @lazy
     def kernel_fields(self) -> frozenset[str]:
         return frozenset().union(*(clause.kernel_fields for clause in self.clauses))
 
-    @cached_property
+    @lazy
     def predicate(self) -> Predicate:
         """The criteria as one Python function, of a binding and a kernel's metadata."""
         return lower_predicate(self.clauses)
@@ -116,7 +116,7 @@ class Match:
         expr = self._matcher._checker.check_alone("$" + reference.removeprefix("$"), ANY)
         return Interpreter(self.binding, self._kernel)(expr)
 
-    @cached_property
+    @lazy
     def decline(self) -> Decline | None:
         return None if self else self._matcher._explain(self._graph, self._kernel, self._device)
 
@@ -124,7 +124,7 @@ class Match:
     def reason(self) -> str | None:
         return str(self.decline) if self.decline else None
 
-    @cached_property
+    @lazy
     def bindings(self) -> dict[str, Any]:
         """Every known value that the match gives a name, without the `$`."""
         scope = self._matcher.scope

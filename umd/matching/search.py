@@ -1,7 +1,6 @@
 """Finding the ways in which a pattern lies on a graph, by bounded backtracking."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from itertools import chain, product
 from typing import Any
 
@@ -9,6 +8,7 @@ from umd.expr import Binding, show
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.files.diagnostics import quoted
 from umd.graph import OPS, Graph, Node, Tensor
+from umd.lazy import lazy
 from umd.matching.device import DeviceFacts
 from umd.matching.pattern import Pattern, Step
 
@@ -138,7 +138,7 @@ class Search:
         self._steps_left -= len(near) // _SMALL_GRAPH
         return near
 
-    @cached_property
+    @lazy
     def _nodes_by_uid(self) -> dict[int, list[int]]:
         touching: dict[int, list[int]] = {}
         for index, node in enumerate(self._graph.nodes):

@@ -1,7 +1,6 @@
 """A matcher, or a pack's matchers, as something that a search can aim at."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import islice, pairwise
 
 from umd.expr import BOOL, INT, NUMBER, Binding, Expr, Metadata, lower_values
@@ -9,6 +8,7 @@ from umd.expr.lowering import Values
 from umd.expr.operators import call
 from umd.expr.tree import DEVICE_SLOT, conjuncts, constant, make, walk
 from umd.files.errors import UkdError
+from umd.lazy import lazy
 from umd.matching.criteria import Gate, nearest_miss
 from umd.matching.device import DeviceFacts
 from umd.matching.matcher import Matcher
@@ -87,14 +87,14 @@ class Rule:
         shared = {clause.key for clause in other.clauses} if other.pattern.steps == self.pattern.steps else set()
         return [clause for clause in self.clauses if clause.key not in shared]
 
-    @cached_property
+    @lazy
     def conditions(self) -> list[Expr]:
         return conditions_in(self.exprs)
 
     def conditions_met(self, binding: Binding, kernel: Metadata) -> list[int]:
         return [index for index, holds in enumerate(self._condition_values(binding, kernel)) if holds]
 
-    @cached_property
+    @lazy
     def _condition_values(self) -> Values:
         return lower_values(self.conditions)
 

@@ -1,7 +1,6 @@
 """The graphs that have the form of a pattern, or nearly."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from random import Random
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from umd.files.errors import GraphError
 from umd.graph import OPS, Graph, Node, Tensor
 from umd.graph.layout import Ints
 from umd.graph.spec import Edge
+from umd.lazy import lazy
 from umd.matching.device import DeviceFacts
 from umd.matching.pattern import Link, Pattern, Step
 from umd.testing.choices import ALWAYS, OFTEN, RARELY, Choice, Chooser, Constants
@@ -34,24 +34,24 @@ class Case:
     ) -> None:
         self.graph, self.kernel, self.device, self.choices, self._scratch = graph, kernel, device, choices, scratch
 
-    @cached_property
+    @lazy
     def values(self) -> dict[str, Any]:
         """The choices that left their defaults, which are enough to make it again."""
         return {name: choice.value for name, choice in self.choices.items() if choice.value != choice.default}
 
-    @cached_property
+    @lazy
     def defects(self) -> list[str]:
         return [name for name, value in self.values.items() if self.choices[name].spoils(value)]
 
-    @cached_property
+    @lazy
     def elements(self) -> int:
         return self._scratch + sum(tensor.numel for tensor in self.graph.tensors.values())
 
-    @cached_property
+    @lazy
     def long_axes(self) -> int:
         return sum(size > 1 for tensor in self.graph.tensors.values() for size in tensor.dims[-4:])
 
-    @cached_property
+    @lazy
     def is_empty(self) -> bool:
         return not any(tensor.numel for tensor in self.graph.outputs)
 

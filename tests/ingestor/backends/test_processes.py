@@ -119,7 +119,7 @@ from tests.ingestor.authoring import negation
 
 library = Library(sys.argv[1], builtin=False)
 plan, spare = library.plan(negation()), call_apart(60, os.getpid)
-held = [cpu._running, backends._opening, plan.device._loading]
+held = [cpu._running, backends._opening, plan.device._loading, plan._lock, library._lock]
 for lock in held:
     lock.acquire()
 if os.fork() == 0:
