@@ -14,7 +14,7 @@ from benchmarks.measure import print_table, side_by_side
 from ingestor import Library, ops
 from ingestor.checking import check
 from ingestor.problems.reading import Problems
-from ingestor.trial import Problem
+from ingestor.trial import TrialProblem
 from uhd.timings.csv_files import write_sheet
 from uhd.timings.table import read_timings
 from umd import Graph, GraphBuilder, Matcher
@@ -54,7 +54,7 @@ def calls(folder, scale):
         "Explain why the rest declined": lambda: library.select(layer).declined,
         "Read 1,000 shapes": partial(Problems, [str(folder / "shapes.csv")], ["float"], ["nchw"]),
         "Read 10,000 timings": partial(read_timings, [folder / "timings.csv"]),
-        "The reference for a convolution of 4 MFLOP": partial(Problem.prepare, builder.build()),
+        "The reference for a convolution of 4 MFLOP": partial(TrialProblem.prepare, builder.build()),
         "`ops.conv2d` of it on `cpu`": partial(ops.conv2d, x, w),
         "`ops.relu` of 16,000 elements on `cpu`": partial(ops.relu, x),
     }

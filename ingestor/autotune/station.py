@@ -17,7 +17,7 @@ from ingestor.backends import DeviceError, find_device
 from ingestor.backends.child import Lost, Result
 from ingestor.backends.targets import CPU
 from ingestor.recipe import Recipe
-from ingestor.trial import Outcome, Problem
+from ingestor.trial import Outcome, TrialProblem
 from ingestor.trial.comparing import measure_recipes
 from ingestor.trial.fingerprints import DeviceKind
 from ingestor.trial.imports import run_imports
@@ -203,6 +203,6 @@ _run_imports_once = cache(run_imports)
 def _prepare(graph: Graph, path: Path, imports: tuple[Path, ...]) -> bool:
     """Saves the graph's inputs and expected outputs. Returns whether a reference covers it."""
     _run_imports_once(imports)
-    problem = Problem.prepare(graph)
+    problem = TrialProblem.prepare(graph)
     problem.save(path)
     return not problem.uncovered

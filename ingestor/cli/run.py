@@ -77,7 +77,7 @@ def command(
     from ingestor.reference import Malformed
     from ingestor.reference.inputs import hard_data_for
     from ingestor.selection.catalog import NoKernelError
-    from ingestor.trial import Problem
+    from ingestor.trial import TrialProblem
     from ingestor.trial.archive import read_inputs, write_outputs
     from ingestor.trial.imports import run_imports
     from ingestor.trial.worker import Worker
@@ -99,7 +99,7 @@ def command(
         recipe = candidate.recipe()
         report |= {"engine": recipe.engine, "kernel": recipe.kernel, "relaxations": sorted(candidate.relaxations)}
         with Worker(device, timeout=timeout) as worker:
-            problem = Problem.prepare(recipe.graph, seed=seed, inputs=given, data=first)
+            problem = TrialProblem.prepare(recipe.graph, seed=seed, inputs=given, data=first)
             worker.load(problem)
             outcome = worker.attempt(recipe, timed=True)
             if outcome.status == "refused":
@@ -133,11 +133,11 @@ def _relaxations_of(name: str | None, library: "Library") -> set[str]:
 
 def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int, kinds: Sequence["Data"]) -> dict[str, Any]:
     """Checks a kernel that is right on ordinary data on each further kind, up to the first that it fails."""
-    from ingestor.trial import Problem
+    from ingestor.trial import TrialProblem
 
     tried: list[Data] = ["ordinary"]
     for data in kinds:
-        problem = Problem.prepare(recipe.graph, seed=seed, data=data)
+        problem = TrialProblem.prepare(recipe.graph, seed=seed, data=data)
         if problem.uncovered:
             continue
         tried.append(data)

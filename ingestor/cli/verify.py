@@ -28,7 +28,7 @@ from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
     from ingestor.cli.progress import Display
-    from ingestor.verify import Failure, PackReport, Report
+    from ingestor.verify import Counterexample, PackReport, VerifyReport
 
 _PACK_KEYS = (
     "engine",
@@ -130,7 +130,7 @@ def _show_progress(display: "Display", packs: list["PackReport"]) -> None:
     display.show(f"{display.seconds:.0f} s: {accepted:,} graphs accepted, {_runs(packs):,} runs, {failed} failed")
 
 
-def _saved(pack: "PackReport", failure: "Failure", folder: Path, flags: list[str]) -> dict[str, Any]:
+def _saved(pack: "PackReport", failure: "Counterexample", folder: Path, flags: list[str]) -> dict[str, Any]:
     from hashlib import sha256
 
     from umd.testing.summary import summary
@@ -156,7 +156,7 @@ def _saved(pack: "PackReport", failure: "Failure", folder: Path, flags: list[str
     }
 
 
-def _document(report: "Report", failures: list[dict[str, Any]]) -> dict[str, Any]:
+def _document(report: "VerifyReport", failures: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "ok": report.ok,
         "device": report.device,
@@ -169,7 +169,7 @@ def _document(report: "Report", failures: list[dict[str, Any]]) -> dict[str, Any
     }
 
 
-def _render(report: "Report", failures: list[dict[str, Any]]) -> None:
+def _render(report: "VerifyReport", failures: list[dict[str, Any]]) -> None:
     packs = report.for_device
     say_table(("pack", "generated", "accepted", "runs", "kernels", "result"), map(_row, report.packs))
     unverified = [

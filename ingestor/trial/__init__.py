@@ -1,7 +1,7 @@
 """Tries kernels on one problem: are they right, do they keep to their own memory, and how fast are they."""
 
-from ingestor.trial.bench import Bench
+from ingestor.trial.harness import Harness
 from ingestor.trial.outcome import Outcome, Timing
-from ingestor.trial.problem import Problem
+from ingestor.trial.problem import TrialProblem
 
-__all__ = ["Bench", "Outcome", "Problem", "Timing"]
+__all__ = ["Harness", "Outcome", "Timing", "TrialProblem"]

@@ -20,7 +20,7 @@ from umd.graph.layout import may_overlap_itself
 MAX_ELEMENTS = 1 << 28
 
 
-class Problem(Struct, frozen=True, eq=False):
+class TrialProblem(Struct, frozen=True, eq=False):
     """A graph with its inputs and expected outputs. Arrays are keyed by uid, and are flat, in memory order."""
 
     graph: Graph
@@ -38,7 +38,7 @@ class Problem(Struct, frozen=True, eq=False):
         seed: int = 0,
         inputs: Mapping[int, ArrayLike] | None = None,
         data: Data = "ordinary",
-    ) -> "Problem":
+    ) -> "TrialProblem":
         """Makes the problem. `inputs` are in logical shape, and the others are random `data` of that kind.
 
         Raises `Malformed` for a graph that has no right result.
@@ -68,9 +68,9 @@ class Problem(Struct, frozen=True, eq=False):
             pickle.dump(self, file, pickle.HIGHEST_PROTOCOL)
 
     @classmethod
-    def load(cls, path: Path) -> "Problem":
+    def load(cls, path: Path) -> "TrialProblem":
         with path.open("rb") as file:
-            problem: Problem = pickle.load(file)
+            problem: TrialProblem = pickle.load(file)
         return problem
 
     def max_error(self, outputs: Mapping[int, Array]) -> float | None:

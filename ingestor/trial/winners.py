@@ -51,7 +51,7 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
 
 def _measure(recipes: list[Recipe], device: Device) -> Recipe:
     from ingestor.backends.child import usable_cores
-    from ingestor.trial import Outcome, Problem
+    from ingestor.trial import Outcome, TrialProblem
     from ingestor.trial.comparing import measure_recipes
     from ingestor.trial.pool import COMPILE_SECONDS, ChildPool, compile_ahead
     from ingestor.trial.worker import Worker
@@ -68,7 +68,7 @@ def _measure(recipes: list[Recipe], device: Device) -> Recipe:
         with closing(ChildPool()) as children, ThreadPoolExecutor(usable_cores()) as pool:
             try:
                 builds = pool.map(build, recipes)
-                problem = Problem.prepare(recipes[0].graph)
+                problem = TrialProblem.prepare(recipes[0].graph)
                 worker.load(problem)
                 list(builds)
             finally:

@@ -10,7 +10,7 @@ from ingestor.backends import Device, DeviceError, find_device
 from ingestor.backends.child import Child, Lost
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
-from ingestor.trial import Bench, Outcome, Problem, Timing
+from ingestor.trial import Harness, Outcome, Timing, TrialProblem
 from umd.files.errors import UkdError
 from umd.graph import Graph
 
@@ -32,7 +32,7 @@ class Worker:
     def __init__(self, device: str | None = None, *, timeout: float | None = None) -> None:
         self._device = device
         self._timeout = timeout
-        self._problem: Problem | Path | None = None
+        self._problem: TrialProblem | Path | None = None
         # The time limit for the problem that the child holds, and None while it holds none.
         self._limit: float | None = None
         self._child = Child(__name__)
@@ -44,8 +44,8 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def load(self, problem: Problem | Path) -> None:
-        """Sets the problem, or the file that `Problem.save` wrote. Keep that file, since a restart reads it again."""
+    def load(self, problem: TrialProblem | Path) -> None:
+        """Sets the problem, or the file that `TrialProblem.save` wrote. A restart reads that file again."""
         self._problem, self._limit = problem, None
         self._ready()
 
@@ -58,7 +58,7 @@ class Worker:
         in_place: bool = True,
         timeout: float | None = None,
     ) -> Outcome:
-        """Checks the kernel as `Bench.check` does, within any shorter `timeout`. If asked, times one that passes."""
+        """Checks the kernel as `Harness.check` does, within any shorter `timeout`. If asked, times one that passes."""
         limit = min(self._ready(), timeout or math.inf)
         try:
             try:
@@ -121,27 +121,27 @@ class _Session:
     """The calls that a worker answers."""
 
     device: Device
-    bench: Bench
+    harness: Harness
     recipe: Recipe
 
-    def load(self, device: str | None, problem: Problem | Path) -> float:
+    def load(self, device: str | None, problem: TrialProblem | Path) -> float:
         # The last problem's memory is needed for this one.
         vars(self).clear()
         self.device = find_device(device)
-        self.bench = Bench(Problem.load(problem) if isinstance(problem, Path) else problem, self.device)
-        return _default_timeout(self.bench.problem.graph, self.device)
+        self.harness = Harness(TrialProblem.load(problem) if isinstance(problem, Path) else problem, self.device)
+        return _default_timeout(self.harness.problem.graph, self.device)
 
     def plan(self, recipe: Recipe) -> None:
-        self.recipe = self.bench.plan(recipe).recipe
+        self.recipe = self.harness.plan(recipe).recipe
 
     def check(self, in_place: bool) -> Outcome:
-        return self.bench.check(self.recipe, in_place=in_place)
+        return self.harness.check(self.recipe, in_place=in_place)
 
     def time(self, best_us: float | None) -> Timing:
-        return self.bench.time(self.recipe, best_us=best_us)
+        return self.harness.time(self.recipe, best_us=best_us)
 
     def outputs(self) -> dict[int, Array]:
-        return self.bench.outputs()
+        return self.harness.outputs()
 
     def synchronize(self) -> None:
         self.device.synchronize()

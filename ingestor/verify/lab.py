@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from ingestor.backends import Device, DeviceError
 from ingestor.recipe import Recipe
-from ingestor.trial import Outcome, Problem
+from ingestor.trial import Outcome, TrialProblem
 from ingestor.trial.pool import COMPILE_SECONDS, ChildPool, compile_ahead
 from ingestor.trial.worker import Worker
 from umd.files.errors import UkdError
@@ -46,7 +46,7 @@ class Lab:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def submit(self, problem: Problem, recipe: Recipe, timeout: float | None = None) -> Future[Outcome]:
+    def submit(self, problem: TrialProblem, recipe: Recipe, timeout: float | None = None) -> Future[Outcome]:
         """Queues a trial. The future raises `DeviceError` if the problem cannot be laid out."""
         return _submit(self._pool, self._try, problem, recipe, timeout)
 
@@ -66,7 +66,7 @@ class Lab:
         for process in processes:
             process.close()
 
-    def _try(self, problem: Problem, recipe: Recipe, timeout: float | None) -> Outcome:
+    def _try(self, problem: TrialProblem, recipe: Recipe, timeout: float | None) -> Outcome:
         if self._compiles_ahead:
             self._compile(recipe)
         worker = self._idle.get()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ingestor.reference.inputs import Data
-from ingestor.trial import Problem
+from ingestor.trial import TrialProblem
 from umd.graph import Graph
 
 
@@ -18,5 +18,5 @@ class Options(NamedTuple):
     # A pack is left alone after this many.
     most_failures: int = 3
 
-    def problem(self, graph: Graph, data: Data = "ordinary") -> Problem:
-        return Problem.prepare(graph, seed=self.seed, data=data)
+    def problem(self, graph: Graph, data: Data = "ordinary") -> TrialProblem:
+        return TrialProblem.prepare(graph, seed=self.seed, data=data)

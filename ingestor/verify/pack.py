@@ -17,7 +17,7 @@ from ingestor.recipe import CodeObject, Recipe, Source
 from ingestor.reference import Malformed
 from ingestor.reference.evaluation import BrokenReference
 from ingestor.reference.inputs import Data, hard_data_for
-from ingestor.trial import Outcome, Problem
+from ingestor.trial import Outcome, TrialProblem
 from ingestor.verify.finding import GraphFinder
 from ingestor.verify.lab import HASTY_SECONDS, Lab
 from ingestor.verify.novelty import Trial, TrialQueue
@@ -45,7 +45,7 @@ _largest_graphs = threading.Lock()
 Found = TypeVar("Found")
 
 
-class _Run(NamedTuple):
+class _RunningTrial(NamedTuple):
     """A trial that is under way on `data`. If it passes, it goes on to each kind of data in `later`."""
 
     trial: Trial
@@ -68,7 +68,7 @@ class PackVerifier:
         self._started = dict.fromkeys(rule.kernels, 0)
         self._failed: set[Kernel] = set()
         self._compiled: set[Source | CodeObject] = set()
-        self._pending: deque[_Run] = deque()
+        self._pending: deque[_RunningTrial] = deque()
         # The lab serves in order, so this is also the pack's share of it.
         self._window = lab.jobs + min(len(rule.kernels), 3 * lab.jobs)
 
@@ -239,7 +239,7 @@ class PackVerifier:
             return kinds
         return (kinds[turn % len(kinds)],)
 
-    def _problem(self, trial: Trial, data: Data) -> Problem | None:
+    def _problem(self, trial: Trial, data: Data) -> TrialProblem | None:
         """The trial's problem. Where there is none, the report says why."""
         try:
             return self._options.problem(trial.case.graph, data)
@@ -252,10 +252,10 @@ class PackVerifier:
         return None
 
     def _submit(
-        self, trial: Trial, recipe: Recipe, problem: Problem, data: tuple[Data, ...], is_optional: bool
+        self, trial: Trial, recipe: Recipe, problem: TrialProblem, data: tuple[Data, ...], is_optional: bool
     ) -> None:
         future = self._lab.submit(problem, recipe, HASTY_SECONDS if is_optional else None)
-        self._pending.append(_Run(trial, recipe, data[0], data[1:], is_optional, future))
+        self._pending.append(_RunningTrial(trial, recipe, data[0], data[1:], is_optional, future))
 
     def _collect(self, leaving: int) -> None:
         """Takes in outcomes until only so many runs are under way."""
@@ -283,7 +283,7 @@ class PackVerifier:
             elif kernel not in self._failed and not self._has_failed:
                 self._found_failure(case, kernel, outcome, run.data)
 
-    def _go_on(self, run: _Run) -> None:
+    def _go_on(self, run: _RunningTrial) -> None:
         """Starts the next kind of data, for which the binary is now ready. After the last, the kernel has passed."""
         for index, data in enumerate(run.later):
             if self._is_over or run.trial.kernel in self._failed or not (problem := self._problem(run.trial, data)):

@@ -13,7 +13,7 @@ from umd.files.diagnostics import Diagnostic
 from umd.graph import Graph
 
 
-class Failure(Struct):
+class Counterexample(Struct):
     """A graph on which a kernel failed, as do the kernels in `also`. `status` is that of `ukd run`."""
 
     kernel: str
@@ -39,7 +39,7 @@ class PackReport(Struct):
     verified: int = 0
     # The kernels that were right on some graph, with each kind of data that they are held to there.
     passed: set[UUID] = field(default_factory=set)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[Counterexample] = field(default_factory=list)
     # How many graphs or runs went unchecked, for each reason.
     unchecked: Counter[str] = field(default_factory=Counter)
     why_idle: str = "the run ended first"
@@ -81,7 +81,7 @@ class PackReport(Struct):
         return bool(self.kernels) and not self.failures and not self.unverified
 
 
-class Report(Struct):
+class VerifyReport(Struct):
     """What was found for all packs. `undecided` are the clauses that never were the only one to decline a graph."""
 
     device: str
@@ -92,7 +92,7 @@ class Report(Struct):
     is_interrupted: bool = False
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[Counterexample]:
         return [failure for pack in self.packs for failure in pack.failures]
 
     @property

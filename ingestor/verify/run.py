@@ -18,7 +18,7 @@ from ingestor.verify.clauses import undecided_clauses
 from ingestor.verify.lab import Lab
 from ingestor.verify.options import Options
 from ingestor.verify.pack import PackVerifier
-from ingestor.verify.report import PackReport, Report
+from ingestor.verify.report import PackReport, VerifyReport
 from ingestor.verify.rule import PackRule
 from umd.files.diagnostics import errors_in
 from umd.files.errors import UkdError
@@ -39,7 +39,7 @@ def verify(
     timeout: float | None = None,
     clauses: bool = True,
     progress: Callable[[list[PackReport]], None] = lambda reports: None,
-) -> Report:
+) -> VerifyReport:
     """Verifies the packs that have a descriptor under `folder`, and whose "engine/pack" fits a pattern in `packs`.
 
     `clauses` says whether to look for those that never decide. Ctrl-C ends the run with what it has found.
@@ -76,8 +76,8 @@ def verify(
             for future in done:
                 future.result()
             progress(reports)
-        return Report(device.name, reports, undecided.result(), errors)
-    return Report(device.name, reports, [], errors, is_interrupted=True)
+        return VerifyReport(device.name, reports, undecided.result(), errors)
+    return VerifyReport(device.name, reports, [], errors, is_interrupted=True)
 
 
 def _is_chosen(pack: Pack, folder: Path | None, patterns: Sequence[str]) -> bool:

@@ -8,10 +8,10 @@ from ingestor.loading.kernel import Kernel
 from ingestor.reference import Malformed
 from ingestor.reference.evaluation import BrokenReference
 from ingestor.reference.inputs import Data
-from ingestor.trial import Outcome, Problem
+from ingestor.trial import Outcome, TrialProblem
 from ingestor.verify.lab import HASTY_SECONDS, Lab
 from ingestor.verify.options import Options
-from ingestor.verify.report import Failure
+from ingestor.verify.report import Counterexample
 from ingestor.verify.rule import PackRule
 from umd.files.errors import UkdError
 from umd.graph import Graph
@@ -28,7 +28,7 @@ class FailureShrinker:
         self._rule, self._lab, self._options, self._data = rule, lab, options, data
         self._deadline = min(time.monotonic() + _SHRINK_SECONDS, deadline + _OVERTIME_SECONDS)
 
-    def of_reference(self, case: Case, kernel: Kernel, error: Malformed | BrokenReference) -> Failure:
+    def of_reference(self, case: Case, kernel: Kernel, error: Malformed | BrokenReference) -> Counterexample:
         """The failure for a graph on which the reference raised `error`."""
         errors: dict[Graph, UkdError] = {case.graph: error}
 
@@ -43,11 +43,11 @@ class FailureShrinker:
 
         graph = shrink(self._rule.space, case, raises_too).graph
         if isinstance(error, BrokenReference):
-            return Failure(kernel.name, graph, "broken_reference", str(errors[graph]), self._data)
+            return Counterexample(kernel.name, graph, "broken_reference", str(errors[graph]), self._data)
         problem = f"accepts a graph that has no right result: {errors[graph]}"
-        return Failure(kernel.name, graph, "malformed", problem, self._data)
+        return Counterexample(kernel.name, graph, "malformed", problem, self._data)
 
-    def of_failure(self, case: Case, kernel: Kernel, outcome: Outcome) -> Failure | None:
+    def of_failure(self, case: Case, kernel: Kernel, outcome: Outcome) -> Counterexample | None:
         """The failure for a bad outcome, or None if what looked like a hang was only the cpu back end being slow."""
         outcomes, is_hung = {case.graph: outcome}, outcome.status == "hang"
 
@@ -64,14 +64,14 @@ class FailureShrinker:
             outcome = _result(self._lab.submit(self._problem(graph), self._rule.recipe(graph, kernel)))
         if outcome and self._lab.device.name != "cpu":
             graph, outcome = case.graph, outcomes[case.graph]
-        return None if outcome else Failure(kernel.name, graph, outcome.status, outcome.message, self._data)
+        return None if outcome else Counterexample(kernel.name, graph, outcome.status, outcome.message, self._data)
 
-    def outcomes(self, failure: Failure, kernels: Iterable[Kernel]) -> dict[Kernel, Outcome]:
+    def outcomes(self, failure: Counterexample, kernels: Iterable[Kernel]) -> dict[Kernel, Outcome]:
         """The outcomes of other kernels on the same graph."""
         futures = {kernel: self._submit(failure.graph, kernel, failure.status == "hang") for kernel in kernels}
         return {kernel: _result(future) for kernel, future in futures.items() if future}
 
-    def _problem(self, graph: Graph) -> Problem:
+    def _problem(self, graph: Graph) -> TrialProblem:
         return self._options.problem(graph, self._data)
 
     def _is_worth_trying(self, graph: Graph, kernel: Kernel) -> bool:

@@ -1,7 +1,7 @@
 import pytest
 
 from ingestor import Library
-from ingestor.trial import Bench, Problem
+from ingestor.trial import Harness, TrialProblem
 from ingestor.trial.worker import Worker
 from tests.ingestor.trial.faulty import FINDINGS, copy_graph, recipe
 from tests.kernels.elementwise.cases import CASES, MORE_CASES, check_every_kernel, operand, relu_graph
@@ -21,7 +21,7 @@ def test_offsets_past_32_bits(gpu):
 
 @pytest.mark.parametrize(("fault", "status", "message"), FINDINGS)
 def test_the_harness_finds_each_fault(gpu, fault, status, message):
-    outcome = Bench(Problem.prepare(copy_graph()), gpu).check(recipe(copy_graph(), fault))
+    outcome = Harness(TrialProblem.prepare(copy_graph()), gpu).check(recipe(copy_graph(), fault))
     assert outcome.status == status
     assert message in outcome.message
 
@@ -29,7 +29,7 @@ def test_the_harness_finds_each_fault(gpu, fault, status, message):
 def test_the_worker_outlives_a_sticky_error_and_a_hang(gpu):
     graph = copy_graph()
     with Worker(gpu.name, timeout=0.5) as worker:
-        worker.load(Problem.prepare(graph))
+        worker.load(TrialProblem.prepare(graph))
         assert worker.attempt(recipe(graph, "WILD_WRITE")).status in ("fault", "crash")
         assert worker.attempt(recipe(graph, "HANGS")).status == "hang"
         assert worker.attempt(recipe(graph), timed=True).timing.time_us > 0

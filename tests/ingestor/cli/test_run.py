@@ -8,7 +8,7 @@ import pytest
 
 from ingestor import Library
 from ingestor.backends import find_device
-from ingestor.trial import Bench, Problem
+from ingestor.trial import Harness, TrialProblem
 from ingestor.trial.archive import read_inputs
 from tests.kernels.elementwise.cases import add_graph, operand, relu_graph
 from umd.files.errors import UkdError
@@ -179,7 +179,7 @@ def test_hipdnns_activation_graphs_verify(shared_data, ukd):
     paths = [path for path in sorted((shared_data / "graphs").glob("activation__*")) if "sigmoid" not in path.name]
     assert len(paths) == 5
     for graph in map(Graph.load, paths):
-        assert Bench(Problem.prepare(graph), cpu).check(library.select(graph).best.recipe()).status == "verified"
+        assert Harness(TrialProblem.prepare(graph), cpu).check(library.select(graph).best.recipe()).status == "verified"
     for name in ("sample_add", "sample_conv_fwd"):
         status, printed = ukd("run", shared_data / "graphs" / f"{name}.json", "--json")
         assert (status, json.loads(printed)["verified"]) == (0, True)

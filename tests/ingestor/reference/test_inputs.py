@@ -6,7 +6,7 @@ import pytest
 from ingestor.reference import Estimate, reference
 from ingestor.reference.inputs import HARD_DATA, hard_data_for
 from ingestor.runtime.arrays import numpy_dtype
-from ingestor.trial import Problem
+from ingestor.trial import TrialProblem
 from ingestor.trial.problem import logical
 from umd import GraphBuilder
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def passes(graph, data, kernel, seed=0):
     """Whether the kernel, which maps float32 inputs to the output, is within the bound."""
-    problem, (output,) = Problem.prepare(graph, data=data, seed=seed), graph.outputs
+    problem, (output,) = TrialProblem.prepare(graph, data=data, seed=seed), graph.outputs
     inputs = [logical(graph.tensors[uid], flat).astype(np.float32) for uid, flat in problem.inputs.items()]
     found = kernel(*inputs).astype(numpy_dtype(output.dtype)).astype(np.float32).reshape(-1)
     values, bounds = problem.expected[output.uid]
@@ -40,7 +40,7 @@ def test_a_plain_loop_is_within_the_bound(dtype, data):
 
 @pytest.mark.parametrize("data", ["masked", "wide", "cancelling"])
 def test_half_data_is_finite_and_so_are_its_sums(data):
-    problem = Problem.prepare(matmul(4608, "HALF"), data=data)
+    problem = TrialProblem.prepare(matmul(4608, "HALF"), data=data)
     ((values, _),) = problem.expected.values()
     assert all(np.isfinite(flat).all() for flat in problem.inputs.values())
     assert abs(values).max() < np.finfo(np.float16).max
@@ -106,7 +106,7 @@ def test_pytorchs_float32_functions_are_within_the_bound(mode):
 def test_an_intermediate_result_beyond_float32_is_not_judged():
     builder = GraphBuilder()
     builder.output(builder.pointwise("LOG", builder.pointwise("EXP", builder.tensor("x", (2000,)))))
-    assert Problem.prepare(builder.build(), data="wide").uncovered == "an intermediate result overflows float32"
+    assert TrialProblem.prepare(builder.build(), data="wide").uncovered == "an intermediate result overflows float32"
 
 
 def test_types_that_cannot_hold_hard_data_get_none():

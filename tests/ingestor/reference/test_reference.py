@@ -5,7 +5,7 @@ import pytest
 
 from ingestor.reference import Estimate, Malformed, Uncovered, convolution, evaluation, expected, reference
 from ingestor.runtime.arrays import numpy_dtype
-from ingestor.trial import Problem
+from ingestor.trial import TrialProblem
 from ingestor.trial.problem import logical
 from umd.files.errors import UkdError
 from umd.graph import GraphBuilder
@@ -117,7 +117,7 @@ def test_the_bound_passes_a_plain_loop_and_fails_one_dropped_weight(dtype):
     x, w = builder.tensor("x", (1, 512, 6, 6)), builder.tensor("w", (4, 512, 3, 3))
     y = builder.output(builder.relu(builder.conv(x, w)))
     graph = builder.build()
-    inputs = {uid: logical(graph.tensors[uid], flat) for uid, flat in Problem.prepare(graph).inputs.items()}
+    inputs = {uid: logical(graph.tensors[uid], flat) for uid, flat in TrialProblem.prepare(graph).inputs.items()}
     estimate = expected(graph, inputs)[y.uid]
 
     windows = np.lib.stride_tricks.sliding_window_view(inputs[0].astype(np.float32), (3, 3), (2, 3))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ingestor.trial import Problem
+from ingestor.trial import TrialProblem
 from ingestor.trial.worker import Worker
 from tests.ingestor.trial.faulty import copy_graph, recipe
 from umd.files.errors import UkdError
@@ -19,7 +19,7 @@ GRAPH = copy_graph(alignment=4)
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):
     saved = tmp_path_factory.mktemp("problems") / "copy"
-    Problem.prepare(GRAPH).save(saved)
+    TrialProblem.prepare(GRAPH).save(saved)
     with Worker("cpu") as worker:
         worker.load(saved)
         yield worker
@@ -52,7 +52,7 @@ def test_a_killed_worker_is_a_crash_and_restarts(worker):
 def test_a_hang_is_ended_and_the_next_kernel_runs():
     x = np.arange(20.0).reshape(4, 5)
     with Worker("cpu", timeout=1) as worker:
-        worker.load(Problem.prepare(GRAPH, inputs={0: x}))
+        worker.load(TrialProblem.prepare(GRAPH, inputs={0: x}))
         outcome = worker.attempt(recipe(GRAPH, "HANGS"))
         assert (outcome.status, outcome.message) == ("hang", "did not finish in 1 s")
         assert worker.attempt(recipe(GRAPH))
@@ -61,19 +61,19 @@ def test_a_hang_is_ended_and_the_next_kernel_runs():
 
 def test_a_missing_device_is_an_error_and_not_an_outcome():
     with Worker("gfx942") as worker, pytest.raises(UkdError, match="gfx942 is a target"):
-        worker.load(Problem.prepare(GRAPH))
+        worker.load(TrialProblem.prepare(GRAPH))
 
 
 UNGUARDED_SCRIPT = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from ingestor.trial import Problem
+from ingestor.trial import TrialProblem
 from ingestor.trial.worker import Worker
 from tests.ingestor.trial.faulty import copy_graph, recipe
 
 graph = copy_graph()
 worker = Worker("cpu", timeout=600)
-worker.load(Problem.prepare(graph))
+worker.load(TrialProblem.prepare(graph))
 print(worker.attempt(recipe(graph)).status, flush=True)
 worker.attempt(recipe(graph, "HANGS"))
 """

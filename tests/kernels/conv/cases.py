@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ingestor.trial import Bench, Problem
+from ingestor.trial import Harness, TrialProblem
 from umd.graph import Graph, GraphBuilder
 
 LAST = "channels_last"
@@ -122,10 +122,10 @@ def kernel_ids(library, families=None):
 def assert_right(candidate, device, **options):
     """Runs a kernel on poisoned outputs between guard bands, and gives its result."""
     recipe = candidate.recipe()
-    bench = Bench(Problem.prepare(recipe.graph, **options), device)
-    outcome = bench.check(recipe)
+    harness = Harness(TrialProblem.prepare(recipe.graph, **options), device)
+    outcome = harness.check(recipe)
     assert outcome.status == "verified", f"{candidate.kernel}: {outcome.message}"
-    return bench.outputs()[recipe.graph.outputs[0].uid]
+    return harness.outputs()[recipe.graph.outputs[0].uid]
 
 
 def one_of_each_family(library, graph, device):

@@ -1,6 +1,6 @@
 """Problems on which every kernel of ukd:relu and ukd:add is checked, on the CPU and on a GPU."""
 
-from ingestor.trial import Bench, Problem
+from ingestor.trial import Harness, TrialProblem
 from umd.graph import GraphBuilder
 
 
@@ -30,8 +30,8 @@ def check_every_kernel(library, graph, device):
     """Gives the kernels' names."""
     candidates = library.select(graph, device=device.name).candidates
     assert candidates
-    bench = Bench(Problem.prepare(graph, data="special"), device)
-    outcomes = {candidate.kernel: bench.check(candidate.recipe()) for candidate in candidates}
+    harness = Harness(TrialProblem.prepare(graph, data="special"), device)
+    outcomes = {candidate.kernel: harness.check(candidate.recipe()) for candidate in candidates}
     assert {kernel: outcome for kernel, outcome in outcomes.items() if outcome.status != "verified"} == {}
     return set(outcomes)
 

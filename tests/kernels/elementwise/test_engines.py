@@ -7,7 +7,7 @@ from ingestor import Library, NoKernelError
 from ingestor.backends import find_device, find_target
 from ingestor.runtime.arrays import ArrayError
 from ingestor.runtime.launches import compile_launch
-from ingestor.trial import Bench, Problem
+from ingestor.trial import Harness, TrialProblem
 from tests.kernels.elementwise.cases import CASES, MORE_CASES, add_graph, check_every_kernel, operand, relu_graph
 from umd.files.errors import UkdError
 from umd.graph import GraphBuilder
@@ -37,7 +37,7 @@ def test_the_cases_reach_every_kernel():
 @pytest.mark.parametrize("name", MORE_CASES)
 def test_the_best_kernel_is_right(name):
     graph = MORE_CASES[name]
-    outcome = Bench(Problem.prepare(graph, data="special"), CPU).check(LIBRARY.select(graph).best.recipe())
+    outcome = Harness(TrialProblem.prepare(graph, data="special"), CPU).check(LIBRARY.select(graph).best.recipe())
     assert (outcome.status, outcome.message) == ("verified", "")
 
 
@@ -100,7 +100,7 @@ def test_an_empty_tensor_launches_nothing():
     for graph in (relu_graph(operand((0, 3))), add_graph(operand((0, 3)), operand((1, 3)))):
         recipe = LIBRARY.select(graph).best.recipe()
         assert recipe.launches == ()
-        assert Bench(Problem.prepare(graph), CPU).check(recipe).status == "verified"
+        assert Harness(TrialProblem.prepare(graph), CPU).check(recipe).status == "verified"
 
 
 def test_the_negative_slope_knob():

@@ -5,7 +5,7 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 from examples import attention_agrees
-from ingestor.trial import Problem
+from ingestor.trial import TrialProblem
 from umd import Graph, Matcher, UkdError
 from umd.expr import Interpreter
 from umd.graph import OPS
@@ -50,7 +50,7 @@ def test_every_op_has_graphs_that_survive_both_file_forms(op, data):
 def test_graphs_are_well_formed(graph):
     assert sum(tensor.numel for tensor in graph.tensors.values()) <= 5000
     if all(tensor.element_bytes for tensor in graph.tensors.values()):
-        Problem.prepare(graph)
+        TrialProblem.prepare(graph)
 
 
 @settings(max_examples=20)

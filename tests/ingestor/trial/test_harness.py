@@ -4,7 +4,7 @@ import pytest
 from ingestor.backends import DeviceError, find_device
 from ingestor.recipe import Recipe
 from ingestor.runtime.arrays import numpy_dtype
-from ingestor.trial import Bench, Problem
+from ingestor.trial import Harness, TrialProblem
 from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, GuardedBuffer
 from ingestor.trial.probes import Expectation, Probes
 from tests.ingestor.trial.faulty import FINDINGS, copy_graph, recipe
@@ -18,13 +18,13 @@ NAN, INF = float("nan"), float("inf")
 @pytest.mark.parametrize(("fault", "status", "message"), FINDINGS)
 def test_each_fault_is_found_and_located_and_leaves_no_trace(fault, status, message):
     graph = copy_graph()
-    bench = Bench(Problem.prepare(graph), CPU)
-    assert bench.check(recipe(graph)).status == "verified"
-    outcome = bench.check(recipe(graph, fault))
+    harness = Harness(TrialProblem.prepare(graph), CPU)
+    assert harness.check(recipe(graph)).status == "verified"
+    outcome = harness.check(recipe(graph, fault))
     assert not outcome
     assert outcome.status == status
     assert message in outcome.message
-    assert bench.check(recipe(graph)).status == "verified"
+    assert harness.check(recipe(graph)).status == "verified"
 
 
 def test_buffers_have_the_promised_alignment_and_no_more():
@@ -33,9 +33,9 @@ def test_buffers_have_the_promised_alignment_and_no_more():
         tensor = Tensor(0, "x", "FLOAT", (3,), (1,), alignment=alignment)
         assert GuardedBuffer(probes, tensor, INPUT_POISON).address % (2 * alignment) == alignment
     aligned, unaligned = copy_graph(alignment=16), copy_graph(alignment=8)
-    assert Bench(Problem.prepare(aligned), CPU).check(recipe(aligned, "ASSUMES_ALIGNMENT"))
+    assert Harness(TrialProblem.prepare(aligned), CPU).check(recipe(aligned, "ASSUMES_ALIGNMENT"))
     with pytest.raises(DeviceError, match="align"):
-        Bench(Problem.prepare(unaligned), CPU).check(recipe(unaligned, "ASSUMES_ALIGNMENT"))
+        Harness(TrialProblem.prepare(unaligned), CPU).check(recipe(unaligned, "ASSUMES_ALIGNMENT"))
 
 
 @pytest.mark.parametrize("dtype", ["HALF", "BFLOAT16", "FLOAT", "DOUBLE"])
@@ -82,52 +82,52 @@ def test_what_the_device_takes_as_agreement(dtype, found, value, bound, right):
 
 def test_an_unwritten_element_does_not_pass_for_an_expected_nan():
     graph = copy_graph()
-    bench = Bench(Problem.prepare(graph, inputs={0: np.full((4, 5), NAN)}), CPU)
-    assert bench.check(recipe(graph)).status == "verified"
-    assert bench.check(recipe(graph, "HALF_WRITTEN")).status == "unwritten"
+    harness = Harness(TrialProblem.prepare(graph, inputs={0: np.full((4, 5), NAN)}), CPU)
+    assert harness.check(recipe(graph)).status == "verified"
+    assert harness.check(recipe(graph, "HALF_WRITTEN")).status == "unwritten"
 
 
 def test_without_a_reference_memory_is_still_watched():
     graph = copy_graph("GEN_INDEX")
-    bench = Bench(Problem.prepare(graph), CPU)
-    outcome = bench.check(recipe(graph, "WRONG_VALUE"))
+    harness = Harness(TrialProblem.prepare(graph), CPU)
+    outcome = harness.check(recipe(graph, "WRONG_VALUE"))
     assert outcome
     assert (outcome.status, outcome.message) == ("unverified", "the reference does not cover pointwise GEN_INDEX")
-    assert bench.check(recipe(graph, "HALF_WRITTEN")).status == "unwritten"
-    assert bench.check(recipe(graph, "INTO_A_GAP")).status == "out_of_bounds"
-    assert bench.problem.max_error(bench.outputs()) is None
+    assert harness.check(recipe(graph, "HALF_WRITTEN")).status == "unwritten"
+    assert harness.check(recipe(graph, "INTO_A_GAP")).status == "out_of_bounds"
+    assert harness.problem.max_error(harness.outputs()) is None
 
 
 def test_a_fault_far_into_a_channels_last_tensor_is_named_by_its_logical_place():
     builder = GraphBuilder()
     builder.output(builder.relu(builder.tensor("x", (3, 5, 40, 41), layout="nhwc")), "y")
     graph = builder.build()
-    bench = Bench(Problem.prepare(graph), CPU)
-    y = np.maximum(bench.problem.inputs[0], 0)
+    harness = Harness(TrialProblem.prepare(graph), CPU)
+    y = np.maximum(harness.problem.inputs[0], 0)
     y[((2 * 40 + 7) * 41 + 9) * 5 + 4] = -1
 
-    bench._outputs[1].fill_with_poison()
-    bench._outputs[1].write(y)
-    assert '1 of 24600 elements of "y" are wrong: [2, 4, 7, 9] is -1' in bench._judge().message
+    harness._outputs[1].fill_with_poison()
+    harness._outputs[1].write(y)
+    assert '1 of 24600 elements of "y" are wrong: [2, 4, 7, 9] is -1' in harness._judge().message
 
 
 def test_outputs_come_back_in_logical_shape():
     graph = copy_graph()
     x = np.arange(20.0).reshape(4, 5)
-    bench = Bench(Problem.prepare(graph, inputs={0: x}), CPU)
-    bench.check(recipe(graph, "WRONG_VALUE"))
-    np.testing.assert_allclose(bench.outputs()[1], x, rtol=2e-4)
-    assert bench.problem.max_error(bench.outputs()) == pytest.approx(11e-4, rel=0.01)
+    harness = Harness(TrialProblem.prepare(graph, inputs={0: x}), CPU)
+    harness.check(recipe(graph, "WRONG_VALUE"))
+    np.testing.assert_allclose(harness.outputs()[1], x, rtol=2e-4)
+    assert harness.problem.max_error(harness.outputs()) == pytest.approx(11e-4, rel=0.01)
 
 
 def test_a_recipe_for_another_graph_is_refused():
     with pytest.raises(UkdError, match="another graph"):
-        Bench(Problem.prepare(copy_graph()), CPU).check(Recipe("e", "k", copy_graph("ABS"), ()))
+        Harness(TrialProblem.prepare(copy_graph()), CPU).check(Recipe("e", "k", copy_graph("ABS"), ()))
 
 
 def test_a_hopeless_kernel_is_launched_once(monkeypatch):
     graph = copy_graph()
-    bench, launches = Bench(Problem.prepare(graph), CPU), []
+    harness, launches = Harness(TrialProblem.prepare(graph), CPU), []
 
     def scripted_time(enqueue, repeats):
         enqueue(0)
@@ -135,17 +135,17 @@ def test_a_hopeless_kernel_is_launched_once(monkeypatch):
         return 1500.0
 
     monkeypatch.setattr(CPU, "time", scripted_time)
-    assert bench.check(recipe(graph), in_place=False)
-    timing = bench.time(recipe(graph), best_us=5)
+    assert harness.check(recipe(graph), in_place=False)
+    timing = harness.time(recipe(graph), best_us=5)
     assert (timing.cut_off, timing.time_us, launches) == (True, 1500, [1])
-    assert not bench.time(recipe(graph), best_us=500).cut_off
+    assert not harness.time(recipe(graph), best_us=500).cut_off
 
 
 def test_a_cold_start_is_left_out_of_the_time(monkeypatch):
     graph = copy_graph()
     times = iter([90.0, 30.0, 10.0, 10.0, 9.0, 10.0, 11.0, 10.0, 10.0])
     monkeypatch.setattr(CPU, "time", lambda enqueue, repeats: next(times))
-    timing = Bench(Problem.prepare(graph), CPU).time(recipe(graph))
+    timing = Harness(TrialProblem.prepare(graph), CPU).time(recipe(graph))
     assert (timing.time_us, timing.min_us, timing.iterations) == (10, 9, 100)
     assert timing.stddev_us == pytest.approx(0.5**0.5)
 
@@ -157,19 +157,19 @@ def relu_graph(dims, dtype="FLOAT", **options):
 
 
 def test_inputs_follow_the_seed_and_reach_both_clips():
-    first, again, other = (Problem.prepare(relu_graph((99,)), seed=seed).inputs[0] for seed in (1, 1, -2))
+    first, again, other = (TrialProblem.prepare(relu_graph((99,)), seed=seed).inputs[0] for seed in (1, 1, -2))
     assert first.tobytes() == again.tobytes() != other.tobytes()
     assert first.min() < 0 < 6 < first.max() < INF
-    special = Problem.prepare(relu_graph((99,)), data="special").inputs[0]
+    special = TrialProblem.prepare(relu_graph((99,)), data="special").inputs[0]
     assert (np.isnan(special).sum(), np.isinf(special).sum()) == (1, 2)
 
 
 def test_elements_that_share_an_address_share_a_value():
     graph = relu_graph((3, 3), strides=(1, 1))
-    x = Problem.prepare(graph).inputs[0].reshape(3, 3)
+    x = TrialProblem.prepare(graph).inputs[0].reshape(3, 3)
     assert x[0, 2] == x[1, 1] == x[2, 0] != x[0, 1]
     with pytest.raises(UkdError, match="share memory"):
-        Problem.prepare(graph, inputs={0: np.arange(9).reshape(3, 3)})
+        TrialProblem.prepare(graph, inputs={0: np.arange(9).reshape(3, 3)})
 
 
 @pytest.mark.parametrize(
@@ -186,4 +186,4 @@ def test_elements_that_share_an_address_share_a_value():
 )
 def test_problems_that_cannot_be_made(graph, given, message):
     with pytest.raises(UkdError, match=message):
-        Problem.prepare(graph, inputs=None if given is None else {0: given})
+        TrialProblem.prepare(graph, inputs=None if given is None else {0: given})

@@ -16,7 +16,7 @@ from ingestor.runtime.plan import Plan
 from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, GuardedBuffer
 from ingestor.trial.outcome import Outcome, Timing
 from ingestor.trial.probes import Expectation, Probes, Tally
-from ingestor.trial.problem import Problem, coordinates, label, logical
+from ingestor.trial.problem import TrialProblem, coordinates, label, logical
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
 
@@ -32,13 +32,13 @@ _SLOW_LAUNCH_US = 500
 _LONG_LAUNCH_US = 200_000
 
 
-class Bench:
+class Harness:
     """A problem's buffers on a device.
 
     A fault in a kernel raises `DeviceError` here, or ends the process; `ingestor.trial.worker` survives both.
     """
 
-    def __init__(self, problem: Problem, device: Device) -> None:
+    def __init__(self, problem: TrialProblem, device: Device) -> None:
         self.problem, self.device = problem, device
         graph = problem.graph
         _check_fits(graph, device)
