@@ -46,8 +46,9 @@ class Estimate(NamedTuple):
         return isinstance(self.error, float) and self.error == 0
 
 
-Reference = TypeVar("Reference", bound=Callable[..., Mapping[str, Estimate | Array]])
-_references: dict[tuple[str, str | None], Callable[..., Mapping[str, Estimate | Array]]] = {}
+ReferenceFunction = Callable[..., Mapping[str, Estimate | Array]]
+Reference = TypeVar("Reference", bound=ReferenceFunction)
+_references: dict[tuple[str, str | None], ReferenceFunction] = {}
 
 
 def reference(op: str, operation: str | None = None) -> Callable[[Reference], Reference]:
@@ -116,7 +117,7 @@ def scaled_size(values: Array, scale: float) -> Array:
     return np.abs(scaled, out=scaled)
 
 
-def _reference_for(node: Node) -> Callable[..., Mapping[str, Estimate | Array]]:
+def _reference_for(node: Node) -> ReferenceFunction:
     operation = node.attributes.get("operation")
     _import_installed_references()
     found = _references.get((node.op, operation)) or _references.get((node.op, None))
@@ -127,7 +128,7 @@ def _reference_for(node: Node) -> Callable[..., Mapping[str, Estimate | Array]]:
 
 @cache
 def _import_installed_references() -> None:
-    """A package names its module under this entry point group, so that the commands find its references."""
+    """Imports the modules that installed packages name under the entry point group `ukd.references`."""
     from importlib.metadata import entry_points
 
     for entry in entry_points(group="ukd.references"):
@@ -162,6 +163,7 @@ def _checked(result: Estimate | Array, tensor: Tensor, node: Node) -> Estimate:
 
 
 def _require_firm_bound(result: Estimate | Array, node: Node, is_read_again: bool) -> None:
+    """Raises `Uncovered` unless the result's bound holds on hard data."""
     if not isinstance(result, Estimate):
         raise Uncovered(f"the reference for {node.op} gives a plain array, whose bound holds only on ordinary data")
     if is_read_again and np.abs(result.values).max(where=np.isfinite(result.values), initial=0) > _FLOAT32_LARGEST:

@@ -33,7 +33,7 @@ def hard_data_for(graph: Graph) -> tuple[Data, ...]:
 
 
 def random_values(graph: Graph, tensor: Tensor, seed: int, data: Data) -> Array:
-    """A flat array. Each tensor has a stream of its own, so supplying one input changes no other."""
+    """A flat array of values. Each tensor has a stream of its own, so supplying one input changes no other."""
     random = np.random.default_rng([seed % 2**64, tensor.uid % 2**64])
     dtype = numpy_dtype(tensor.dtype)
     if dtype.kind in "biu":
@@ -41,10 +41,10 @@ def random_values(graph: Graph, tensor: Tensor, seed: int, data: Data) -> Array:
         return random.integers(low, end, tensor.numel).astype(dtype)
     values = random.random(tensor.numel, np.float32)
     # E8M0 holds only positive powers of two.
-    values -= -0.5 if tensor.dtype == "FP8_E8M0" else 0.5
+    values += 0.5 if tensor.dtype == "FP8_E8M0" else -0.5
     values *= 2 * _amplitude(graph, tensor)
     if data != "ordinary" and values.size and tensor.dtype in _IEEE_TYPES:
-        values = _HARDENERS[data](values, graph, tensor, random)
+        values = _MAKE_HARD[data](values, graph, tensor, random)
     return values.astype(dtype, copy=False)
 
 
@@ -52,20 +52,21 @@ def _special(values: Array, graph: Graph, tensor: Tensor, random: np.random.Gene
     """Puts NaN, both infinities and both zeros among the values."""
     if _takes_special_values(graph, tensor):
         is_ambiguous = any(node.attributes.get("operation") in _AMBIGUOUS_AT_INFINITY for node in graph.nodes)
-        special = [value for value in _SPECIAL_VALUES if not (is_ambiguous and math.isinf(value))][: values.size // 3]
+        allowed = [value for value in _SPECIAL_VALUES if not (is_ambiguous and math.isinf(value))]
+        special = allowed[: values.size // 3]
         values[random.choice(values.size, len(special), replace=False)] = special
     return values
 
 
 def _masked(values: Array, graph: Graph, tensor: Tensor, random: np.random.Generator) -> Array:
     """Puts huge negative values beside exact zeros. Most weights are zero, so most sums must not feel a mask."""
-    luck = random.random(values.size, np.float32)
+    draws = random.random(values.size, np.float32)
     if axes := _summed_axes(graph, tensor):
         terms = math.prod(tensor.dims[axis] for axis in axes)
-        values[luck > min(2 / terms, 0.5)] = 0
+        values[draws > min(2 / terms, 0.5)] = 0
     else:
-        values[luck > 0.75] = 0
-        values[luck <= max(0.125, luck.min())] = -_huge(graph)
+        values[draws > 0.75] = 0
+        values[draws <= max(0.125, draws.min())] = -_huge(graph)
     return values
 
 
@@ -87,7 +88,7 @@ def _cancelling(values: Array, graph: Graph, tensor: Tensor, random: np.random.G
     return values
 
 
-_HARDENERS = {"special": _special, "masked": _masked, "wide": _wide, "cancelling": _cancelling}
+_MAKE_HARD = {"special": _special, "masked": _masked, "wide": _wide, "cancelling": _cancelling}
 
 
 def _huge(graph: Graph) -> float:
@@ -100,7 +101,7 @@ def _readers(graph: Graph, tensor: Tensor) -> set[str]:
 
 
 def _takes_special_values(graph: Graph, tensor: Tensor) -> bool:
-    """Weights take none: a kernel may fairly multiply them by padding, or skip it."""
+    """Whether NaN and infinities are fair here. Not in weights, which a kernel may or may not multiply by padding."""
     is_operand = _readers(graph, tensor) <= {"pointwise", *_WEIGHTS} and not _summed_axes(graph, tensor)
     return is_operand and tensor.numel >= 3
 
@@ -119,8 +120,8 @@ def _amplitude(graph: Graph, tensor: Tensor) -> float:
     if node is None:
         return 1.0
     if node.op in _WEIGHTS:
-        dims = graph.tensors[node.inputs.get("w", node.inputs.get("a", tensor.uid))].dims
-        terms = math.prod(dims[-1:] if node.op == "matmul" else dims[1:])
+        weights = graph.tensors[node.inputs[_WEIGHTS[node.op]]]
+        terms = math.prod(weights.dims[axis] for axis in _summed_axes(graph, weights))
         # The sum then has a standard deviation of 3.
         return float(3 / max(terms, 1) ** 0.25)
     clips = [abs(node.attributes.get(name) or 0) for name in ("relu_lower_clip", "relu_upper_clip")]

@@ -73,6 +73,7 @@ _PARAMETRIC: dict[str, tuple[str, Function]] = {
     "SWISH_FWD": ("swish_beta", lambda beta, x: x * _sigmoid(beta * x)),
     "SOFTPLUS_FWD": ("softplus_beta", lambda beta, x: np.logaddexp(0, beta * x) / beta),
 }
+# Their results are exact, unless an operand's error carries it over a step.
 _STEPPED = ("CMP_", "LOGICAL_", "CEIL", "FLOOR")
 # Their usual float32 formulas cancel near zero, so the error there does not shrink with the result.
 _CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")

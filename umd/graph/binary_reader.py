@@ -46,7 +46,7 @@ class _EnumNames(dict[int, str]):
 
 
 class _VectorReaders(dict[int, Unpack]):
-    """By length, for one type of element."""
+    """The function that reads a vector of each length, for one type of element."""
 
     def __init__(self, code: str) -> None:
         self.code, self.element_bytes = code, struct.calcsize(code)
@@ -63,7 +63,7 @@ _DATA_TYPES = _ENUM_NAMES["DataType"]
 
 
 def _places(vtable: bytes, codes: dict[int, str]) -> tuple[Unpack, dict[int, tuple[int, int]]]:
-    """What reads the fields that are present; and for each slot, its index in that result and its offset."""
+    """A function that reads the fields that are present, and each slot's index in its result and offset."""
     if len(vtable) < 4 or vtable[1] or len(vtable) != vtable[0]:
         raise GraphError("the buffer is corrupt: a vtable has an impossible size")
     _, table_size, *offsets = struct.unpack(f"<{len(vtable) // 2}H", vtable)
@@ -94,7 +94,7 @@ def _stored_default(field: Attribute) -> Any:
 
 
 def _table_reader(table: str, names: str) -> Callable[[bytes], tuple[Any, ...]]:
-    """For a vtable, `unpack, defaults, pick, *offsets`.
+    """A function from a vtable to `unpack, defaults, pick, *offsets`.
 
     `pick(unpack(data, table) + defaults)` gives the named fields in order, with 0 for an absent string, vector
     or table. `offsets` are those of such fields within the table, since each counts from its own place.
@@ -174,7 +174,7 @@ def _op_reader(tag: int, vtable: bytes) -> _OpReader:
 
 
 def is_binary(data: bytes) -> bool:
-    """A FlatBuffer starts with small offsets, and so with zero bytes. Among texts, only wide ones do."""
+    """Whether this is a FlatBuffer. One starts with small offsets, and so with zero bytes, as only wide text does."""
     return 0 in data[:8] and not data.startswith(_WIDE_TEXT)
 
 

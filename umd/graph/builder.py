@@ -7,7 +7,7 @@ from msgspec import structs
 
 from umd.files.errors import GraphError, did_you_mean
 from umd.graph import shapes
-from umd.graph.layout import LAYOUTS, Ints, dense_strides, is_order
+from umd.graph.layout import LAYOUTS, Ints, channels_last, dense_strides, is_order
 from umd.graph.model import Graph, Node, repeated_uid
 from umd.graph.numbers import DTYPE_BITS, GRAPH_DTYPES
 from umd.graph.registry import (
@@ -22,7 +22,7 @@ from umd.graph.registry import (
     require_op,
 )
 from umd.graph.spec import Edge
-from umd.graph.tensor import Tensor
+from umd.graph.tensor import TENSOR_OPTIONS, Tensor
 
 # A graph's name for a type, such as "HALF", or a NumPy or PyTorch dtype.
 DType = object
@@ -31,7 +31,6 @@ PerAxis = int | Sequence[int]
 Edges = Mapping[str, Tensor | Sequence[Tensor] | None]
 
 _TENSOR = TABLES["TensorAttributes"]
-_TENSOR_OPTIONS = Tensor.__struct_fields__[Tensor.__struct_fields__.index("value") + 1 :]
 _ARMS = {
     "FLOAT": "Float32Value",
     "HALF": "Float16Value",
@@ -44,7 +43,7 @@ _ARMS = {
 
 
 class GraphBuilder:
-    """Results of ops are virtual, and of the intermediate type, until `output` is called on them.
+    """A graph under construction. A result is virtual, and of the intermediate type, until `output` is called on it.
 
     A layout is an alias such as "nhwc", "contiguous" or "channels_last", or the axes, outermost first.
     """
@@ -71,16 +70,16 @@ class GraphBuilder:
         **options: Any,
     ) -> Tensor:
         """Adds a tensor, dense in `layout` unless it has `strides`. Options are other fields of `Tensor`."""
-        if unknown := options.keys() - _TENSOR_OPTIONS:
+        if unknown := options.keys() - TENSOR_OPTIONS:
             option = min(unknown)
-            raise GraphError(f'a tensor has no option "{option}"{did_you_mean(option, _TENSOR_OPTIONS)}')
+            raise GraphError(f'a tensor has no option "{option}"{did_you_mean(option, TENSOR_OPTIONS)}')
         while self._next_uid in self._tensors:
             self._next_uid += 1
         dims = checked(_TENSOR["dims"], dims)
         tensor = Tensor(
             self._next_uid if uid is None else integer(uid),
             checked(_TENSOR["name"], name),
-            _data_type(dtype) if dtype else self._intermediate if virtual else self._dtype,
+            _data_type(dtype or (self._intermediate if virtual else self._dtype)),
             dims,
             _strides(dims, layout, strides),
             bool(virtual),
@@ -115,7 +114,7 @@ class GraphBuilder:
             tensor,
             virtual=False,
             name=name or tensor.name,
-            dtype=_data_type(dtype) if dtype else self._dtype if tensor.virtual else tensor.dtype,
+            dtype=_data_type(dtype or (self._dtype if tensor.virtual else tensor.dtype)),
             strides=tensor.strides if keeps_strides else _strides(tensor.dims, layout or (), strides),
             alignment=tensor.alignment if alignment is None else integer(alignment),
         )
@@ -135,7 +134,7 @@ class GraphBuilder:
         node = Node(
             name or f"{spec.opcode}_{len(self._nodes)}",
             spec.opcode,
-            _data_type(compute) if compute else self._compute,
+            _data_type(compute or self._compute),
             self._uids(f"{spec.opcode} has no input", spec.inputs, inputs),
             self._uids(f"{spec.opcode} has no output", spec.outputs, outputs),
             checked_attributes(spec, attributes),
@@ -166,7 +165,7 @@ class GraphBuilder:
         return y
 
     def pointwise(self, operation: str, *operands: Tensor, **attributes: Any) -> Tensor:
-        """Operands broadcast as in NumPy. The result has the layout of the first one of its full size."""
+        """An elementwise op, which broadcasts as NumPy does. The result has the first full-size operand's layout."""
         if not 1 <= len(operands) <= 3:
             raise GraphError(f"pointwise takes 1 to 3 operands, not {len(operands)}")
         if not shapes.can_broadcast(*(operand.dims for operand in operands)):
@@ -194,7 +193,7 @@ class GraphBuilder:
         )
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """Axes before the last two broadcast."""
+        """A matrix product. The axes before the last two broadcast."""
         if min(a.rank, b.rank) < 2:
             raise GraphError(f"matmul needs dims that end in M, K and K, N: {_dims_of(a, b)}")
         c = self._result("c", shapes.matmul({"a": a.dims, "b": b.dims}, {})["c"], "contiguous")
@@ -202,7 +201,7 @@ class GraphBuilder:
         return c
 
     def build(self, **settings: Any) -> Graph:
-        """Settings are other fields of `Graph`, such as `preferred_engine_id`."""
+        """The finished graph. Settings are other fields of `Graph`, such as `preferred_engine_id`."""
         nodes, tensors = tuple(self._nodes), dict(self._tensors)
         graph = Graph(self._name, tensors, nodes, self._compute, self._intermediate, self._dtype, **settings)
         if nodes and not graph.outputs:
@@ -255,8 +254,7 @@ def _strides(dims: Ints, layout: Layout, strides: Sequence[int] | None) -> Ints:
 
 
 def _axis_order(layout: Layout, rank: int) -> Ints:
-    axes = tuple(range(rank))
-    aliases = LAYOUTS | {"contiguous": axes, "channels_last": axes[:1] + axes[2:] + axes[1:2]}
+    aliases = LAYOUTS | {"contiguous": tuple(range(rank)), "channels_last": channels_last(rank)}
     order = aliases.get(layout.lower()) if isinstance(layout, str) else integers(layout)
     if order is None:
         raise GraphError(f'"{layout}" is not a layout{did_you_mean(str(layout), aliases)}')

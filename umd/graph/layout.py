@@ -16,6 +16,11 @@ LAYOUTS: dict[str, Ints] = {
 }
 
 
+def channels_last(rank: int) -> Ints:
+    axes = tuple(range(rank))
+    return axes[:1] + axes[2:] + axes[1:2]
+
+
 def dense_strides(dims: Sequence[int], order: Sequence[int]) -> Ints:
     """The strides of a tensor with no gaps whose axes nest in this order."""
     strides = [0] * len(dims)
@@ -45,7 +50,7 @@ def is_order(order: Ints, rank: int) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_dense(dims: Ints, strides: Ints, order: Ints) -> bool:
-    """Axes of size 1 may have any stride, and so may every axis of a tensor with no elements."""
+    """Whether the axes nest in this order with no gaps. Axes of size 1, and empty tensors, may have any strides."""
     if not is_order(order, len(dims)):
         return False
     step = 1
@@ -59,7 +64,7 @@ def is_dense(dims: Ints, strides: Ints, order: Ints) -> bool:
 
 @lru_cache(maxsize=1024)
 def may_overlap_itself(dims: Ints, strides: Ints) -> bool:
-    """False when each axis steps past all that the faster ones span, as in any slice or transpose."""
+    """Whether two elements might share an address. They cannot if each axis steps past all the faster ones."""
     span = 1
     for stride, size in sorted(zip(strides, dims, strict=True)):
         if size > 1 and stride < span:

@@ -21,7 +21,7 @@ class Edge(Struct, frozen=True):
 
 
 class Attribute(Struct, frozen=True):
-    """Any other field. In an op, the kind "other" is opaque bytes."""
+    """A field that is not an edge. In an op, the kind "other" is opaque bytes."""
 
     name: str
     slot: int

@@ -10,10 +10,12 @@ from umd.graph.numbers import DTYPE_BYTES, decode_byte
 from umd.lazy import lazy
 
 DEFAULT_ALIGNMENT = 16
+# The fields that a builder takes as options, and that JSON leaves out while they have their defaults.
+TENSOR_OPTIONS = ("is_runtime_pass_by_value", "ragged_offset_tensor_uid", "alignment", "ragged_offset_multiplier")
 
 
 class Tensor(Struct, frozen=True, dict=True):
-    """Dims are logical whatever the layout, and strides count elements."""
+    """A tensor of a graph. Its dims are logical whatever the layout, and its strides count elements."""
 
     uid: int
     name: str
@@ -49,12 +51,12 @@ class Tensor(Struct, frozen=True, dict=True):
 
     @lazy
     def packed(self) -> bool:
-        """Dense in some order of the axes."""
+        """Whether it is dense in some order of the axes."""
         return layout.is_dense(self.dims, self.strides, layout.stride_order(self.strides))
 
     @lazy
     def element_bytes(self) -> int | None:
-        """None for a type that is unset, or narrower than a byte."""
+        """The size of an element, or None for a type that is unset or narrower than a byte."""
         return DTYPE_BYTES.get(self.dtype)
 
     @lazy
@@ -76,5 +78,5 @@ class Tensor(Struct, frozen=True, dict=True):
         return f'tensor "{self.name}" (uid {self.uid})' if self.name else f"tensor {self.uid}"
 
     def has_layout(self, order: tuple[int, ...]) -> bool:
-        """Dense in this order of the axes, outermost first. False if that is no order of its axes."""
+        """Whether it is dense in this order of the axes, outermost first. False if that is no order of its axes."""
         return layout.is_dense(self.dims, self.strides, order)

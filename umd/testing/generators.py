@@ -50,7 +50,7 @@ def matmul(node: Sketch) -> Shapes:
     a, b = _given(node, "a", least_rank=2), _given(node, "b", least_rank=2)
     settled = a or b
     batch = settled[:-2] if settled else node.sizes("batch", node.count("rank", (2, 3, 3, 4), most=MOST_AXES) - 2)
-    depth = a[-1] if a else b[-2] if b else node.size("k")
+    depth = a[-1] if a else (b[-2] if b else node.size("k"))
     a = a or (*_broadcast_from(node, "a", batch), node.size("m"), depth)
     b = b or (*_broadcast_from(node, "b", batch), depth, node.size("n"))
     return {"a": a, "b": b, "c": product_dims(a, b)}
@@ -61,12 +61,13 @@ def convolution(node: Sketch) -> Shapes:
     given = _given(node, "x", least_rank=3)
     axes = len(given) - 2 if given else node.count("rank", (3, 4, 4, 4, 4, 5, 6), most=MOST_AXES) - 2
     groups = node.count("groups", (1, 2, 3, 4, 8, 17), odds=OFTEN)
+    is_depthwise = node.pick("depthwise", (False, True), odds=SOMETIMES)
     if given:
         groups = math.gcd(groups, given[1] or 1)
-    is_depthwise = node.pick("depthwise", (False, True), odds=SOMETIMES)
-    channels = given[1] // groups if given else 1 if is_depthwise else node.size("channels")
+        channels, batch = given[1] // groups, given[0]
+    else:
+        channels, batch = 1 if is_depthwise else node.size("channels"), node.size("batch")
     groups = groups if channels else 1
-    batch = given[0] if given else node.size("batch")
     filters = groups * node.size("filters") + node.defect("spare_filters", [1])
 
     extents, taps, results = zip(*(_window(node, axis, given) for axis in range(axes)), strict=True)
@@ -118,7 +119,7 @@ def attention(node: Sketch) -> Shapes:
         node.size("depth"),
     )
     kv_heads = 0 if node.defect("no_kv_heads", [1]) else math.gcd(kv_heads, heads)
-    keys = given_k[2] if given_k else node.size("keys") if node.pick("cross", (False, True)) else queries
+    keys = given_k[2] if given_k else (node.size("keys") if node.pick("cross", (False, True)) else queries)
     value_depth = node.size("value_depth") if node.pick("own_depth", (False, True), odds=SOMETIMES) else depth
     shapes: dict[str, Dims] = {
         **dict.fromkeys(("q", "dq"), (batch, heads, queries, depth)),

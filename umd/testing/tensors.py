@@ -1,12 +1,12 @@
 """How a generated tensor may differ from the plain one that its op asks for."""
 
 from functools import cache
-from math import prod
+from math import ceil, prod
 
 from msgspec.structs import replace
 
 from umd.graph import ENUMS, GraphBuilder, Tensor
-from umd.graph.layout import Ints, is_order
+from umd.graph.layout import Ints, channels_last, is_order
 from umd.graph.tensor import DEFAULT_ALIGNMENT
 from umd.testing.choices import OFTEN, RARELY, SOMETIMES, Chooser
 from umd.testing.generators import MOST_AXES
@@ -31,13 +31,14 @@ def choose_dims(choose: Chooser, name: str, dims: Ints, is_known: bool) -> Ints:
         case "rows":
             dims = (*dims[:-1], 1)
         case "transposed":
-            dims = dims[:-2] + dims[:-3:-1]
+            dims = _transposed(dims)
         case "flat":
             dims = (prod(dims),)
         case "trailing axis":
             dims = (*dims, 1)
     ranks = (max(len(dims) - 1, 0), len(dims) + 1)
     rank = min(choose(f"{name}.rank", "size", len(dims), ranks, RARELY, int, 0, defect=is_known), MOST_AXES)
+    # Leading axes are added or dropped to give that rank.
     dims = ((1,) * rank + dims)[len(dims) :]
     return tuple(
         choose(f"{name}.dim{axis}", "size", size, (1, size + 1, abs(size - 1)), RARELY, int, 0, defect=is_known)
@@ -79,7 +80,7 @@ def _strides(choose: Chooser, name: str, dims: Ints, is_input: bool) -> Ints:
     if (repeated := choose(f"{name}.repeated_axis", "layout", None, long_axes, defect=not is_input)) is not None:
         strides[repeated] = 0
     if long_axes and (far := choose(f"{name}.far", "layout", 0, FAR, 0)):
-        strides[long_axes[0]] += -(-far // (dims[long_axes[0]] - 1))
+        strides[long_axes[0]] += ceil(far / (dims[long_axes[0]] - 1))
     if long_axes and choose(f"{name}.reversed", "layout", False, [True], defect=True):
         strides[long_axes[0]] *= -1
     return tuple(strides)
@@ -87,10 +88,16 @@ def _strides(choose: Chooser, name: str, dims: Ints, is_input: bool) -> Ints:
 
 @cache
 def _orders(rank: int) -> tuple[Ints, ...]:
+    """The orders of axes to try."""
     axes = tuple(range(rank))
-    channels_last, heads_inside = axes[:1] + axes[2:] + axes[1:2], axes[:1] + axes[2:3] + axes[1:2] + axes[3:]
-    others = (heads_inside, axes[:-2] + axes[:-3:-1], axes[::-1], axes[1:] + axes[:1])
-    return (axes, channels_last, channels_last, channels_last, *others)
+    heads_inside = axes[:1] + axes[2:3] + axes[1:2] + axes[3:]
+    others = (heads_inside, _transposed(axes), axes[::-1], axes[1:] + axes[:1])
+    # Channels-last is listed three times, so that it is drawn more often.
+    return (axes, *[channels_last(rank)] * 3, *others)
+
+
+def _transposed(values: Ints) -> Ints:
+    return values[:-2] + values[-2:][::-1]
 
 
 @cache
