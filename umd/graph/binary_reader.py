@@ -13,9 +13,9 @@ from typing import Any
 from msgspec import Struct
 
 from umd.files.errors import GraphError
-from umd.graph.model import MAX_BYTES, Graph, Node, check_counts, node_label, repeated_uid
 from umd.graph.registry import ENUMS, MAX_VECTOR, OPS, TABLES, VALUE_ARMS, flatten_edge
 from umd.graph.spec import Attribute, Edge, Op
+from umd.graph.structure import MAX_BYTES, AnyGraph, Node, check_counts, node_label, repeated_uid
 from umd.graph.tensor import Tensor
 
 CONTAINER_IDENTIFIER = b"HDGP"
@@ -178,13 +178,13 @@ def is_binary(data: bytes) -> bool:
     return 0 in data[:8] and not data.startswith(_WIDE_TEXT)
 
 
-def read(data: bytes) -> Graph:
+def read(data: bytes, cls: type[AnyGraph]) -> AnyGraph:
     if len(data) > MAX_BYTES:
         raise GraphError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
         if data[4:8] == CONTAINER_IDENTIFIER:
             data = _Reader(data).contained_graph()
-        return _Reader(data).graph()
+        return _Reader(data).graph(cls)
     except (struct.error, IndexError):
         raise GraphError("the buffer is truncated or corrupt: an offset leads outside it") from None
     except UnicodeDecodeError:
@@ -206,7 +206,7 @@ class _Reader:
             raise GraphError("the container holds no graph")
         return self.blob(table + blob_at + blob)
 
-    def graph(self) -> Graph:
+    def graph(self, cls: type[AnyGraph]) -> AnyGraph:
         data = self.data
         (table,) = _UINT(data, 0)
         unpack, defaults, pick, name_at, tensors_at, nodes_at = _graph_reader(self.vtable(table))
@@ -219,7 +219,7 @@ class _Reader:
         tensors += table + tensors_at
         nodes += table + nodes_at
         check_counts(_UINT(data, nodes)[0], _UINT(data, tensors)[0])
-        return Graph(
+        return cls(
             self.text(table + name_at + name) if name else "",
             self.tensors(tensors, intermediate, io),
             self.nodes(nodes, compute),

@@ -7,9 +7,9 @@ from typing import Any
 import flatbuffers
 
 from umd.graph.binary_reader import VERSION
-from umd.graph.model import Graph, Node
 from umd.graph.registry import ENUMS, TABLES, VALUE_ARMS, edge_value
 from umd.graph.spec import Attribute, Op
+from umd.graph.structure import GraphStructure, Node
 from umd.graph.tensor import Tensor
 
 
@@ -17,7 +17,7 @@ class _Writer:
     def __init__(self) -> None:
         self.builder = flatbuffers.Builder()
 
-    def graph(self, graph: Graph) -> int:
+    def graph(self, graph: GraphStructure) -> int:
         stamp = graph.min_required_engine_api_version
         tensors = [self.tensor(tensor) for tensor in graph.tensors.values()]
         nodes = [self.node(node, graph.op_of(index)) for index, node in enumerate(graph.nodes)]
@@ -56,7 +56,7 @@ class _Writer:
         present = [(slot, value) for slot, value in stored.items() if value is not None]
         builder.StartObject(max(stored, default=-1) + 1)
         # Widest first, which leaves the least padding.
-        for slot, value in sorted(present, key=lambda entry: -4 if type(entry[1]) is int else -len(entry[1])):
+        for slot, value in sorted(present, key=_width, reverse=True):
             if isinstance(value, int):
                 builder.PrependUOffsetTRelative(value)
             else:
@@ -97,7 +97,12 @@ class _Writer:
         return int(builder.Offset())
 
 
-def write(graph: Graph) -> bytes:
+def _width(entry: tuple[int, int | bytes]) -> int:
+    """The bytes that a slot's value takes in its table. An integer is an offset."""
+    return 4 if isinstance(entry[1], int) else len(entry[1])
+
+
+def write(graph: GraphStructure) -> bytes:
     writer = _Writer()
     writer.builder.Finish(writer.graph(graph))
     return bytes(writer.builder.Output())

@@ -8,7 +8,7 @@ from msgspec import structs
 from umd.files.errors import GraphError, did_you_mean
 from umd.graph import shapes
 from umd.graph.layout import LAYOUTS, Ints, channels_last, dense_strides, is_order
-from umd.graph.model import Graph, Node, repeated_uid
+from umd.graph.model import Graph
 from umd.graph.numbers import DTYPE_BITS, GRAPH_DTYPES
 from umd.graph.registry import (
     TABLES,
@@ -22,6 +22,7 @@ from umd.graph.registry import (
     require_op,
 )
 from umd.graph.spec import Edge
+from umd.graph.structure import Node, repeated_uid
 from umd.graph.tensor import TENSOR_OPTIONS, Tensor
 
 # A graph's name for a type, such as "HALF", or a NumPy or PyTorch dtype.

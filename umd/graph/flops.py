@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from umd.expr import NUMBER, TENSOR, Expr, compile_expression
 from umd.expr.lowering import Values, lower_values
@@ -12,6 +11,7 @@ from umd.expr.tree import slot
 from umd.graph.fields import read_attribute, read_tensor_field
 from umd.graph.registry import OPS
 from umd.graph.spec import Op
+from umd.graph.structure import Node
 from umd.graph.tensor import Tensor
 
 
@@ -29,8 +29,8 @@ class _OpScope(Resolver):
         return indexed(read_tensor_field(tensor, str(steps[0])), steps[1:]) if steps else tensor
 
 
-def node_flops(node: Any, tensors: Mapping[int, Tensor]) -> int | None:
-    """The count for a Node, or None if its op has no formula."""
+def node_flops(node: Node, tensors: Mapping[int, Tensor]) -> int | None:
+    """The count for a node, or None if its op has no formula."""
     op = OPS.get(node.op)
     if op is None or op.flops is None:
         return None

@@ -9,7 +9,6 @@ from typing import Any
 
 from umd.files import jsonc
 from umd.files.errors import GraphError, did_you_mean
-from umd.graph.model import Graph, Node, check_counts, node_label, repeated_uid
 from umd.graph.registry import (
     ENUMS,
     JSON_SPELLINGS,
@@ -23,18 +22,13 @@ from umd.graph.registry import (
     integers,
 )
 from umd.graph.spec import Attribute, Edge, Op
-from umd.graph.tensor import Tensor
+from umd.graph.structure import AnyGraph, GraphStructure, Node, check_counts, node_label, repeated_uid
+from umd.graph.tensor import TENSOR_OPTIONS, Tensor
 
 _GRAPH, _NODE, _TENSOR = TABLES["Graph"], TABLES["Node"], TABLES["TensorAttributes"]
 _GROUPS = ("inputs", "outputs", "parameters", "attributes")
 _DATA_TYPES = ("compute_data_type", "intermediate_data_type", "io_data_type")
 _VERSION_PARTS = ("major", "minor", "patch")
-_TENSOR_OPTIONS = (
-    "is_runtime_pass_by_value",
-    "ragged_offset_tensor_uid",
-    "alignment",
-    "ragged_offset_multiplier",
-)
 _PLAIN_TENSOR_FIELDS = {key: field for key, field in _TENSOR.items() if key not in ("value_type", "value")}
 _OPS_BY_TABLE = {op.table: op for op in OPS.values()}
 _NODE_KEYS = {
@@ -48,15 +42,15 @@ _MAX_SPELLING_CHECKS = 100
 _BEYOND_FLOAT32 = 1e39
 
 
-def read_text(data: bytes) -> Graph:
+def read_text(data: bytes, cls: type[AnyGraph]) -> AnyGraph:
     try:
         document = jsonc.parse(data)
     except jsonc.JsonError as error:
         raise GraphError(f"line {error.line}: {error}") from None
-    return read(document)
+    return read(document, cls)
 
 
-def read(document: object) -> Graph:
+def read(document: object, cls: type[AnyGraph]) -> AnyGraph:
     members = _object(document)
     for key in ("nodes", "tensors"):
         if not isinstance(members.get(key), list):
@@ -80,7 +74,7 @@ def read(document: object) -> Graph:
             nodes.append(_read_node(_object(item), compute, passed_over))
         except GraphError as error:
             raise GraphError(f"{node_label(index, _name_of(item))}: {error}") from None
-    return Graph(
+    return cls(
         checked(_GRAPH["name"], members.get("name")),
         tensors,
         tuple(nodes),
@@ -106,7 +100,7 @@ def _name_of(item: object) -> str | None:
 
 
 def _refuse_misspellings(members: Mapping[str, Any], known: Set[str], passed_over: set[str]) -> None:
-    """Like hipDNN, we pass over keys that we do not know; but not one that looks meant for a missing key."""
+    """Raises for an unknown key that looks meant for a missing one. Others are passed over, as in hipDNN."""
     if members.keys() <= known:
         return
     for key, value in members.items():
@@ -229,7 +223,7 @@ def _read_edges(edges: dict[str, Edge], fields: dict[str, Any]) -> dict[str, int
     return uids
 
 
-def write_text(graph: Graph) -> str:
+def write_text(graph: GraphStructure) -> str:
     """The graph as JSON. One tensor or node a line keeps it on a screen, and its diffs short."""
     document = {
         key: _write_value(_GRAPH[key], getattr(graph, key))
@@ -276,7 +270,7 @@ def _write_tensor(tensor: Tensor) -> dict[str, Any]:
     }
     if arm := tensor.value_type:
         members |= {"value_type": arm, "value": _write_value(VALUE_ARMS[arm], tensor.value)}
-    return members | {key: value for key in _TENSOR_OPTIONS if (value := getattr(tensor, key)) != _TENSOR[key].default}
+    return members | {key: value for key in TENSOR_OPTIONS if (value := getattr(tensor, key)) != _TENSOR[key].default}
 
 
 def _write_node(node: Node, op: Op) -> dict[str, Any]:

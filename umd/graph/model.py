@@ -1,82 +1,27 @@
-"""Nodes and graphs. A graph that exists is valid: its constructor checks it."""
+"""The graph as users hold it: its structure, its files, and the values that matchers derive from it."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, msgpack, structs
+from msgspec import msgpack, structs
 
-from umd.files import jsonc
 from umd.files.disk import read_past, write_atomically
 from umd.files.errors import GraphError
+from umd.graph import binary_reader, json_form
 from umd.graph.flops import node_flops
 from umd.graph.numbers import DTYPE_BITS
-from umd.graph.registry import OPS, checked_attributes
-from umd.graph.spec import Op
+from umd.graph.registry import checked_attributes
+from umd.graph.structure import MAX_BYTES, GraphStructure, Node
 from umd.graph.tensor import DEFAULT_ALIGNMENT, Tensor
 from umd.lazy import lazy
-
-MAX_BYTES = jsonc.MAX_BYTES
-MAX_NODES = 1 << 15
-MAX_TENSORS = 1 << 16
-MAX_RANK = 64
 
 _encode_key = msgpack.Encoder(order="deterministic").encode
 
 
-class Node(Struct, frozen=True):
-    """Edges map to uids, and hold only what is set. Attributes hold every attribute of the op."""
-
-    name: str
-    op: str
-    compute_data_type: str
-    inputs: dict[str, int]
-    outputs: dict[str, int]
-    attributes: dict[str, Any]
-
-
-class Graph(Struct, frozen=True, dict=True, eq=False):
+class Graph(GraphStructure, frozen=True):
     """What is to be computed. Treat its dicts as read-only, since derived values are cached."""
-
-    name: str
-    tensors: dict[int, Tensor]
-    nodes: tuple[Node, ...]
-    compute_data_type: str = "FLOAT"
-    intermediate_data_type: str = "FLOAT"
-    io_data_type: str = "FLOAT"
-    preferred_engine_id: int | None = None
-    is_override_shape_enabled: bool = False
-    min_required_engine_api_version: tuple[int, int, int] | None = None
-    id: bytes | None = None
-
-    def __post_init__(self) -> None:
-        tensors = self.tensors
-        check_counts(len(self.nodes), len(tensors))
-        for tensor in tensors.values():
-            dims = tensor.dims
-            if not MAX_RANK >= len(dims) == len(tensor.strides):
-                raise _bad_rank(tensor)
-            for size in dims:
-                if size < 0:
-                    raise GraphError(f"{tensor.label} has a negative dim: {list(dims)}")
-            if tensor.alignment < 1:
-                raise GraphError(f"{tensor.label} has an alignment of {tensor.alignment}; the least is 1")
-            if (offsets := tensor.ragged_offset_tensor_uid) is not None and offsets not in tensors:
-                raise GraphError(f"{tensor.label} has its ragged offsets in uid {offsets}, which no tensor has")
-        # Nearly every graph lists its nodes in dependency order, which one cheap pass proves sound.
-        seen = set()
-        in_order = True
-        for node in self.nodes:
-            for uid in node.inputs.values():
-                seen.add(uid)
-            for uid in node.outputs.values():
-                if uid in seen:
-                    in_order = False
-                seen.add(uid)
-        if not (in_order and tensors.keys() >= seen):
-            self._check_uids()
-            self._sort_nodes()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Graph":
@@ -89,21 +34,21 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
         except GraphError as error:
             raise GraphError(f"{path}: {error}") from None
 
-    @staticmethod
-    def from_bytes(data: bytes | bytearray | memoryview) -> "Graph":
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray | memoryview) -> "Graph":
         """Reads a FlatBuffer, or the bytes of a JSON file."""
         data = bytes(data)
-        return binary_reader.read(data) if binary_reader.is_binary(data) else json_form.read_text(data)
+        return binary_reader.read(data, cls) if binary_reader.is_binary(data) else json_form.read_text(data, cls)
 
-    @staticmethod
-    def from_json(source: str | bytes | Mapping[str, Any]) -> "Graph":
+    @classmethod
+    def from_json(cls, source: str | bytes | Mapping[str, Any]) -> "Graph":
         """Reads JSON text, or the object that it parses to."""
         if isinstance(source, str):
             source = source.encode(errors="surrogatepass")
-        return json_form.read_text(source) if isinstance(source, bytes) else json_form.read(source)
+        return json_form.read_text(source, cls) if isinstance(source, bytes) else json_form.read(source, cls)
 
     def to_bytes(self) -> bytes:
-        from umd.graph import binary_writer
+        from umd.graph import binary_writer  # It imports flatbuffers, which would slow start-up.
 
         return binary_writer.write(self)
 
@@ -126,18 +71,9 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
         nodes[node_index] = structs.replace(node, attributes=attributes)
         return structs.replace(self, nodes=tuple(nodes))
 
-    def op_of(self, node_index: int) -> Op:
-        if op := OPS.get(self.nodes[node_index].op):
-            return op
-        raise GraphError(f"{self.node_label(node_index)} is an op that this version of ukd does not know")
-
-    def node_label(self, index: int) -> str:
-        """How messages name a node."""
-        return node_label(index, self.nodes[index].name)
-
     @lazy
     def key(self) -> bytes:
-        """Covers everything in the graph but the order of its tensors, and is the same in every process."""
+        """Bytes that cover all of the graph but the order of its tensors, and are the same in every process."""
         name, tensors, nodes, *settings = structs.astuple(self)
         rows = [structs.astuple(tensors[uid]) for uid in sorted(tensors)]
         return _encode_key((name, rows, [structs.astuple(node) for node in nodes], settings))
@@ -156,13 +92,8 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
         return len(self.nodes)
 
     @lazy
-    def producers(self) -> dict[int, int]:
-        """For each uid that a node writes, the index of that node."""
-        return {uid: index for index, node in enumerate(self.nodes) for uid in node.outputs.values()}
-
-    @lazy
     def ordered_nodes(self) -> tuple[Node, ...]:
-        """Each node comes after those whose results it reads."""
+        """The nodes, each after those whose results it reads."""
         return self._sort_nodes()
 
     @lazy
@@ -205,7 +136,7 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
 
     @lazy
     def logical_bytes(self) -> int | None:
-        """The elements of each tensor that is not virtual, once. None if a type is unset."""
+        """The bytes of the elements of each tensor that is not virtual, once. None if a type is unset."""
         total = 0
         for tensor in self.tensors.values():
             if not tensor.virtual:
@@ -217,55 +148,3 @@ class Graph(Struct, frozen=True, dict=True, eq=False):
     @lazy
     def arithmetic_intensity(self) -> float | None:
         return self.flops / self.logical_bytes if self.flops is not None and self.logical_bytes else None
-
-    def _check_uids(self) -> None:
-        writers: dict[int, str] = {}
-        for index, node in enumerate(self.nodes):
-            for edge, uid in (node.inputs | node.outputs).items():
-                if uid not in self.tensors:
-                    raise GraphError(f"{self.node_label(index)}: {edge} is uid {uid}, which no tensor has")
-            for edge, uid in node.outputs.items():
-                writer = f"{edge} of {self.node_label(index)}"
-                if uid in writers:
-                    raise GraphError(f"{self.tensors[uid].label} has two producers: {writers[uid]} and {writer}")
-                writers[uid] = writer
-
-    def _sort_nodes(self) -> tuple[Node, ...]:
-        from graphlib import CycleError, TopologicalSorter
-
-        producers = self.producers
-        needs = {
-            index: [producers[uid] for uid in node.inputs.values() if uid in producers]
-            for index, node in enumerate(self.nodes)
-        }
-        try:
-            return tuple(self.nodes[index] for index in TopologicalSorter(needs).static_order())
-        except CycleError as error:
-            cycle = [self.node_label(index) for index in error.args[1]]
-            shown = cycle if len(cycle) <= 8 else [*cycle[:6], "...", cycle[-1]]
-            raise GraphError("the graph has a cycle: " + " -> ".join(shown)) from None
-
-
-def node_label(index: int, name: object) -> str:
-    return f'node {index} ("{name}")' if name else f"node {index}"
-
-
-def check_counts(nodes: int, tensors: int) -> None:
-    if nodes > MAX_NODES:
-        raise GraphError(f"the graph has {nodes} nodes; the limit is {MAX_NODES}")
-    if tensors > MAX_TENSORS:
-        raise GraphError(f"the graph has {tensors} tensors; the limit is {MAX_TENSORS}")
-
-
-def repeated_uid(first: Tensor, second: Tensor) -> GraphError:
-    return GraphError(f"{second.label} repeats the uid of {first.label}")
-
-
-def _bad_rank(tensor: Tensor) -> GraphError:
-    if tensor.rank > MAX_RANK:
-        return GraphError(f"{tensor.label} has {tensor.rank} dims; the limit is {MAX_RANK}")
-    return GraphError(f"{tensor.label} has {tensor.rank} dims but {len(tensor.strides)} strides")
-
-
-# The readers build the classes above, and an import inside `from_bytes` would slow every call.
-from umd.graph import binary_reader, json_form  # noqa: E402

@@ -13,8 +13,8 @@ from umd.expr.types import ANY, ARRAY, BOOL, FLOAT, INT, NODE, NUMBER, SCALAR, S
 from umd.files.diagnostics import Diagnostic, quoted, shortened
 from umd.graph import ENUMS
 from umd.graph.fields import ATTRIBUTE_TYPES, FLAVORS, TENSOR_FIELDS, read_attribute, read_field, read_tensor_field
-from umd.graph.model import MAX_RANK
 from umd.graph.spec import Attribute
+from umd.graph.structure import MAX_RANK
 from umd.matching.literals import Rank, check_enum_value, expand_alias, read_order
 
 RESERVED = ("graph", "kernel", "device", "let", "_", "_i")

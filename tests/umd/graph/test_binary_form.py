@@ -12,8 +12,8 @@ from codegen.emit import ROOT_SCHEMA
 from tests.umd.graph.samples import conv_bias_relu, every_op
 from umd.files.errors import GraphError
 from umd.graph import OPS, Graph
-from umd.graph.model import MAX_BYTES, MAX_NODES
 from umd.graph.registry import edge_value
+from umd.graph.structure import MAX_BYTES, MAX_NODES
 
 FUSED = conv_bias_relu().to_bytes()
 EVERY_OP = every_op(1, 0.2).to_bytes()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.umd.graph.samples import conv_bias_relu, document, every_op
 from umd.files.errors import GraphError
 from umd.graph import Graph
-from umd.graph.model import MAX_NODES
+from umd.graph.structure import MAX_NODES
 
 GONE = object()
 

@@ -158,3 +158,10 @@ def test_attention_counts_the_pairs_that_its_mask_keeps(queries, keys, left, rig
 def test_reading_a_graph_imports_nothing_heavy():
     script = "import sys, umd.graph; print({'numpy', 'flatbuffers'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_class_names_in_stored_pickles_still_resolve():
+    graph = conv_bias_relu()
+    stored = {"model\nGraph": graph, "model\nNode": graph.nodes[0], "tensor\nTensor": graph.tensors[0]}
+    for name, instance in stored.items():
+        assert pickle.loads(f"cumd.graph.{name}\n.".encode()) is type(instance)
