@@ -28,10 +28,6 @@ def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-def _gelu_tanh(x: Array) -> Any:
-    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-
-
 _FUNCTIONS: dict[str, Function] = {
     "ADD": np.add,
     "SUB": np.subtract,
@@ -65,7 +61,7 @@ _FUNCTIONS: dict[str, Function] = {
     "TANH_FWD": np.tanh,
     "SIGMOID_FWD": _sigmoid,
     "GELU_FWD": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
-    "GELU_APPROX_TANH_FWD": _gelu_tanh,
+    "GELU_APPROX_TANH_FWD": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
 # Each takes the named attribute first, which is 1 when unset.
 _PARAMETRIC: dict[str, tuple[str, Function]] = {

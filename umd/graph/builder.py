@@ -77,10 +77,11 @@ class GraphBuilder:
         while self._next_uid in self._tensors:
             self._next_uid += 1
         dims = checked(_TENSOR["dims"], dims)
+        default_dtype = self._intermediate if virtual else self._dtype
         tensor = Tensor(
             self._next_uid if uid is None else integer(uid),
             checked(_TENSOR["name"], name),
-            _data_type(dtype or (self._intermediate if virtual else self._dtype)),
+            _data_type(dtype) if dtype else default_dtype,
             dims,
             _strides(dims, layout, strides),
             bool(virtual),
@@ -135,7 +136,7 @@ class GraphBuilder:
         node = Node(
             name or f"{spec.opcode}_{len(self._nodes)}",
             spec.opcode,
-            _data_type(compute or self._compute),
+            _data_type(compute) if compute else self._compute,
             self._uids(f"{spec.opcode} has no input", spec.inputs, inputs),
             self._uids(f"{spec.opcode} has no output", spec.outputs, outputs),
             checked_attributes(spec, attributes),
@@ -169,9 +170,10 @@ class GraphBuilder:
         """An elementwise op, which broadcasts as NumPy does. The result has the first full-size operand's layout."""
         if not 1 <= len(operands) <= 3:
             raise GraphError(f"pointwise takes 1 to 3 operands, not {len(operands)}")
-        if not shapes.can_broadcast(*(operand.dims for operand in operands)):
+        operand_dims = [operand.dims for operand in operands]
+        if not shapes.can_broadcast(*operand_dims):
             raise GraphError(f"the dims do not broadcast: {_dims_of(*operands)}")
-        dims = shapes.broadcast(*(operand.dims for operand in operands))
+        dims = shapes.broadcast(*operand_dims)
         order = next((operand.stride_order for operand in operands if operand.dims == dims), "contiguous")
         result = self._result("out_0", dims, order)
         inputs = {f"in_{index}": operand for index, operand in enumerate(operands)}

@@ -36,6 +36,7 @@ _NODE_KEYS = {
     | {edge.field for edge in (op.inputs | op.outputs).values()}
     for op in OPS.values()
 }
+_dumps = json.JSONEncoder(ensure_ascii=False).encode
 _TYPE_NAME = re.compile(r"\w{1,200}", re.ASCII)
 _MAX_SPELLING_CHECKS = 100
 # JSON has no infinity, but any reader makes one of this on the way to 32 bits.
@@ -242,10 +243,6 @@ def write_text(graph: GraphStructure) -> str:
     for key, items in lists.items():
         members.append(f'  "{key}": [' + ",".join(f"\n    {_dumps(item)}" for item in items) + "\n  ]")
     return "{\n" + ",\n".join(members) + "\n}\n"
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _write_value(field: Attribute, value: Any) -> Any:

@@ -1,8 +1,7 @@
-"""Element types, and the small floating-point formats."""
+"""Element types: their sizes, their names in arrays, and the values of the 8-bit ones."""
 
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 DTYPE_BITS = {
     "DOUBLE": 64,
@@ -46,21 +45,6 @@ ARRAY_DTYPES = {
 GRAPH_DTYPES = {array_name: name for name, array_name in ARRAY_DTYPES.items()}
 
 
-class _Float8(NamedTuple):
-    mantissa_bits: int
-    bias: int
-    nans: tuple[int, ...]
-    infinities: tuple[int, ...] = ()
-
-
-_SIGNED_FLOAT8 = {
-    "FP8_E4M3": _Float8(3, 7, nans=(0x7F, 0xFF)),
-    "FP8_E5M2": _Float8(2, 15, nans=(0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF), infinities=(0x7C, 0xFC)),
-    "FP8_E4M3_FNUZ": _Float8(3, 8, nans=(0x80,)),
-    "FP8_E5M2_FNUZ": _Float8(2, 16, nans=(0x80,)),
-}
-
-
 def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
     """NumPy's and PyTorch's numbers as Python's own, and arrays and lists as tuples."""
     values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in settings.items()}
@@ -69,20 +53,10 @@ def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def decode_byte(byte: int, dtype: str) -> float | None:
     """The number that these eight bits stand for, or None if the type is not eight bits wide."""
-    if form := _SIGNED_FLOAT8.get(dtype):
-        if byte in form.nans:
-            return math.nan
-        exponent, mantissa = divmod(byte & 0x7F, 1 << form.mantissa_bits)
-        significand = mantissa / (1 << form.mantissa_bits) + (exponent > 0)
-        size = math.inf if byte in form.infinities else math.ldexp(significand, max(exponent, 1) - form.bias)
-        return -size if byte & 0x80 else size
-    match dtype:
-        case "FP8_E8M0":
-            return math.nan if byte == 0xFF else math.ldexp(1, byte - 127)
-        case "INT8":
-            return float(byte - 256 if byte & 0x80 else byte)
-        case "UINT8":
-            return float(byte)
-        case "BOOLEAN":
-            return float(byte != 0)
-    return None
+    if DTYPE_BITS.get(dtype) != 8:
+        return None
+    # They are slow to import, and few graphs hold an 8-bit constant. ml_dtypes teaches NumPy the FP8 names.
+    import ml_dtypes  # noqa: F401
+    import numpy as np
+
+    return float(np.frombuffer(bytes([byte]), ARRAY_DTYPES[dtype])[0])

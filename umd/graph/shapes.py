@@ -6,7 +6,6 @@ no node yet, and for generators, which must also give dims to a malformed one.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
 from typing import Any
 
 from umd.files.errors import GraphError
@@ -22,13 +21,17 @@ _TWO_OPERANDS = ("ADD", "SUB", "MUL", "DIV", "MIN_OP", "MAX_OP", "CMP_", "LOGICA
 
 def broadcast(*shapes: Ints) -> Ints:
     """The dims that these broadcast to, as in NumPy. Where they clash, the first size other than 1 is taken."""
-    axes = zip_longest(*map(reversed, shapes), fillvalue=1)
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)[::-1]
+    dims = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            if dims[axis] == 1:
+                dims[axis] = shape[axis]
+    return tuple(dims)
 
 
 def can_broadcast(*shapes: Ints) -> bool:
-    axes = zip_longest(*map(reversed, shapes), fillvalue=1)
-    return all(len(set(sizes) - {1}) <= 1 for sizes in axes)
+    dims = broadcast(*shapes)
+    return all(shape[axis] in (1, dims[axis]) for shape in shapes for axis in range(-len(shape), 0))
 
 
 def pointwise_operands(operation: str) -> tuple[str, ...]:
