@@ -16,29 +16,30 @@ from ingestor.loading.formats import (
     WorkspaceArgument,
 )
 from ingestor.loading.kernel import SOLE_LAUNCH
-from ingestor.loading.limits import INT_RANGES, Limits, as_whole
+from ingestor.loading.limits import Limits, as_whole
+from ingestor.loading.tensors import TensorUse, constant_as
 from umd.expr import ARRAY, BOOL, INT, NUMBER, TENSOR, Checker, Expr, Interpreter
 from umd.expr.tree import constant, make
 from umd.files.diagnostics import Place
 from umd.files.documents import Expression
-from umd.graph import Tensor
+from umd.graph.fields import read_tensor_field
 
 
-class TensorUse(NamedTuple):
-    """A tensor that a launch takes: by address, or by value as `scalar_type`."""
+class ArgumentFormula(NamedTuple):
+    """One argument. Where `uid` is known, it names the tensor that is passed. A scalar is otherwise `value`."""
 
-    tensor: Expr
-    scalar_type: recipe.ScalarType | None = None
-    in_place: tuple[Expr, ...] = ()
+    written: PointerArgument | WorkspaceArgument | ScalarArgument
+    uid: Expr = constant(None)
+    value: Expr = constant(None)
 
 
-class _Launch(NamedTuple):
+class LaunchFormulas(NamedTuple):
     name: str
     when: Expr
     grid: tuple[Expr, ...]
     block: tuple[Expr, ...]
     shared_mem_bytes: Expr
-    arguments: list[tuple[PointerArgument | WorkspaceArgument | ScalarArgument, Expr]]
+    arguments: list[ArgumentFormula]
 
 
 class Dispatch:
@@ -48,6 +49,8 @@ class Dispatch:
         self.place = place
         self.limits = Limits(checker.scope)
         self.tensors: list[TensorUse] = []
+        # Pairs of an output and an input that may share memory. A pair counts only where both uids are known.
+        self.in_place_uids: list[tuple[Expr, Expr]] = []
         self._checker = checker
         self.workspace_bytes = self._whole(udd.workspace_bytes, place / "workspace_bytes")
         self.limits.add_workspace(self.workspace_bytes, place)
@@ -55,26 +58,26 @@ class Dispatch:
         if udd.grid and udd.block and udd.args_signature is not None:
             keys = {key: getattr(udd, key) for key in ("grid", "block", "shared_mem_bytes", "args_signature")}
             written.append((NamedLaunch(name=SOLE_LAUNCH, **keys), place))
-        self._launches = [self._launch(*each) for each in written]
+        self.formulas = [self._launch(*each) for each in written]
 
     @property
     def launch_names(self) -> list[str]:
-        return [launch.name for launch in self._launches]
+        return [launch.name for launch in self.formulas]
 
     def launches(
         self, evaluate: Interpreter, code: Mapping[str, recipe.Source | recipe.CodeObject]
     ) -> Iterator[recipe.Launch]:
-        for launch in self._launches:
+        for launch in self.formulas:
             if evaluate(launch.when):
                 grid, block = tuple(map(evaluate, launch.grid)), tuple(map(evaluate, launch.block))
-                arguments = tuple(_argument(written, evaluate(value)) for written, value in launch.arguments)
+                arguments = tuple(_argument(each, evaluate) for each in launch.arguments)
                 yield recipe.Launch(code[launch.name], grid, block, evaluate(launch.shared_mem_bytes), arguments)
 
     def in_place(self, evaluate: Interpreter) -> frozenset[tuple[int, int]]:
-        pairs = ((evaluate(use.tensor), evaluate(other)) for use in self.tensors for other in use.in_place)
-        return frozenset((output.uid, other.uid) for output, other in pairs if output and other)
+        pairs = ((evaluate(output), evaluate(other)) for output, other in self.in_place_uids)
+        return frozenset(pair for pair in pairs if None not in pair)
 
-    def _launch(self, launch: NamedLaunch, place: Place) -> _Launch:
+    def _launch(self, launch: NamedLaunch, place: Place) -> LaunchFormulas:
         self.limits.when = constant(True)
         when = self._checker.check(launch.when, place / "when", BOOL)
         if when.op != "constant":
@@ -84,8 +87,8 @@ class Dispatch:
         shared = self._whole(launch.shared_mem_bytes, place / "shared_mem_bytes")
         self.limits.add_launch(grid, block, shared, place)
         signature = enumerate(launch.args_signature)
-        arguments = [(each, self._value(each, place / "args_signature" / index)) for index, each in signature]
-        return _Launch(launch.name, when, grid, block, shared, arguments)
+        arguments = [self._formula(each, place / "args_signature" / index) for index, each in signature]
+        return LaunchFormulas(launch.name, when, grid, block, shared, arguments)
 
     def _extent(self, extent: Extent, place: Place) -> tuple[Expr, ...]:
         return tuple(self._whole(getattr(extent, axis), place / axis) for axis in "xyz")
@@ -99,30 +102,33 @@ class Dispatch:
             return self._checker.refuse(place, "which tensor is passed cannot depend on $kernel")
         return tensor
 
-    def _value(self, argument: PointerArgument | WorkspaceArgument | ScalarArgument, place: Place) -> Expr:
+    def _formula(self, argument: PointerArgument | WorkspaceArgument | ScalarArgument, place: Place) -> ArgumentFormula:
         if isinstance(argument, WorkspaceArgument):
-            return constant(None)
+            return ArgumentFormula(argument)
         source, where = argument.source, place / "source"
         if isinstance(argument, PointerArgument):
-            others = tuple(
-                self._tensor(other, place / "in_place" / index) for index, other in enumerate(argument.in_place)
-            )
-            self.tensors.append(TensorUse(self._tensor(argument.source.ref, where / "ref"), None, others))
-            return self.tensors[-1].tensor
+            others = [self._tensor(other, place / "in_place" / index) for index, other in enumerate(argument.in_place)]
+            tensor = self._tensor(argument.source.ref, where / "ref")
+            self.tensors.append(TensorUse(tensor))
+            uid = read_tensor_field(tensor, "uid")
+            self.in_place_uids += [(uid, read_tensor_field(other, "uid")) for other in others]
+            return ArgumentFormula(argument, uid)
         if argument.length and (not isinstance(source, FromExpr) or argument.type == "f32"):
-            return self._checker.refuse(
-                place / "length", '"length" passes an IntArray "from": "expr", as whole numbers'
-            )
+            self._checker.refuse(place / "length", '"length" passes an IntArray "from": "expr", as whole numbers')
+            return ArgumentFormula(argument)
         if isinstance(source, FromTensor):
-            self.tensors.append(TensorUse(self._tensor(source.ref, where / "ref"), argument.type))
-            return self.tensors[-1].tensor
+            tensor = self._tensor(source.ref, where / "ref")
+            self.tensors.append(TensorUse(tensor, argument.type))
+            by_value, uid = (read_tensor_field(tensor, name) for name in ("is_runtime_pass_by_value", "uid"))
+            uid = make("if", INT, by_value, uid, constant(None))
+            return ArgumentFormula(argument, uid, constant_as(tensor, argument.type))
         if isinstance(source, FromExpr):
             value = self._checker.check(source.expr, where / "expr", ARRAY if argument.length else NUMBER | BOOL)
         else:
             field = "strides" if isinstance(source, FromStride) else "dims"
             items = make("field", ARRAY, self._tensor(source.ref, where / "ref"), value=field)
             value = make("at", INT, items, constant(source.axis))
-        return self._fitted(argument, value, place)
+        return ArgumentFormula(argument, value=self._fitted(argument, value, place))
 
     def _fitted(self, argument: ScalarArgument, value: Expr, place: Place) -> Expr:
         if value.type == BOOL:
@@ -137,25 +143,15 @@ def _named(value: Expr) -> Expr:
     return make("let", value.type, value) if value.args else value
 
 
-def _argument(written: PointerArgument | WorkspaceArgument | ScalarArgument, value: object) -> recipe.Argument:
+def _argument(formula: ArgumentFormula, evaluate: Interpreter) -> recipe.Argument:
+    written, uid = formula.written, evaluate(formula.uid)
     if isinstance(written, WorkspaceArgument):
         return recipe.Workspace(written.name)
     if isinstance(written, PointerArgument):
-        return recipe.Pointer(written.name, value.uid if isinstance(value, Tensor) else None)
-    if isinstance(value, Tensor):
-        if value.is_runtime_pass_by_value:
-            return recipe.RuntimeScalar(written.name, written.type, value.uid)
-        value = constant_as(value, written.type)
+        return recipe.Pointer(written.name, uid)
+    if uid is not None:
+        return recipe.RuntimeScalar(written.name, written.type, uid)
+    value = evaluate(formula.value)
     if isinstance(value, tuple):
         return recipe.Scalar(written.name, written.type, value + (0,) * ((written.length or 0) - len(value)))
-    assert isinstance(value, int | float)
     return recipe.Scalar(written.name, written.type, float(value) if written.type == "f32" else int(value))
-
-
-def constant_as(tensor: Tensor, type: recipe.ScalarType) -> float | None:
-    """A constant tensor's value, if the type holds it."""
-    value = tensor.value_f32 if type == "f32" or tensor.value_type == "Float8Value" else tensor.value
-    if type == "f32" or value is None:
-        return value
-    low, high = INT_RANGES[type]
-    return int(value) if low <= value <= high and value == int(value) else None

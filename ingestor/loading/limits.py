@@ -1,33 +1,21 @@
-"""What the device and the arguments' types ask of a launch's numbers, as expressions that must be true."""
+"""What the device and the arguments' types ask of a launch's numbers, as conditions."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ingestor.recipe import ScalarType
-from umd.expr import BOOL, INT, Expr, Interpreter, show
+from umd.expr import BOOL, INT, Expr
 from umd.expr.core import MAX_INT, MIN_INT
 from umd.expr.resolver import Resolver
 from umd.expr.tree import constant, make
 from umd.files.diagnostics import Place
+from umd.matching.conditions import Condition, Conditions
 
 INT_RANGES = {"i32": (-(2**31), 2**31 - 1), "u32": (0, 2**32 - 1), "i64": (MIN_INT, MAX_INT)}
 _LARGEST_FLOAT32 = float.fromhex("0x1.fffffep127")
 
 
-class Limit(NamedTuple):
-    """Something that must hold for a launch. `cause` has a place for the value of each of `shown`."""
-
-    test: Expr
-    cause: str
-    shown: tuple[Expr, ...]
-    place: Place
-
-    def explained(self, evaluate: Interpreter) -> str:
-        return self.cause.format(*(show(evaluate(expr)) for expr in self.shown))
-
-
-class Limits(list[Limit]):
+class Limits(Conditions):
     """The limits of some launches. One that is added holds trivially wherever `when` is false."""
 
     def __init__(self, scope: Resolver) -> None:
@@ -37,7 +25,7 @@ class Limits(list[Limit]):
     def add(self, test: Expr, cause: str, shown: tuple[Expr, ...], place: Place) -> None:
         if self.when.value is not True:
             test = make("if", BOOL, self.when, test, constant(True))
-        self.append(Limit(test, cause, shown, place))
+        self.append(Condition(test, cause, shown, place))
 
     def add_workspace(self, size: Expr, place: Place) -> None:
         self._within("workspace_bytes", size, 0, constant(MAX_INT), place / "workspace_bytes")
@@ -70,10 +58,9 @@ class Limits(list[Limit]):
             tests = [test for end in ends for test in _between(low, end, high)]
             if length:
                 tests.append(make("<=", BOOL, make("length", INT, value), constant(length)))
-        name = name.replace("{", "{{").replace("}", "}}")
         fit = f"{type}[{length}]" if length else type
         for test in tests:
-            self.add(test, f'the argument "{name}" is {{}}, which does not fit {fit}', (value,), place)
+            self.add(test, f'the argument "{escaped(name)}" is {{}}, which does not fit {fit}', (value,), place)
 
     def _device(self, limit: str) -> Expr:
         return make("value_or_default", INT, self._scope.resolve(f"$device.{limit}"), constant(MAX_INT))
@@ -83,6 +70,11 @@ class Limits(list[Limit]):
         if value.op != "constant" or value.value != lowest:
             for test in _between(constant(lowest), value, highest):
                 self.add(test, cause, (value, highest), place)
+
+
+def escaped(text: str) -> str:
+    """An author's text, made fit to stand in a condition's cause."""
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def as_whole(value: Expr) -> Expr:

@@ -8,6 +8,7 @@ from ingestor.loading.dispatch import Dispatch
 from ingestor.loading.files import Entry
 from ingestor.loading.formats import Kdp, RuntimeKnob, Udd, Ukd
 from ingestor.loading.kernel import Kernel, KernelReader
+from ingestor.loading.tensors import tensor_conditions
 from umd.expr import NUMBER, Checker, references
 from umd.expr.errors import Fault
 from umd.expr.resolver import split_reference
@@ -15,7 +16,8 @@ from umd.expr.tree import walk
 from umd.files.diagnostics import Diagnostic, has_errors
 from umd.graph import ENUMS
 from umd.lazy import lazy
-from umd.matching.criteria import Gate, check_criteria, criteria_cost
+from umd.matching.conditions import Conditions, graph_conditions
+from umd.matching.criteria import check_criteria, criteria_cost
 from umd.matching.format import Umd
 from umd.matching.literals import check_enum_value
 from umd.matching.pattern import PatternBuilder
@@ -23,6 +25,14 @@ from umd.matching.pattern import PatternBuilder
 
 class Pack:
     """Kernels that share matchers and a UDD.
+
+    A kernel applies to a graph when these are true, in this order:
+
+    1. `graph_conditions`;
+    2. the `clauses` that read no `$kernel`, for an assignment of `pattern`, the first of which is the binding;
+    3. `tensor_conditions`;
+    4. the other `clauses`;
+    5. `dispatch.limits`, unless the graph `writes_nothing`.
 
     A fault that costs the whole pack is added to `faults`, and one that costs a kernel to `kernel_faults`.
     """
@@ -43,7 +53,7 @@ class Pack:
         ued, graph_match = engine.ued, engine.ued.descriptor.graph_match
         self.native_graph_match = graph_match.native if graph_match else None
         self.native_matchers = [umd.descriptor for umd in matchers if umd.descriptor.match_symbol]
-        self.gate = Gate([umd.descriptor for umd in matchers], ued.descriptor.sdk_version)
+        self.graph_conditions = graph_conditions([umd.descriptor for umd in matchers], ued.descriptor.sdk_version)
 
         builder = PatternBuilder(faults)
         if graph_match and graph_match.nodes:
@@ -85,6 +95,11 @@ class Pack:
     @lazy
     def criteria_read(self) -> frozenset[str]:
         return frozenset(references(self.clauses))
+
+    @lazy
+    def tensor_conditions(self) -> Conditions:
+        uses = None if self.udd.descriptor.dispatch_symbol else self.dispatch.tensors
+        return tensor_conditions(uses, self.criteria_read, self.dispatch.place)
 
     @lazy
     def symbols(self) -> list[str]:

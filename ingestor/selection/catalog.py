@@ -67,12 +67,12 @@ class Candidate:
 
     @property
     def workspace_bytes(self) -> int:
-        if self.catalog.query.launches_nothing:
+        if self.catalog.query.graph.writes_nothing:
             return 0
         return self.catalog.sieves[self.offer.pack].workspace_bytes(self.offer.binding, [self.definition])[0]
 
     def recipe(self) -> Recipe:
-        return make_recipe(self.offer.pack, self.offer.binding, self.definition, self.catalog.query.launches_nothing)
+        return make_recipe(self.offer.pack, self.offer.binding, self.definition)
 
 
 class Catalog:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from ingestor.loading.engine import Engine
 from ingestor.loading.kernel import Kernel
-from ingestor.loading.limits import Limit
 from ingestor.loading.pack import Pack
 from ingestor.selection import natives
 from ingestor.selection.bitsets import members
 from ingestor.selection.filtering import Query, Sieve
 from umd.expr import Binding, Decline, Expr, Interpreter, explain, show
+from umd.matching.conditions import Condition
 from umd.matching.criteria import nearest_miss
 
 
@@ -91,8 +91,8 @@ def pack_declines(sieve: Sieve, query: Query) -> Iterator[tuple[Decline, tuple[K
     if not decline:
         binding = sieve.bind(query)
         decline = _unbound(sieve, query) if binding is None else None
-    if binding is not None and (cause := sieve.broken_promise(binding)):
-        decline = Decline(cause, str(pack.dispatch.place))
+    if binding is not None:
+        decline = pack.tensor_conditions.first_unmet(binding)
     if decline:
         yield decline, ()
     elif binding is not None:
@@ -114,7 +114,7 @@ def _unusable(sieve: Sieve, query: Query) -> Decline | None:
         return Decline(f"it has no kernel for {query.target.arch}", str(pack.kdp.place / "arch"))
     if not sieve.for_arch & sieve.with_code:
         return Decline("the source of its kernels is missing", str(pack.kdp.place))
-    return pack.gate.refusal(query.graph)
+    return pack.graph_conditions.first_unmet([query.graph])
 
 
 def _unbound(sieve: Sieve, query: Query) -> Decline:
@@ -144,9 +144,9 @@ def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[t
     yield Decline(f"not the kernel for {query.target.arch}"), members(everyone, for_other_archs)
     yield Decline("the source is missing"), members(everyone, sieve.for_arch & ~sieve.with_code)
     alive: Sequence[int] = members(everyone, sieve.for_arch & sieve.with_code)
-    tests: list[Expr | Limit] = [clause for clause in pack.clauses if clause.kernel_fields]
-    for test in tests + ([] if query.launches_nothing else [*pack.dispatch.limits]):
-        clause = test.test if isinstance(test, Limit) else test
+    tests: list[Expr | Condition] = [clause for clause in pack.clauses if clause.kernel_fields]
+    for test in tests + ([] if query.graph.writes_nothing else [*pack.dispatch.limits]):
+        clause = test.test if isinstance(test, Condition) else test
         numbers = sieve.class_numbers(clause.kernel_fields)
         classes: dict[int, list[int]] = defaultdict(list)
         for position in reversed(alive):
@@ -156,7 +156,7 @@ def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[t
             evaluate = Interpreter(binding, pack.kernels[positions[0]].metadata)
             if not evaluate(clause):
                 failed.add(number)
-                yield _broken(test, evaluate) if isinstance(test, Limit) else explain(clause, evaluate), positions
+                yield test.decline(evaluate) if isinstance(test, Condition) else explain(clause, evaluate), positions
         if failed:
             alive = [position for position in alive if numbers[position] not in failed]
     causes = sieve.refusals(query, binding, [pack.kernels[position] for position in alive])
@@ -169,7 +169,3 @@ def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[t
         cause = f"it relaxes accuracy, and is offered only with {options}, or allow={show(tuple(names))} in Python"
         withheld = [position for position in alive if pack.kernels[position] not in causes]
         yield Decline(cause, str(pack.kdp.place / "relaxations")), withheld
-
-
-def _broken(limit: Limit, evaluate: Interpreter) -> Decline:
-    return Decline(limit.explained(evaluate), str(limit.place))

@@ -10,12 +10,11 @@ from ingestor.backends.targets import Target
 from ingestor.loading import archs
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
-from ingestor.loading.promises import Passing, broken_promise, missing_value
 from ingestor.selection import natives
 from ingestor.selection.bitsets import KernelFilter, bitset, class_numbers, kernel_filter, members
 from ingestor.selection.plan_builders import unfit_launches
 from ingestor.selection.specialising import built_natively
-from umd.expr import Binding, Expr, lower_predicate, lower_rows, lower_values
+from umd.expr import Binding, Expr, lower_predicate, lower_rows
 from umd.expr.lowering import Predicate
 from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT
 from umd.graph import Graph
@@ -35,8 +34,6 @@ class Query:
         allow: frozenset[str] = frozenset(),
     ) -> None:
         self.graph, self.target, self.knobs, self.max_workspace, self.allow = graph, target, knobs, max_workspace, allow
-        results = map(graph.tensors.__getitem__, graph.producers)
-        self.launches_nothing = not [tensor for tensor in results if not tensor.virtual and 0 not in tensor.dims]
         self.shared: dict[Any, Any] = {}
 
     def not_allowed(self, pack: Pack) -> list[str]:
@@ -63,15 +60,19 @@ class Sieve:
     def apply(self, query: Query) -> tuple[Binding, int] | None:
         """The binding, and the bitset of the kernels that can be launched on it, if there are any."""
         pack, alive = self.pack, self.for_arch & self.with_code
-        if not alive or pack.gate.refusal(query.graph) or not all(map(natives.is_registered, pack.symbols)):
+        if (
+            not alive
+            or not pack.graph_conditions.hold([query.graph], {})
+            or not all(map(natives.is_registered, pack.symbols))
+        ):
             return None
         if pack.relaxations and query.not_allowed(pack):
             return None
         binding = self.bind(query)
         if binding is None:
             return None
-        alive = self._filter(not query.launches_nothing)(binding, alive)
-        if not alive or self.broken_promise(binding):
+        alive = self._filter(not query.graph.writes_nothing)(binding, alive)
+        if not alive or not self._takes_tensors(binding, {}):
             return None
         if pack.symbols or query.max_workspace is not None:
             refused = self.refusals(query, binding, self.kernels(alive))
@@ -82,13 +83,13 @@ class Sieve:
     def refusals(self, query: Query, binding: Binding, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
         """The cause for each kernel that a native matcher, its plan builder's launches or the workspace cap refuses."""
         causes = {}
-        is_built_natively = self.pack.udd.descriptor.dispatch_symbol and not query.launches_nothing
+        is_built_natively = self.pack.udd.descriptor.dispatch_symbol and not query.graph.writes_nothing
         for kernel in kernels if self.pack.symbols else ():
             if symbol := self.native_refusal(binding, kernel):
                 causes[kernel] = f'the native matcher "{symbol}" said no'
             elif is_built_natively and (cause := unfit_launches(self.pack, binding, kernel)):
                 causes[kernel] = cause
-        if query.max_workspace is not None and not query.launches_nothing:
+        if query.max_workspace is not None and not query.graph.writes_nothing:
             accepted = [kernel for kernel in kernels if kernel not in causes]
             for kernel, size in zip(accepted, self.workspace_bytes(binding, accepted), strict=True):
                 if size > query.max_workspace:
@@ -149,13 +150,6 @@ class Sieve:
                     return umd.match_symbol
         return None
 
-    def broken_promise(self, binding: Binding) -> str | None:
-        """Why no kernel can take the bound tensors. A plan builder's are checked for each kernel, in `refusals`."""
-        graph = binding[GRAPH_SLOT]
-        if (cause := missing_value(graph)) or self.pack.udd.descriptor.dispatch_symbol:
-            return cause
-        return broken_promise(graph, self._passings, self._launch_tensors(binding, {}), self.pack.criteria_read)
-
     def workspace_bytes(self, binding: Binding, kernels: Sequence[Kernel]) -> list[int]:
         pack = self.pack
         if pack.udd.descriptor.dispatch_symbol:
@@ -175,16 +169,12 @@ class Sieve:
         return [self.pack.engine.lowered(lower_predicate, clauses) for clauses in by_matcher if clauses]
 
     @lazy
-    def _passings(self) -> list[Passing]:
-        return [Passing(use.tensor.label, use.scalar_type) for use in self.pack.dispatch.tensors]
-
-    @lazy
-    def _launch_tensors(self) -> Callable[..., tuple[Any, ...]]:
-        return self.pack.engine.lowered(lower_values, [use.tensor for use in self.pack.dispatch.tensors])
+    def _takes_tensors(self) -> Predicate:
+        return self.pack.engine.lowered(lower_predicate, self.pack.tensor_conditions.tests)
 
     def _filter(self, launches: bool) -> KernelFilter:
         if launches not in self._filters:
-            limits = [limit.test for limit in self.pack.dispatch.limits] if launches else []
+            limits = self.pack.dispatch.limits.tests if launches else []
             groups = [
                 group
                 for clauses in ([each for each in self.pack.clauses if each.kernel_fields], limits)

@@ -2,14 +2,16 @@
 
 from numbers import Integral, Real
 
+from msgspec.structs import replace
+
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.limits import Limits, as_whole
 from ingestor.loading.pack import Pack
-from ingestor.loading.promises import Passing, broken_promise
+from ingestor.loading.tensors import TensorUse, tensor_conditions, tensor_with
 from ingestor.recipe import Launch, Pointer, RuntimeScalar, Scalar
 from ingestor.selection.natives import Launches
 from ingestor.selection.specialising import built_natively
-from umd.expr import Binding, Expr, Interpreter
+from umd.expr import Binding, Expr
 from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT, constant
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
@@ -31,7 +33,7 @@ def _unfit_tensor(pack: Pack, binding: Binding, built: Launches) -> str | None:
     graph: Graph = binding[GRAPH_SLOT]
     bound = {name: binding[variable.slot] for name, variable in pack.scope.tensors.items()}
     labels = {each.uid: f"${name}" for name, each in {**binding[SYMBOLS_SLOT], **bound}.items() if type(each) is Tensor}
-    passings, tensors = [], []
+    uses = []
     for argument in (argument for launch in built.launches for argument in launch.arguments):
         if not isinstance(argument, Pointer | RuntimeScalar) or argument.uid is None:
             continue
@@ -40,9 +42,9 @@ def _unfit_tensor(pack: Pack, binding: Binding, built: Launches) -> str | None:
         scalar_type = argument.type if isinstance(argument, RuntimeScalar) else None
         if scalar_type and not tensor.is_runtime_pass_by_value:
             return f'the argument "{argument.name}" is a RuntimeScalar, but {tensor.label} is not passed by value'
-        passings.append(Passing(labels.get(tensor.uid), scalar_type))
-        tensors.append(tensor)
-    return broken_promise(graph, passings, tensors, pack.criteria_read)
+        uses.append(TensorUse(replace(tensor_with(constant(tensor.uid)), label=labels.get(tensor.uid)), scalar_type))
+    decline = tensor_conditions(uses, pack.criteria_read, pack.dispatch.place).first_unmet(binding)
+    return decline.cause if decline else None
 
 
 def _broken_limit(pack: Pack, binding: Binding, built: Launches) -> str | None:
@@ -54,8 +56,8 @@ def _broken_limit(pack: Pack, binding: Binding, built: Launches) -> str | None:
         for scalar in (argument for argument in launch.arguments if isinstance(argument, Scalar)):
             for value in scalar.value if isinstance(scalar.value, tuple) else [scalar.value]:
                 limits.add_scalar(scalar.name, scalar.type, (_number if scalar.type == "f32" else _whole)(value), place)
-    evaluate = Interpreter(binding, None)
-    return next((limit.explained(evaluate) for limit in limits if not evaluate(limit.test)), None)
+    decline = limits.first_unmet(binding)
+    return decline.cause if decline else None
 
 
 def _number(value: object) -> Expr:

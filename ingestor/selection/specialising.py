@@ -12,9 +12,9 @@ from umd.expr.tree import GRAPH_SLOT
 from umd.files.errors import UkdError
 
 
-def make_recipe(pack: Pack, binding: Binding, kernel: Kernel, launches_nothing: bool) -> Recipe:
+def make_recipe(pack: Pack, binding: Binding, kernel: Kernel) -> Recipe:
     engine, graph = pack.engine.name, binding[GRAPH_SLOT]
-    if launches_nothing:
+    if graph.writes_nothing:
         return Recipe(engine, kernel.name, graph, ())
     for code in kernel.code.values():
         if code.path is None:

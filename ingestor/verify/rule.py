@@ -34,7 +34,7 @@ class PackRule(Rule):
         defines = [*pack.defines.values(), *(value for code in codes for value in code.defines.values())]
         formulas = [limit.shown[0] for limit in pack.dispatch.limits]
         formulas += [define for define in defines if isinstance(define, Expr)]
-        super().__init__(pack.pattern, pack.clauses, pack.gate, formulas)
+        super().__init__(pack.pattern, pack.clauses, pack.graph_conditions, formulas)
 
         metadata = [kernel.metadata for kernel in self.kernels]
         constants = Constants(self.exprs, [*defines, *(value for fields in metadata for value in fields.values())])
@@ -42,7 +42,7 @@ class PackRule(Rule):
 
     def meant_for_device(self) -> list[Kernel]:
         """The kernels of the device's arch, less those that its facts rule out whatever the graph."""
-        tests = [*self.pack.clauses, *(limit.test for limit in self.pack.dispatch.limits)]
+        tests = [*self.pack.clauses, *self.pack.dispatch.limits.tests]
         tests = list(filter(_is_about_device, tests))
         binding: Binding = [None] * FIRST_PATTERN_SLOT
         binding[DEVICE_SLOT] = self._target
@@ -64,7 +64,7 @@ class PackRule(Rule):
         return applied[0]
 
     def recipe(self, graph: Graph, kernel: Kernel) -> Recipe:
-        return make_recipe(self.pack, self.binding(graph), kernel, self._query(graph).launches_nothing)
+        return make_recipe(self.pack, self.binding(graph), kernel)
 
     def bindings(self, case: Case) -> Iterator[Binding]:
         query = self._query(case.graph)
@@ -81,7 +81,7 @@ class PackRule(Rule):
         return next((str(decline) for decline, kernels in declines if kernel in kernels or not kernels), "")
 
     def _refusal(self, case: Case, ruler: Ruler) -> Gap:
-        misses = all_of(ruler.to(limit.test) for limit in self.pack.dispatch.limits).misses
+        misses = all_of(map(ruler.to, self.pack.dispatch.limits.tests)).misses
         # A launch may want a tensor by value, or in memory.
         return Gap(0.25, (*misses, Miss(), Miss(["kind"])))
 

@@ -112,7 +112,24 @@ class Graph(GraphStructure, frozen=True):
     @lazy
     def outputs(self) -> tuple[Tensor, ...]:
         """What a caller receives, by uid."""
-        return tuple(self.tensors[uid] for uid in sorted(self.producers) if not self.tensors[uid].virtual)
+        return tuple(self.tensors[uid] for uid in self.output_uids)
+
+    @lazy
+    def output_uids(self) -> tuple[int, ...]:
+        return tuple([uid for uid in sorted(self.producers) if not self.tensors[uid].virtual])
+
+    @lazy
+    def writes_nothing(self) -> bool:
+        """Whether no output has an element, so that there is nothing to launch."""
+        return not [uid for uid in self.output_uids if 0 not in self.tensors[uid].dims]
+
+    @lazy
+    def empty_by_value_tensor(self) -> Tensor | None:
+        """The first tensor that is passed by value and has no element."""
+        for tensor in self.tensors.values():
+            if tensor.is_runtime_pass_by_value and 0 in tensor.dims:
+                return tensor
+        return None
 
     @lazy
     def version_floor(self) -> tuple[int, int]:

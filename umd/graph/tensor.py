@@ -54,12 +54,16 @@ class Tensor(Struct, frozen=True, dict=True):
         """Whether it is dense in some order of the axes."""
         return layout.is_dense(self.dims, self.strides, layout.stride_order(self.strides))
 
+    @property
+    def may_overlap_itself(self) -> bool:
+        return layout.may_overlap_itself(self.dims, self.strides)
+
     @lazy
     def element_bytes(self) -> int | None:
         """The size of an element, or None for a type that is unset or narrower than a byte."""
         return DTYPE_BYTES.get(self.dtype)
 
-    @lazy
+    @property
     def ragged(self) -> bool:
         return self.ragged_offset_tensor_uid is not None
 

@@ -1,4 +1,4 @@
-"""What a matcher alone and a pack of matchers share: clauses, gates, and explaining a decline."""
+"""What a matcher alone and a pack of matchers share: clauses, and explaining a decline."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -8,8 +8,6 @@ from msgspec import UNSET
 from umd.expr import BOOL, Binding, Checker, Decline, Expr, Interpreter, Metadata, conjuncts, explain
 from umd.expr.tree import walk
 from umd.files.diagnostics import Place
-from umd.files.documents import version_pair
-from umd.graph import Graph
 from umd.matching.format import Umd
 
 _MOST_COMPARED = 256
@@ -36,23 +34,6 @@ def _clauses(checker: Checker, umd: Umd, place: Place) -> list[Expr]:
 
 def criteria_cost(clauses: Iterable[Expr], lets: Mapping[str, Expr]) -> int:
     return sum(clause.cost for clause in clauses) + sum(let.args[0].cost for let in lets.values())
-
-
-class Gate:
-    """The tests of a graph's SDK version and shape overrides, which come before any pattern is tried."""
-
-    def __init__(self, matchers: Sequence[Umd], default_sdk_version: str = "1.0") -> None:
-        stated = [umd.sdk_version or default_sdk_version for umd in matchers] or [default_sdk_version]
-        self._sdk_version = min(map(version_pair, stated))
-        self._allows_override_shape = bool(matchers) and all(umd.allow_override_shape for umd in matchers)
-
-    def refusal(self, graph: Graph) -> Decline | None:
-        if graph.version_floor > self._sdk_version:
-            needed, stated = ("{}.{}".format(*version) for version in (graph.version_floor, self._sdk_version))
-            return Decline(f"the graph needs sdk_version {needed}, and the matcher states {stated}")
-        if graph.is_override_shape_enabled and not self._allows_override_shape:
-            return Decline("the graph has is_override_shape_enabled, and the matcher lacks allow_override_shape")
-        return None
 
 
 def nearest_miss(

@@ -15,7 +15,8 @@ from umd.graph import Graph
 from umd.graph.fields import TENSOR_FIELDS
 from umd.graph.numbers import plain_values
 from umd.lazy import lazy
-from umd.matching.criteria import Gate, check_criteria, criteria_cost, nearest_miss
+from umd.matching.conditions import graph_conditions
+from umd.matching.criteria import check_criteria, criteria_cost, nearest_miss
 from umd.matching.device import DeviceFacts
 from umd.matching.format import Umd
 from umd.matching.pattern import PatternBuilder
@@ -35,7 +36,7 @@ class Matcher:
         self._checker = Checker(self.scope, faults)
         (self.clauses,) = check_criteria(self._checker, [(umd, place)])
         self.lets = self._checker.lets()
-        self._gate = Gate([umd])
+        self.graph_conditions = graph_conditions([umd])
         self._cost = criteria_cost(self.clauses, self.lets)
 
     @classmethod
@@ -78,14 +79,14 @@ class Matcher:
         if self.descriptor.match_symbol:
             raise UkdError(f"{self.place.document.file}: a native matcher runs only in its pack; use `ukd select`")
         kernel = plain_values(kernel) if kernel else {}
-        if self._gate.refusal(graph) is None:
+        if self.graph_conditions.hold([graph], kernel):
             for binding in Search(self.pattern, graph, device, criteria_cost=self._cost):
                 if self.predicate(binding, kernel):
                     return Match(self, graph, kernel, device, binding)
         return Match(self, graph, kernel, device, None)
 
     def _explain(self, graph: Graph, kernel: Metadata, device: DeviceFacts | None) -> Decline:
-        if refusal := self._gate.refusal(graph):
+        if refusal := self.graph_conditions.first_unmet([graph]):
             return refusal
         search = Search(self.pattern, graph, device, criteria_cost=self._cost)
         assignments = iter(search)

@@ -103,7 +103,7 @@ def assert_agrees(
             return error
 
     def differ(case: Case) -> bool:
-        return not rule.gate.refusal(case.graph) and verdict(case) != rule.accepts(case)
+        return rule.graph_conditions.hold([case.graph], {}) and verdict(case) != rule.accepts(case)
 
     if not explorer.accepted(30):
         reason = f"; the nearest was declined at {rule.why_declined(explorer.nearest[0])}" if explorer.nearest else ""

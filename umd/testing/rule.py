@@ -9,7 +9,8 @@ from umd.expr.operators import call
 from umd.expr.tree import DEVICE_SLOT, conjuncts, constant, make, walk
 from umd.files.errors import UkdError
 from umd.lazy import lazy
-from umd.matching.criteria import Gate, nearest_miss
+from umd.matching.conditions import Conditions
+from umd.matching.criteria import nearest_miss
 from umd.matching.device import DeviceFacts
 from umd.matching.matcher import Matcher
 from umd.matching.pattern import Pattern
@@ -27,8 +28,11 @@ _REFUSED = Gap(0.25, (Miss(),))
 class Rule:
     """A pattern and its clauses, with any `formulas` for an accepted graph, whose edges are worth reaching too."""
 
-    def __init__(self, pattern: Pattern, clauses: Sequence[Expr], gate: Gate, formulas: Sequence[Expr] = ()) -> None:
-        self.pattern, self.clauses, self.gate, self.exprs = pattern, clauses, gate, [*clauses, *formulas]
+    def __init__(
+        self, pattern: Pattern, clauses: Sequence[Expr], graph_conditions: Conditions, formulas: Sequence[Expr] = ()
+    ) -> None:
+        self.pattern, self.clauses, self.exprs = pattern, clauses, [*clauses, *formulas]
+        self.graph_conditions = graph_conditions
         self._verdicts = lower_values(clauses)
 
     @classmethod
@@ -38,13 +42,13 @@ class Rule:
             raise UkdError(f"{file}: a native matcher has no criteria to search by")
         if not matcher.pattern.steps:
             raise UkdError(f'{file}: the matcher has no "nodes", so only a pack can say which graphs it reads')
-        return cls(matcher.pattern, matcher.clauses, Gate([matcher.descriptor]))
+        return cls(matcher.pattern, matcher.clauses, matcher.graph_conditions)
 
     def bindings(self, case: Case) -> Iterator[Binding]:
         return iter(Search(self.pattern, case.graph, case.device))
 
     def accepted_binding(self, case: Case) -> Binding | None:
-        if self.gate.refusal(case.graph):
+        if not self.graph_conditions.hold([case.graph], {}):
             return None
         return next((binding for binding in self.bindings(case) if all(self._verdicts(binding, case.kernel))), None)
 
@@ -52,7 +56,8 @@ class Rule:
         return self.accepted_binding(case) is not None
 
     def why_declined(self, case: Case) -> str:
-        decline = self.gate.refusal(case.graph) or nearest_miss(self.clauses, self.bindings(case), case.kernel)
+        decline = self.graph_conditions.first_unmet([case.graph])
+        decline = decline or nearest_miss(self.clauses, self.bindings(case), case.kernel)
         return str(decline or "the pattern does not fit the graph")
 
     def to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
@@ -62,7 +67,7 @@ class Rule:
     def to_miss_only(self, case: Case, clause: Expr) -> Gap:
         """The gap to being declined because of this clause, while every other holds."""
         gap = self._nearest(case, lambda ruler: ruler.to_fail(clause), spared=clause)
-        return gap or (_REFUSED if self.gate.refusal(case.graph) or self.accepts(case) else Gap())
+        return gap or (_REFUSED if not self.graph_conditions.hold([case.graph], {}) or self.accepts(case) else Gap())
 
     def sole_failure(self, case: Case) -> Expr | None:
         """The clause that declines the graph, if every other holds."""
