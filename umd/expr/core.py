@@ -104,17 +104,18 @@ def _symbol(symbols: Mapping[str, Any], name: str, *steps: str | int) -> Any:
 # Operations that read something. `Expr.value` says what, and whatever is missing or None is unknown.
 #   constant  the value itself                   slot    an entry of the binding
 #   field     a field of the argument            entry   an entry of the argument, which is a map
-#   kernel    a field of the kernel's metadata   item, index   the element of the innermost loop, and its position
+#   kernel    a field of the kernel's metadata   item, index   a loop's element, and its position
 #   narrowed  the argument, if it turns out to have the node's type
 READS = frozenset({"constant", "slot", "field", "entry", "kernel", "item", "index", "narrowed"})
 
 # Operations that evaluate their second argument for each element of their first, and combine the results. They are
-# unknown if any result is, or if there are more than MAX_LOOP_LENGTH elements.
+# unknown if any result is, or if there are more than MAX_LOOP_LENGTH elements. A loop's `value` is a small number, and
+# an `item` or `index` reads the nearest enclosing loop with the same `value`, which need not be the innermost.
 LOOPS: dict[str, Callable[[list[Any]], Any]] = {"map": tuple, "all": all}
 
 # Operations that look at unknown arguments, which they take and give as None.
 TOLERANT: dict[str, Callable[..., Any]] = {
-    "let": lambda value: value,  # It marks a value that is worth computing only once.
+    "let": lambda value: value,  # It marks a value that is worth computing only once, and reads no outer loop.
     "and": partial(_decided_by, False),
     "or": partial(_decided_by, True),
     "if": _choose,  # It takes pairs of a condition and a value, and then a last value.
@@ -141,6 +142,8 @@ STRICT: dict[str, Callable[..., Any]] = {
     # These make or take an array. A model's features also use "at" on a constant map from strings to codes.
     "list": lambda *items: items, "at": operator.getitem, "tail": lambda items, start: items[start:], "length": len,
     "reduce_+": sum, "reduce_*": lambda items: _multiply(*items), "reduce_min": min, "reduce_max": max,
+    # Here and in "tail", a negative bound counts from the end, and a bound past either end stops there.
+    "slice": lambda items, start, stop: items[start:stop],
     # These take a string, a tensor and the map of native symbols.
     "before": lambda text, separator: text.partition(separator)[0],
     "has_layout": lambda tensor, order: tensor.has_layout(order),

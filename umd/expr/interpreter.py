@@ -9,8 +9,9 @@ from umd.expr.types import class_of
 
 # A kernel's fields, which expressions read as `$kernel`.
 Metadata = Mapping[str, Any]
-# The index and the item of the enclosing loop.
-Element = tuple[int, int]
+# The index and the item of each enclosing loop, by the loop's number.
+Elements = Mapping[int, tuple[int, int]]
+NO_ELEMENTS: Elements = {}
 
 
 class Interpreter:
@@ -21,29 +22,29 @@ class Interpreter:
         self._kernel = kernel or {}
         self._values: dict[str, Any] = {}
 
-    def __call__(self, expr: Expr, element: Element = (0, 0)) -> Any:
+    def __call__(self, expr: Expr, elements: Elements = NO_ELEMENTS) -> Any:
         if expr.reads_item:
-            return self._evaluate(expr, element)
+            return self._evaluate(expr, elements)
         if expr.key not in self._values:
-            self._values[expr.key] = self._evaluate(expr, element)
+            self._values[expr.key] = self._evaluate(expr, elements)
         return self._values[expr.key]
 
-    def _evaluate(self, expr: Expr, element: Element) -> Any:
+    def _evaluate(self, expr: Expr, elements: Elements) -> Any:
         if expr.op in LOOPS:
-            items = self(expr.args[0], element)
+            items = self(expr.args[0], elements)
             if items is None or len(items) > MAX_LOOP_LENGTH:
                 return None
-            results = [self(expr.args[1], each) for each in enumerate(items)]
+            results = [self(expr.args[1], {**elements, expr.value: each}) for each in enumerate(items)]
             return None if None in results else LOOPS[expr.op](results)
-        values = [self(arg, element) for arg in expr.args]
+        values = [self(arg, elements) for arg in expr.args]
         if expr.op in TOLERANT:
             return TOLERANT[expr.op](*values)
         try:
-            return None if None in values else self._apply(expr, values, element)
+            return None if None in values else self._apply(expr, values, elements)
         except UNKNOWN:
             return None
 
-    def _apply(self, expr: Expr, values: list[Any], element: Element) -> Any:
+    def _apply(self, expr: Expr, values: list[Any], elements: Elements) -> Any:
         match expr.op:
             case "constant":
                 return expr.value
@@ -56,7 +57,8 @@ class Interpreter:
             case "kernel":
                 return self._kernel[expr.value]
             case "index" | "item":
-                return element[0] if expr.op == "index" else element[1]
+                index, item = elements[expr.value]
+                return index if expr.op == "index" else item
             case "narrowed":
                 return values[0] if class_of(values[0]) in expr.type else None
         result = STRICT[expr.op](*values)

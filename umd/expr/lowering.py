@@ -118,7 +118,7 @@ class _Lowering:
         self._levels = [_Level(self._statements, {})]
         self._hoisting = False
         self._proven: set[str] = set()
-        self._element: dict[str, str] = {}
+        self._element: dict[tuple[str, int], str] = {}
         self._fold = Interpreter([])
 
     def function(self, signature: str) -> Callable[..., Any]:
@@ -172,7 +172,7 @@ class _Lowering:
                     self._require(args[-1], otherwise)
                 self.add("if not others: last", others=others, last=last)
             case "all":
-                with self._for_each_item(args[0]):
+                with self._for_each_item(clause):
                     self._require(args[1], statements("unknown()"))
             case _:
                 self.add("if not test: otherwise", test=self._truth(clause), otherwise=otherwise)
@@ -242,7 +242,7 @@ class _Lowering:
                 owner = self._known(args[0]) if args else load("kernel")
                 return _Lowered(expression("owner[key]", owner=owner, key=literal(expr.value)), may_be_none=True)
             case "index" | "item":
-                return _Lowered(load(self._element[expr.op]))
+                return _Lowered(load(self._element[expr.op, expr.value]))
             case "list":
                 return _Lowered(ast.Tuple([self._known(arg) for arg in args], LOAD, **POSITION))
             case "narrowed":  # None is of no type, and so needs no test of its own
@@ -330,18 +330,19 @@ class _Lowering:
 
     def _loop(self, expr: Expr) -> _Lowered:
         result = next(self._names)
-        with self.block() as loop, self._for_each_item(expr.args[0]):
+        with self.block() as loop, self._for_each_item(expr):
             self.add("result.append(value)", result=result, value=self._known(expr.args[1]))
         guarded = "try: result = []; loop; result = combine(result)\nexcept UNKNOWN: result = None"
         self.add(guarded, result=result, loop=loop, combine=self._constant(LOOPS[expr.op]))
         return _Lowered(load(result), may_be_none=True)
 
     @contextmanager
-    def _for_each_item(self, items: Expr) -> Iterator[None]:
-        source, index, item = self._known(items), next(self._names), next(self._names)
-        outer, self._element = self._element, {"index": index, "item": item}
+    def _for_each_item(self, loop: Expr) -> Iterator[None]:
+        source, index, item = self._known(loop.args[0]), next(self._names), next(self._names)
+        outer = self._element
+        self._element = outer | {("index", loop.value): index, ("item", loop.value): item}
         with self.block() as each:
             yield
         self._element = outer
-        loop = f"for index, item in enumerate(x if len(x := items) <= {MAX_LOOP_LENGTH} else unknown()): each"
-        self.add(loop, index=index, item=item, x=next(self._names), items=source, each=each)
+        header = f"for index, item in enumerate(x if len(x := items) <= {MAX_LOOP_LENGTH} else unknown()): each"
+        self.add(header, index=index, item=item, x=next(self._names), items=source, each=each)

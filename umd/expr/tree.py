@@ -15,6 +15,7 @@ Binding = list[Any]
 GRAPH_SLOT, DEVICE_SLOT, SYMBOLS_SLOT, FIRST_PATTERN_SLOT = range(4)
 
 _NO_FIELDS = frozenset[str]()
+_NUMBERED = frozenset({*LOOPS, "item", "index"})
 
 
 class Expr(Struct, eq=False, gc=False):
@@ -23,7 +24,7 @@ class Expr(Struct, eq=False, gc=False):
     op: str
     type: Type
     args: tuple["Expr", ...]
-    # What an operation in `core.READS` reads.
+    # What an operation in `core.READS` reads, or a loop's number.
     value: Any
     # Equal keys mean equal values under every binding.
     key: str
@@ -32,7 +33,8 @@ class Expr(Struct, eq=False, gc=False):
     cost: int
     kernel_fields: frozenset[str]
     reads_problem: bool
-    reads_item: bool
+    # A bit for the number of each enclosing loop whose element or position it reads.
+    reads_item: int
     # An enum's name, "float32" or "stride_order": how to read what is compared with this.
     flavor: str | None = None
     # The operator and the arguments that the author wrote, where they are sugar for this.
@@ -53,9 +55,11 @@ class Expr(Struct, eq=False, gc=False):
 def make(op: str, type: Type, *args: Expr, value: Any = None, flavor: str | None = None) -> Expr:
     """A node of a core operation. `operators.call` also takes the operators that are sugar."""
     assert op in CORE, op
+    if value is None and op in _NUMBERED:
+        value = 0
     key, depth, cost = f"{op}:{value!r}(", 0, 1
     fields = frozenset([value]) if op == "kernel" else _NO_FIELDS
-    reads_problem, reads_item = op == "slot", op == "item" or op == "index"
+    reads_problem, reads_item = op == "slot", 1 << value if op == "item" or op == "index" else 0
     for arg in args:
         key += arg.key
         cost += arg.cost
@@ -68,7 +72,8 @@ def make(op: str, type: Type, *args: Expr, value: Any = None, flavor: str | None
     if len(key) > 400:  # keys of shared subtrees would otherwise double at each level
         key = f"({blake2b(key.encode(), digest_size=16).hexdigest()}"
     if op in LOOPS:
-        cost, reads_item = cost + MAX_LOOP_LENGTH * args[1].cost, args[0].reads_item
+        cost += MAX_LOOP_LENGTH * args[1].cost
+        reads_item = args[0].reads_item | args[1].reads_item & ~(1 << value)
     elif op == "let":
         cost = 1
     return Expr(op, type, args, value, f"{key})", depth + 1, cost, fields, reads_problem, reads_item, flavor)

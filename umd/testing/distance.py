@@ -8,7 +8,7 @@ from operator import eq, ge, gt, le, lt, ne
 from typing import Any, NamedTuple
 
 from umd.expr import Binding, Expr, Interpreter, Metadata
-from umd.expr.interpreter import Element
+from umd.expr.interpreter import Elements
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT, walk
 from umd.testing.choices import neighbour
 
@@ -81,7 +81,7 @@ class Ruler:
     def __init__(self, binding: Binding, kernel: Metadata) -> None:
         self._binding = binding
         self._evaluate = Interpreter(binding, kernel)
-        self._element: Element = (0, 0)
+        self._elements: Elements = {}
         self._loops: tuple[Expr, ...] = ()
 
     def to_fail(self, clause: Expr) -> Gap:
@@ -141,11 +141,12 @@ class Ruler:
     def _loop(self, loop: Expr, wanted: bool) -> Gap | None:
         if not (items := self._value(loop.args[0])):
             return None
-        outer, gaps = (self._element, self._loops), []
+        outer, gaps = (self._elements, self._loops), []
         self._loops += (loop.args[0],)
-        for self._element in enumerate(items):
+        for element in enumerate(items):
+            self._elements = {**self._elements, loop.value: element}
             gaps.append(self.to(loop.args[1], wanted))
-        self._element, self._loops = outer
+        self._elements, self._loops = outer
         return (all_of if wanted else any_of)(gaps)
 
     def _compare(self, relation: str, left: Expr, a: Any, right: Expr, b: Any) -> Gap:
@@ -209,7 +210,7 @@ class Ruler:
         return Gap(apart(divisor // shared), misses)
 
     def _value(self, expr: Expr) -> Any:
-        return self._evaluate(expr, self._element)
+        return self._evaluate(expr, self._elements)
 
     def _miss(self, expr: Expr, have: Any, want: Any) -> Miss:
         topics, slots = _reads(expr, *self._loops) if expr.reads_item else _reads(expr)

@@ -38,14 +38,15 @@ FORMS = {
         *((op, *["int"] * count) for op in ("+", "*", "min", "max") for count in (2, 3, 7)),
         *((op, "array") for op in ("+", "*", "min", "max")), ("-", "int"), ("abs", "int"), ("rank", "tensor"),
         *((op, "int", "int") for op in ("-", "%", "ceil_div", "floor_div", "gcd", "pow")),
-        ("at", "array", "int"), ("shape", "tensor", "int"),
+        ("at", "array", "int"), ("len", "array"), ("shape", "tensor", "int"),
     ],
     "float": [
         *((op, "float", "number") for op in ("+", "-", "*", "min", "max", "pow")), ("/", "number", "number"),
         ("+", "int", "float", "int"), ("abs", "float"), ("log2", "number"), ("rsqrt", "number"),
     ],
     "string": [],
-    "array": [("map", "array", "int body")] * 2 + [(None, "int", "int")],
+    "array": [("map", "array", "int body")] * 2 + [(None, "int", "int"), ("slice", "array", "int"),
+                                                 ("slice", "array", "int", "int")],
 }
 # fmt: on
 
