@@ -115,6 +115,9 @@ class CudaDevice(GpuDevice):
         self._handle = self.call("DeviceGet", ordinal)
         # Making a context takes time and memory, which selecting a kernel has no need to spend.
         self._context = cache(lambda: self.call("DevicePrimaryCtxRetain", self._handle))
+        # The vendor's id is the low half. An older driver does not have this attribute.
+        pci_attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_PCI_DEVICE_ID
+        failed, pci_ids = driver.cuDeviceGetAttribute(pci_attribute, self._handle)
         target = make_target(
             "cuda",
             f"sm_{self._attribute('COMPUTE_CAPABILITY_MAJOR')}{self._attribute('COMPUTE_CAPABILITY_MINOR')}",
@@ -124,6 +127,7 @@ class CudaDevice(GpuDevice):
             total_global_mem=self.call("DeviceTotalMem", self._handle),
             memory_bus_width=self._attribute("GLOBAL_MEMORY_BUS_WIDTH"),
             memory_clock_rate=self._attribute("MEMORY_CLOCK_RATE"),
+            pci_chip_id=None if failed else pci_ids >> 16 & 0xFFFF,
         )
         product = self.call("DeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         super().__init__(self.name, product, target)

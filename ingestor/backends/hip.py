@@ -86,6 +86,8 @@ class HipDevice(GpuDevice):
         library_path = import_module("rocm.bindings.util.paths").get_library_path("amdhip64")
         self._library = ctypes.CDLL(os.fsdecode(library_path))
         properties = self.call("GetDeviceProperties", ordinal)
+        # An older runtime does not have this attribute.
+        failed, chip_id = hip.hipDeviceGetAttribute(hip.hipDeviceAttribute_t.hipDeviceAttributePciChipId, ordinal)
         target = make_target(
             "hip",
             properties.gcnArchName,
@@ -95,6 +97,7 @@ class HipDevice(GpuDevice):
             total_global_mem=properties.totalGlobalMem,
             memory_bus_width=properties.memoryBusWidth,
             memory_clock_rate=properties.memoryClockRate,
+            pci_chip_id=None if failed else chip_id & 0xFFFF,
         )
         super().__init__(self.name, properties.name, target)
 

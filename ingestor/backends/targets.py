@@ -42,6 +42,13 @@ PUBLISHED = {
     "sm_100": ("B200", 148, 227, 180, 8192, 7700),
     "sm_120": ("GeForce RTX 5090", 170, 99, 32, 512, 1792),
 }
+# The PCI device ids of those products, from AMD's amdgpu.ids and from pci.ids. The RX 6900 XT has no single id.
+_CHIP_IDS = {
+    "gfx908": 0x738C, "gfx90a": 0x740F, "gfx942": 0x74A1, "gfx950": 0x75A3, "gfx1100": 0x744C, "gfx1101": 0x747E,
+    "gfx1102": 0x7480, "gfx1151": 0x1586, "gfx1200": 0x7590, "gfx1201": 0x7550,
+    "sm_75": 0x1EB8, "sm_80": 0x20B2, "sm_86": 0x2236, "sm_89": 0x26B9, "sm_90": 0x2330, "sm_100": 0x2901,
+    "sm_120": 0x2B85,
+}  # fmt: skip
 
 _ARCH = re.compile(r"gfx[0-9]{2,3}[0-9a-f](:sramecc[+-])?(:xnack[+-])?|sm_[0-9]{2,3}")
 
@@ -56,6 +63,7 @@ def make_target(
     total_global_mem: int | None = None,
     memory_bus_width: int | None = None,
     memory_clock_rate: int | None = None,
+    pci_chip_id: int | None = None,
 ) -> Target:
     """A target with its back end's launch limits, and its bandwidth in bytes a second. The clock is in kHz."""
     amd = backend == "hip"
@@ -72,6 +80,7 @@ def make_target(
         memory_bus_width=memory_bus_width,
         memory_clock_rate=memory_clock_rate,
         peak_memory_bandwidth=bandwidth,
+        pci_chip_id=pci_chip_id,
         max_threads_per_block=1024,
         max_block_z=1024 if amd else 64,
         max_grid_x=2**31 - 1,
@@ -87,7 +96,7 @@ def named_target(arch: str) -> Target | None:
         return None
     backend: Backend = "hip" if arch.startswith("gfx") else "cuda"
     warp_size = 64 if arch.startswith("gfx9") else 32
-    published = PUBLISHED.get(arch.partition(":")[0])
+    published = PUBLISHED.get(name := arch.partition(":")[0])
     if published is None:
         return make_target(backend, arch, warp_size=warp_size, lds_size=(64 if backend == "hip" else 48) * KIB)
     _, cu_count, lds_kib, memory_gib, bus_width, gigabytes_per_second = published
@@ -100,6 +109,7 @@ def named_target(arch: str) -> Target | None:
         total_global_mem=memory_gib * GIB,
         memory_bus_width=bus_width,
         memory_clock_rate=round(gigabytes_per_second * 1e6 * 8 / bus_width / 2),
+        pci_chip_id=_CHIP_IDS.get(name),
     )
 
 

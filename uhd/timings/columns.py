@@ -48,7 +48,7 @@ class Recorder:
             *(f"{name}.{field}" for name in tensors for field in _TENSOR_FIELDS),
             *(f"{id}.{name}" for id, node in scope.nodes.items() for name in node.readable),
             *(f"graph.{name}" for name in _GRAPH_FIELDS),
-            *(f"device.{name}" for name in DEVICE_FIELDS if not name.startswith("max_")),
+            *(f"device.{name}" for name in DEVICE_FIELDS if not name.startswith(("max_", "pci_"))),
             *(f"kernel.{name}" for name in scope.kernel or ()),
             *(f"let.{name}" for name, let in pack.lets().items() if let.type & VALUE),
         ]

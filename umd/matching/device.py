@@ -14,6 +14,8 @@ class DeviceFacts(Struct, frozen=True, kw_only=True, cache_hash=True):
     memory_bus_width: int | None = None
     memory_clock_rate: int | None = None
     peak_memory_bandwidth: float | None = None
+    # It tells apart products of one arch, such as the MI300X and the MI308X.
+    pci_chip_id: int | None = None
     max_threads_per_block: int | None = None
     max_block_z: int | None = None
     max_grid_x: int | None = None

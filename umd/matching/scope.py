@@ -30,6 +30,7 @@ DEVICE_FIELDS = {
     **dict.fromkeys(("memory_bus_width", "memory_clock_rate", "max_threads_per_block", "max_block_z"), INT),
     **dict.fromkeys(("max_grid_x", "max_grid_y", "max_grid_z", "max_grid_threads"), INT),
     "peak_memory_bandwidth": NUMBER,
+    "pci_chip_id": INT,
 }
 
 

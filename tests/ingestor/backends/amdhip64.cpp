@@ -42,6 +42,8 @@ int hipGetDeviceCount(int* count) { return *count = 2, 0; }
 int hipGetDevice(int* device) { return *device = current, 0; }
 int hipSetDevice(int device) { return device < 2 ? current = device, 0 : invalid_device; }
 int hipGetDevicePropertiesR0600(void* out, int) { return copy(out, properties, properties_bytes); }
+// The second device stands for an older runtime, which does not know hipDeviceAttributePciChipId.
+int hipDeviceGetAttribute(int* value, int attribute, int device) { return attribute == 10020 && !device ? *value = 0x74a2, 0 : invalid_value; }
 int hipDeviceSynchronize() { return capturing ? capture_unsupported : (busy = false); }
 
 int hipMalloc(void** address, size_t bytes) { return would_end_a_capture() ? capture_unsupported : create(address, "", 0, bytes); }

@@ -90,6 +90,7 @@ def test_a_live_device_reports_its_own_figures():
     assert (device.name, device.product, device.target.arch) == ("hip:0", "Stand-in", "gfx942:sramecc+:xnack-")
     assert (device.target.cu_count, device.target.lds_size) == (304, 65536)
     assert find_target("hip:1").peak_memory_bandwidth == 2 * 1.3e9 * 1024
+    assert (device.target.pci_chip_id, find_target("hip:1").pci_chip_id) == (0x74A2, None)
     with pytest.raises(DeviceError, match="no hip:2; this machine has 2"):
         find_device("hip:2")
 

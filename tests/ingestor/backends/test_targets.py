@@ -14,6 +14,7 @@ def test_a_named_target_has_published_figures():
     assert (amd.backend, amd.cu_count, amd.warp_size, amd.max_grid_threads) == ("hip", 304, 64, 2**32 - 1)
     assert (nvidia.backend, nvidia.lds_size, nvidia.max_grid_y) == ("cuda", 232448, 65535)
     assert amd.peak_memory_bandwidth == pytest.approx(5.3e12, rel=0.01)
+    assert (amd.pci_chip_id, nvidia.pci_chip_id, find_target("gfx1030").pci_chip_id) == (0x74A1, 0x2330, None)
     assert {pickle.loads(pickle.dumps(amd))} == {amd}
 
 
