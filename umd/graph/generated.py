@@ -97,6 +97,7 @@ OPS: dict[str, Op] = {
         },
         {'y': Edge('y', 'y_tensor_uid', 5, json_group='outputs')},
         {},
+        flops={'*': [2, '$x.numel']},
     ),
     'pointwise': Op(
         'pointwise',
@@ -139,6 +140,7 @@ OPS: dict[str, Op] = {
             'dbias': Edge('dbias', 'dbias_tensor_uid', 8, json_group='outputs'),
         },
         {},
+        flops={'*': [8, '$x.numel']},
     ),
     'batchnorm': Op(
         'batchnorm',
@@ -162,6 +164,7 @@ OPS: dict[str, Op] = {
             'next_running_variance': Edge('next_running_variance', 'next_running_variance_tensor_uid', 12, optional=True, json_group='outputs'),
         },
         {},
+        flops={'*': [5, '$x.numel']},
     ),
     'convolution_fwd': Op(
         'convolution_fwd',
@@ -232,6 +235,7 @@ OPS: dict[str, Op] = {
         },
         {'y': Edge('y', 'y_tensor_uid', 5, json_group='outputs')},
         {},
+        flops={'*': [2, '$x.numel']},
     ),
     'matmul': Op(
         'matmul',
@@ -261,6 +265,7 @@ OPS: dict[str, Op] = {
         },
         {'forward_phase': Attribute('forward_phase', 6, 'enum', 'b', default='NOT_SET', enum='NormFwdPhase')},
         aliases=('rmsnorm',),
+        flops={'*': [3, '$x.numel']},
         json_omits_unset=True,
     ),
     'layernorm': Op(
@@ -282,6 +287,7 @@ OPS: dict[str, Op] = {
             'normalized_dim_count': Attribute('normalized_dim_count', 5, 'int', 'q', default=0),
             'forward_phase': Attribute('forward_phase', 8, 'enum', 'b', default='NOT_SET', enum='NormFwdPhase', json_integer=True),
         },
+        flops={'*': [5, '$x.numel']},
     ),
     'sdpa_fwd': Op(
         'sdpa_fwd',
@@ -382,6 +388,7 @@ OPS: dict[str, Op] = {
             'block_size': Attribute('block_size', 3, 'ints', 'i', default=()),
             'is_negative_scale': Attribute('is_negative_scale', 4, 'bool', '?', default=False),
         },
+        flops={'*': [2, '$x.numel']},
     ),
     'block_scale_quantize': Op(
         'block_scale_quantize',
@@ -397,6 +404,7 @@ OPS: dict[str, Op] = {
             'axis': Attribute('axis', 4, 'int', 'q', optional=True),
             'transpose': Attribute('transpose', 5, 'bool', '?', default=False),
         },
+        flops={'*': [2, '$x.numel']},
         json_omits_unset=True,
     ),
     'sdpa_bwd': Op(
@@ -495,6 +503,7 @@ OPS: dict[str, Op] = {
         },
         {},
         aliases=('rmsnorm_bwd',),
+        flops={'*': [6, '$x.numel']},
         json_omits_unset=True,
     ),
     'reduction': Op(
@@ -507,6 +516,7 @@ OPS: dict[str, Op] = {
             'mode': Attribute('mode', 0, 'enum', 'b', default='NOT_SET', enum='ReductionMode'),
             'is_deterministic': Attribute('is_deterministic', 3, 'bool', '?', default=False),
         },
+        flops='$in.numel',
     ),
     'resample_fwd': Op(
         'resample_fwd',
@@ -524,6 +534,7 @@ OPS: dict[str, Op] = {
             'generate_index': Attribute('generate_index', 9, 'bool', '?', optional=True),
         },
         aliases=('resample',),
+        flops={'*': ['$y.numel', {'*': '$node.window'}]},
         json_omits_unset=True,
     ),
     'layernorm_bwd': Op(
@@ -544,6 +555,7 @@ OPS: dict[str, Op] = {
             'dbias': Edge('dbias', 'dbias_tensor_uid', 8, json_group='outputs'),
         },
         {'normalized_dim_count': Attribute('normalized_dim_count', 9, 'int', 'q', default=0)},
+        flops={'*': [8, '$x.numel']},
     ),
     'resample_bwd': Op(
         'resample_bwd',
@@ -559,6 +571,7 @@ OPS: dict[str, Op] = {
             'resample_mode': Attribute('resample_mode', 7, 'enum', 'b', default='NOT_SET', enum='ResampleMode'),
             'padding_mode': Attribute('padding_mode', 8, 'enum', 'b', default='PADDING_NOT_SET', enum='PaddingMode'),
         },
+        flops={'*': ['$dy.numel', {'*': '$node.window'}]},
         json_omits_unset=True,
     ),
     'moe_grouped_matmul': Op(

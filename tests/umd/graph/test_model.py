@@ -121,7 +121,9 @@ GRADIENTS = {"do": (2, 3, 5, 4), "stats": (2, 3, 5), "dq": (2, 3, 5, 8), "dk": (
         ("sdpa_fwd", ATTENTION | {"page_table_k": (2, 1, 10, 1)}, 2 * 6 * 350 * 12),
         ("sdpa_bwd", ATTENTION | GRADIENTS, 5 * 6 * 35 * 12),
         ("matmul", {"a": (), "b": (), "c": ()}, None),
-        ("reduction", {"in": (4,), "out": (1,)}, None),
+        ("reduction", {"in": (4,), "out": (1,)}, 4),
+        ("rms_norm", dict.fromkeys(("x", "scale", "epsilon", "y"), (2, 5)), 3 * 10),
+        ("moe_grouped_matmul_bwd", dict.fromkeys(("doutput", "token", "first_token_offset", "dweight"), (2,)), None),
     ],
 )
 def test_flops(op, dims, flops):
