@@ -154,7 +154,7 @@ def _reads_a_let(expr: Expr) -> bool:
 
 
 def _why_unknown(expr: Expr, evaluate: Interpreter) -> str:
-    if expr.op == "at" and isinstance(expr.args[0].value, dict):
+    if expr.op == "at" and isinstance(expr.args[0].value, dict) and not expr.is_reference:
         expr = expr.args[1]
         if (category := evaluate(expr)) is not None:
             return f"{infix(expr)} is {show(category)}, which the model has not seen"

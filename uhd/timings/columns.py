@@ -148,8 +148,8 @@ def _follows_from(recorded: set[str], let: Expr, scope: Scope) -> bool:
             return f"{root}.compute_data_type" in recorded
         return name in recorded or root in ("kernel", "let", "_", "_i")
 
-    needs_a_tensor = any(expr.op == "has_layout" for expr in walk([let]))
-    return not needs_a_tensor and not scope.is_open and all(map(is_recorded, references([let])))
+    needs_the_graph = any(expr.op == "has_layout" or expr.value == "by_position" for expr in walk([let]))
+    return not needs_the_graph and not scope.is_open and all(map(is_recorded, references([let])))
 
 
 def _binding(scope: Scope, symbols: Mapping[str, Any]) -> Binding:

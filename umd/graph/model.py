@@ -9,7 +9,7 @@ from msgspec import msgpack, structs
 
 from umd.files.disk import read_past, write_atomically
 from umd.files.errors import GraphError
-from umd.graph import binary_reader, json_form
+from umd.graph import binary_reader, json_form, positions
 from umd.graph.flops import node_flops
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import checked_attributes
@@ -165,3 +165,8 @@ class Graph(GraphStructure, frozen=True):
     @lazy
     def arithmetic_intensity(self) -> float | None:
         return self.flops / self.logical_bytes if self.flops is not None and self.logical_bytes else None
+
+    @lazy
+    def by_position(self) -> dict[str, Any]:
+        """What references such as `$graph.nodes[0].q` start from."""
+        return positions.by_position(self)

@@ -12,10 +12,11 @@ from umd.expr.tree import DEVICE_SLOT, GRAPH_SLOT, SYMBOLS_SLOT, Expr, constant,
 from umd.expr.types import ANY, ARRAY, BOOL, FLOAT, INT, NODE, NUMBER, SCALAR, STRING, TENSOR, Type
 from umd.files.diagnostics import Diagnostic, quoted, shortened
 from umd.graph import ENUMS
-from umd.graph.fields import ATTRIBUTE_TYPES, FLAVORS, TENSOR_FIELDS, read_attribute, read_field, read_tensor_field
+from umd.graph.fields import ATTRIBUTE_TYPES, FLAVORS, TENSOR_FIELDS, read_attribute, read_field
 from umd.graph.spec import Attribute
 from umd.graph.structure import MAX_RANK
 from umd.matching.literals import Rank, check_enum_value, expand_alias, read_order
+from umd.matching.positional import POSITIONAL_FIELDS, RAGGED_FIELDS, read_positional, read_tensor
 
 RESERVED = ("graph", "kernel", "device", "let", "_", "_i")
 
@@ -109,6 +110,9 @@ class Scope(Resolver):
             return make("entry", self.symbols[reference[1:]], slot(SYMBOLS_SLOT), value=reference[1:])
         root, *steps = split_reference(reference)
         name = str(steps[0]) if steps else ""
+        if root == "graph" and name not in GRAPH_FIELDS:
+            require(name, [*GRAPH_FIELDS, *POSITIONAL_FIELDS], "$graph", "field")
+            return read_positional(name, steps[1:])
         if root in ("graph", "device"):
             fields, index = (GRAPH_FIELDS, GRAPH_SLOT) if root == "graph" else (DEVICE_FIELDS, DEVICE_SLOT)
             require(name, fields, f"${root}", "field")
@@ -167,10 +171,10 @@ class Scope(Resolver):
         name = str(steps[0])
         if name not in TENSOR_FIELDS:
             axes = [key.partition(".")[2] for key in self.axes if key.startswith(f"{root}.")]
-            require(name, [*axes, *TENSOR_FIELDS], f"${root}", "field")
+            require(name, [*axes, *TENSOR_FIELDS, *RAGGED_FIELDS], f"${root}", "field")
         if name == "present" and not self.tensors[root].optional:
             raise Fault(f"${root} is always bound; `present` is a field of an optional binding only")
-        return indexed(read_tensor_field(tensor, name), steps[1:])
+        return read_tensor(tensor, f"${root}", steps)
 
     def _attribute(self, root: str, steps: Steps) -> Expr:
         variable = self.nodes[root]

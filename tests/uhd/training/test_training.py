@@ -136,6 +136,21 @@ def test_lets_are_worked_out_from_the_other_columns(engine, rows, tmp_path):
     assert lets(stale) == [(block, -5 if block == 8 else tiles, last) for block, tiles, last in lets(whole)]
 
 
+def test_columns_by_position_train_a_model_that_ranks(tmp_path):
+    engine, numel = Authored(tmp_path / "engine"), "graph.nodes[0].in_0.numel"
+    engine.kernels[:] = [engine.kernel(f"b{block}", block=block) for block in (32, 128, 512)]
+    engine.kdp["let"] = {"count": f"${numel}"}
+    kept = ("benchmark", "kernel", "kernel.block", "avgTimeMs", "let.count")
+    rows = timed(engine.library(), problems(0, 60))
+    write_sheet(tmp_path / "t.csv", [{key: row[key] for key in kept} | {numel: row["x.numel"]} for row in rows])
+    timings, subject = read_timings([tmp_path / "t.csv"]), engine_info(engine.library().engines[0])
+    assert subject.with_lets(timings).columns["let.count"] == timings.columns[numel]
+    train(timings, tmp_path / "tuned", subject, most_trees=30)
+    assert numel in next((tmp_path / "tuned").glob("*.uhd.json")).read_text()
+    library = Library(tmp_path / "tuned", engine.folder, builtin=False)
+    assert [library.select(negation(dims)).candidates[0].kernel for dims in ([3], [5, 5, 4])] == ["b32", "b128"]
+
+
 def test_the_columns_alone_suffice_and_a_seed_gives_the_same_files(rows, run, tmp_path):
     bare = [{name: cell for name, cell in row.items() if not name.startswith("let.")} for row in rows]
     first, again, other = (run(bare, "--seed", seed, output=name) for seed, name in ((1, "a"), (1, "b"), (2, "c")))
