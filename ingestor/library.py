@@ -11,7 +11,7 @@ from ingestor.loading.files import Root
 from ingestor.loading.linker import Linked, link
 from ingestor.locks import fork_safe_lock
 from ingestor.selection import natives
-from ingestor.selection.catalog import EngineOrder, Selection, Sieves
+from ingestor.selection.catalog import EngineOrder, PackIndex, Selection
 from ingestor.selection.filtering import Query
 from ingestor.selection.sharing import structure_key
 from umd.files.diagnostics import Diagnostic, quoted
@@ -55,7 +55,7 @@ class Library:
         self._lock = fork_safe_lock()
         self._cache: dict[Any, Selection] = {}
         # The first selection for each structure, which graphs with other names and uids then share.
-        self._twins: dict[Any, Selection] = {}
+        self._by_structure: dict[Any, Selection] = {}
         self.reload()
         self.allow = self.checked_relaxations(allow)
         natives.libraries.add(self)
@@ -64,12 +64,12 @@ class Library:
         """Picks up added, changed and removed files. Selections and plans made before keep working."""
         roots = [Root.at(path, rank) for rank, path in enumerate(self._paths)]
         disabled = [word for word in map(str.strip, os.environ.get("UKD_DISABLE", "").split(",")) if word]
-        self._loaded: tuple[Linked, dict[str, Sieves]] = link(roots, disabled, self.trusted), {}
+        self._loaded: tuple[Linked, dict[str, PackIndex]] = link(roots, disabled, self.trusted), {}
         self.clear_cache()
 
     def clear_cache(self) -> None:
         # New dicts, so that a selection which is under way cannot leave a stale verdict in them.
-        self._cache, self._twins = {}, {}
+        self._cache, self._by_structure = {}, {}
 
     @property
     def engines(self) -> Sequence[Engine]:
@@ -165,20 +165,20 @@ class Library:
             raise UkdError(f'engines are ordered by "estimate" or by "score", not by {quoted(order)}')
         if not isinstance(graph, Graph | bytes | memoryview):
             raise TypeError(f"expected a Graph, from Graph.load() or a builder's build(), not {type(graph).__name__}")
-        target, (linked, sieves) = find_target(device or self.device), self._loaded
-        if target.arch not in sieves:
-            sieves[target.arch] = Sieves(linked.engines, target.arch)
+        target, (linked, indexes) = find_target(device or self.device), self._loaded
+        if target.arch not in indexes:
+            indexes[target.arch] = PackIndex(linked.engines, target.arch)
         graph = graph if isinstance(graph, Graph) else Graph.from_bytes(graph)
         query = Query(graph, target, knobs, max_workspace, allow)
         preferred = None if engine is None else self.engine(engine).name
         if not self._cache_size:
-            return sieves[target.arch].select(query, preferred, order or "estimate")
-        twins = self._twins
+            return indexes[target.arch].select(query, preferred, order or "estimate")
+        by_structure = self._by_structure
         key = linked, structure_key(graph), device or self.device, repr(knobs), max_workspace, allow
-        twin = twins.get(key)
-        selection = sieves[target.arch].select(query, preferred, order or "estimate", twin)
-        if twin is None:
-            self._remember(twins, key, selection)
+        earlier = by_structure.get(key)
+        selection = indexes[target.arch].select(query, preferred, order or "estimate", earlier)
+        if earlier is None:
+            self._remember(by_structure, key, selection)
         return selection
 
     def _remember(self, cache: dict[Any, Selection], key: object, selection: Selection) -> None:

@@ -13,7 +13,7 @@ from ingestor.autotune.training import table_row
 from ingestor.loading.engine import Engine
 from ingestor.problems.reading import Benchmark
 from ingestor.recipe import Recipe
-from ingestor.selection.catalog import Candidate, Sieves
+from ingestor.selection.catalog import Candidate, PackIndex
 from ingestor.selection.filtering import Query
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import DeviceKind, Fingerprints
@@ -128,7 +128,7 @@ class PendingMeasurements:
         self.declined: list[str] = []
         self.reused = 0
         self._table = table
-        self._sieves = Sieves(request.engines, device_kind.target.arch)
+        self._index = PackIndex(request.engines, device_kind.target.arch)
         # Kernels that are not allowed are selected too, to tell whether their rows still hold.
         packs = [pack for engine in request.engines for pack in engine.packs]
         self._relaxations = frozenset(name for pack in packs for name in pack.relaxations)
@@ -191,7 +191,7 @@ class PendingMeasurements:
         return problem if launches and (problem.waiting or problem.unverified) else None
 
     def _selected(self, name: str, graph: Graph) -> PendingProblem:
-        selection = self._sieves.select(
+        selection = self._index.select(
             Query(graph, self.device_kind.target, {}, None, self._relaxations), None, "estimate"
         )
         return PendingProblem(name, graph, selection.candidates, self)

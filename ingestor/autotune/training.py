@@ -15,8 +15,8 @@ _recorder = lru_cache(maxsize=256)(Recorder)
 
 def table_row(candidate: Candidate) -> dict[str, Any]:
     """A row of a timing table, except for `benchmark`, `device` and what was measured."""
-    pack = candidate.offer.pack
-    features = _recorder(pack.checker, pack.pattern)(candidate.offer.binding, candidate.definition.metadata)
+    pack = candidate.match.pack
+    features = _recorder(pack.checker, pack.pattern)(candidate.match.binding, candidate.definition.metadata)
     return {"engine": candidate.engine, "kernel": candidate.kernel, **features}
 
 

@@ -23,7 +23,7 @@ class EngineDefinition:
         self.name = ued.descriptor.name
         self.schema = MetadataSchema(kmd.descriptor.fields, kmd.place, [])
         # Kernels with equal metadata for different archs.
-        self.rivals: list[list[Kernel]] = []
+        self.arch_variants: list[list[Kernel]] = []
         knobs = ued.descriptor.knobs
         self.field_knobs = [knob for knob in knobs if isinstance(knob, str)]
         self.runtime_knobs = {knob.name: knob for knob in knobs if isinstance(knob, RuntimeKnob)}
@@ -34,13 +34,13 @@ class EngineDefinition:
     def knob_names(self) -> list[str]:
         return [*self.field_knobs, *self.runtime_knobs]
 
-    def outranked_on(self, arch: str) -> set[Kernel]:
+    def superseded_on(self, arch: str) -> set[Kernel]:
         """Kernels that give way to one with equal metadata that names the arch more closely."""
-        losers = set()
-        for rivals in self.rivals:
-            best = max(archs.closeness(kernel.arch, arch) for kernel in rivals)
-            losers |= {kernel for kernel in rivals if archs.closeness(kernel.arch, arch) < best}
-        return losers
+        superseded = set()
+        for alike in self.arch_variants:
+            best = max(archs.closeness(kernel.arch, arch) for kernel in alike)
+            superseded |= {kernel for kernel in alike if archs.closeness(kernel.arch, arch) < best}
+        return superseded
 
     def lowered(self, lower: Callable[[Sequence[Expr]], Lowered], exprs: Sequence[Expr]) -> Lowered:
         """`lower(exprs)`, made once. So packs that share a matcher share its function, and with it its verdict."""

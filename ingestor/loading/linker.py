@@ -170,9 +170,9 @@ class Linked:
         for pack in engine.packs:
             own, unique = set(pack.kernels), []
             for kernel in pack.kernels:
-                rivals = by_key.setdefault(tuple(map(kernel.metadata.get, engine.schema.fields)), [])
-                if not rivals or not self._clashes(kernel, rivals, own):
-                    rivals.append(kernel)
+                alike = by_key.setdefault(tuple(map(kernel.metadata.get, engine.schema.fields)), [])
+                if not alike or not self._clashes(kernel, alike, own):
+                    alike.append(kernel)
                     unique.append(kernel)
             if self._disabled:
                 unique = [
@@ -180,16 +180,16 @@ class Linked:
                 ]
             pack.kernels = sorted(unique, key=attrgetter("standing"))
         kept = {kernel for pack in engine.packs for kernel in pack.kernels if kernel.code}
-        engine.rivals = [[each for each in rivals if each in kept] for rivals in by_key.values() if len(rivals) > 1]
-        engine.rivals = [rivals for rivals in engine.rivals if len(rivals) > 1]
+        engine.arch_variants = [[each for each in alike if each in kept] for alike in by_key.values() if len(alike) > 1]
+        engine.arch_variants = [alike for alike in engine.arch_variants if len(alike) > 1]
 
-    def _clashes(self, kernel: Kernel, rivals: list[Kernel], own_pack: set[Kernel]) -> bool:
-        for rival in rivals:
-            is_in_two_packs = rival.id == kernel.id and rival not in own_pack
-            shared = set(kernel.arch or ["every arch"]) & set(rival.arch or ["every arch"])
+    def _clashes(self, kernel: Kernel, alike: list[Kernel], own_pack: set[Kernel]) -> bool:
+        for other in alike:
+            is_in_two_packs = other.id == kernel.id and other not in own_pack
+            shared = set(kernel.arch or ["every arch"]) & set(other.arch or ["every arch"])
             if shared and not is_in_two_packs:
-                cause = f"{quoted(kernel.name)} has the same metadata as {quoted(rival.name)} for {min(shared)}"
-                self._faults.append((kernel.family.place / "metadata").error(f"{cause}, at {rival.family.place}"))
+                cause = f"{quoted(kernel.name)} has the same metadata as {quoted(other.name)} for {min(shared)}"
+                self._faults.append((kernel.family.place / "metadata").error(f"{cause}, at {other.family.place}"))
                 return True
         return False
 

@@ -8,7 +8,7 @@ from umd.expr import Binding, Expr, Metadata, lower_filter
 from umd.expr.lowering import Classes
 
 Item = TypeVar("Item")
-KernelFilter = Callable[[Binding, int], int]
+BitsetFilter = Callable[[Binding, int], int]
 
 # Each class of kernels has a bitset, so memory is classes times kernels. One of the two is kept to this many.
 _BLOCK = 1024
@@ -35,7 +35,7 @@ def class_numbers(metadata: Sequence[Metadata], fields: Iterable[str]) -> list[i
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def kernel_filter(groups: Sequence[Sequence[Expr]], metadata: Sequence[Metadata]) -> KernelFilter:
+def bitset_filter(groups: Sequence[Sequence[Expr]], metadata: Sequence[Metadata]) -> BitsetFilter:
     """A function that clears the bits of the kernels that fail a clause. A group's clauses read the same fields."""
     coarse, fine, classes = [], [], []
     for group in groups:
@@ -52,7 +52,7 @@ def kernel_filter(groups: Sequence[Sequence[Expr]], metadata: Sequence[Metadata]
     return lambda binding, alive: by_block(binding, lowered(binding, classes, alive))
 
 
-def _filter_by_block(groups: Sequence[Sequence[Expr]], metadata: Sequence[Metadata]) -> KernelFilter:
+def _filter_by_block(groups: Sequence[Sequence[Expr]], metadata: Sequence[Metadata]) -> BitsetFilter:
     """A filter for groups that have many classes. It takes a block of kernels at a time, so bitsets stay short."""
     lowered, size = lower_filter(groups), _BLOCK // 8
     blocks = [metadata[start : start + _BLOCK] for start in range(0, len(metadata), _BLOCK)]

@@ -10,8 +10,8 @@ from ingestor.loading.engine import Engine
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.recipe import Recipe
-from ingestor.selection.filtering import Query, Sieve
-from ingestor.selection.ranking import Offer, Ranker, Ranking, kernel_at
+from ingestor.selection.filtering import KernelFilter, Query
+from ingestor.selection.ranking import PackMatch, Ranker, Ranking, kernel_at
 from ingestor.selection.sharing import dependence_of, rebound, uids_in_order
 from ingestor.selection.specialising import make_recipe
 from umd.files.errors import UkdError
@@ -39,8 +39,8 @@ class Knob(NamedTuple):
 class Candidate:
     """One kernel, bound to the graph."""
 
-    def __init__(self, catalog: "Catalog", offer: Offer, kernel: Kernel, score: float | None) -> None:
-        self.catalog, self.offer, self.definition, self.score = catalog, offer, kernel, score
+    def __init__(self, catalog: "Catalog", match: PackMatch, kernel: Kernel, score: float | None) -> None:
+        self.catalog, self.match, self.definition, self.score = catalog, match, kernel, score
 
     def __repr__(self) -> str:
         return f"<{self.kernel} of {self.engine}>"
@@ -63,44 +63,49 @@ class Candidate:
 
     @property
     def relaxations(self) -> frozenset[str]:
-        return self.offer.pack.relaxations
+        return self.match.pack.relaxations
 
     @property
     def workspace_bytes(self) -> int:
         if self.catalog.query.graph.writes_nothing:
             return 0
-        return self.catalog.sieves[self.offer.pack].workspace_bytes(self.offer.binding, [self.definition])[0]
+        return self.catalog.index[self.match.pack].workspace_bytes(self.match.binding, [self.definition])[0]
 
     def recipe(self) -> Recipe:
-        return make_recipe(self.offer.pack, self.offer.binding, self.definition)
+        return make_recipe(self.match.pack, self.match.binding, self.definition)
 
 
 class Catalog:
     """The kernels of one engine that apply. They are ranked when first asked for, and then filtered by the knobs.
 
-    `twin` is the catalog of a graph that the engine cannot tell from this one. Its ranking is used again.
+    `earlier` is the catalog of a graph that the engine cannot tell from this one. Its ranking is used again.
     """
 
     def __init__(
-        self, engine: Engine, offers: list[Offer], sieves: "Sieves", query: Query, twin: "Catalog | None" = None
+        self,
+        engine: Engine,
+        matches: list[PackMatch],
+        index: "PackIndex",
+        query: Query,
+        earlier: "Catalog | None" = None,
     ) -> None:
-        self.engine, self.offers, self.sieves, self.query, self._twin = engine, offers, sieves, query, twin
-        self._tflops: dict[EngineOrder, float | None] = twin._tflops if twin else {}
+        self.engine, self.matches, self.index, self.query, self._earlier = engine, matches, index, query, earlier
+        self._tflops: dict[EngineOrder, float | None] = earlier._tflops if earlier else {}
 
     @lazy
     def ranking(self) -> Ranking:
-        if self._twin:
-            return self._twin.ranking._replace(offers=self.offers)
-        return self.sieves.ranker(self.engine).rank(self.offers, self.query.target)
+        if self._earlier:
+            return self._earlier.ranking._replace(matches=self.matches)
+        return self.index.ranker(self.engine).rank(self.matches, self.query.target)
 
     def tflops(self, order: EngineOrder) -> float | None:
         """The speed by which engines are ordered, if a heuristic gives one."""
         if order not in self._tflops:
-            ranker, target = self.sieves.ranker(self.engine), self.query.target
+            ranker, target = self.index.ranker(self.engine), self.query.target
             if order == "score":
                 self._tflops[order] = ranker.top_speed(self.ranking, target)
             else:
-                self._tflops[order] = ranker.estimate(self.offers, target)
+                self._tflops[order] = ranker.estimate(self.matches, target)
         return self._tflops[order]
 
     @lazy
@@ -125,8 +130,8 @@ class Catalog:
         for name in self.engine.field_knobs:
             values = {candidate.metadata[name] for candidate in self.unfiltered if name in candidate.metadata}
             knobs[name] = Knob(top.metadata.get(name), tuple(sorted(values)))
-        for name, (slot, attribute) in top.offer.pack.knob_targets.items():
-            if node := top.offer.binding[slot]:
+        for name, (slot, attribute) in top.match.pack.knob_targets.items():
+            if node := top.match.binding[slot]:
                 knobs[name] = Knob(node.attributes[attribute], range=self.engine.runtime_knobs[name].range)
         return knobs
 
@@ -137,17 +142,17 @@ class Catalog:
         )
 
     def _candidate(self, position: int) -> Candidate:
-        offer, kernel = kernel_at(self.offers, position)
-        return Candidate(self, offer, kernel, self.ranking.score(position))
+        match, kernel = kernel_at(self.matches, position)
+        return Candidate(self, match, kernel, self.ranking.score(position))
 
 
 class Selection:
     """The kernels that apply to a graph; falsy if none does. `catalogs` has one for each engine, in order."""
 
-    def __init__(self, query: Query, catalogs: list[Catalog], sieves: "Sieves") -> None:
+    def __init__(self, query: Query, catalogs: list[Catalog], index: "PackIndex") -> None:
         self.graph, self.target = query.graph, query.target
         self.catalogs = [catalog for catalog in catalogs if catalog.best] if query.knobs else catalogs
-        self._query, self._unfiltered, self._sieves = query, catalogs, sieves
+        self._query, self._unfiltered, self._index = query, catalogs, index
 
     def __bool__(self) -> bool:
         return bool(self.catalogs)
@@ -180,7 +185,7 @@ class Selection:
         """Why each other pack, or group of kernels, does not apply. It is worked out only when asked for."""
         from ingestor.selection.declines import explain_declines, knob_decline
 
-        declined = list(explain_declines(self._query, self._sieves.engines, self._sieves))
+        declined = list(explain_declines(self._query, self._index.engines, self._index))
         for catalog in self._unfiltered if self._query.knobs else ():
             admitted = set(catalog.candidates)
             if left_out := tuple(each.definition for each in catalog.unfiltered if each not in admitted):
@@ -189,7 +194,7 @@ class Selection:
         return tuple(declined)
 
 
-class Sieves(dict[Pack, Sieve]):
+class PackIndex(dict[Pack, KernelFilter]):
     """The packs of some engines on one arch, indexed by the op at the root of their patterns."""
 
     def __init__(self, engines: Sequence[Engine], arch: str) -> None:
@@ -202,13 +207,13 @@ class Sieves(dict[Pack, Sieve]):
                 for opcode in (pack.pattern.steps[0].opcodes or ()) if pack.pattern.steps else (None,):
                     self._by_opcode.setdefault(opcode, {})[engine] = None
 
-    def __missing__(self, pack: Pack) -> Sieve:
-        return self.setdefault(pack, Sieve(pack, self._arch))
+    def __missing__(self, pack: Pack) -> KernelFilter:
+        return self.setdefault(pack, KernelFilter(pack, self._arch))
 
     def select(
-        self, query: Query, preferred: str | int | None, order: EngineOrder, twin: Selection | None = None
+        self, query: Query, preferred: str | int | None, order: EngineOrder, earlier: Selection | None = None
     ) -> Selection:
-        """`twin` is what these sieves selected for a graph with the same structure key, in a query otherwise equal."""
+        """`earlier` is what this index selected for a graph with the same structure key, in a query otherwise equal."""
         engines = dict(self._by_opcode.get(None, ()))
         for node in query.graph.nodes:
             engines.update(self._by_opcode.get(node.op, ()))
@@ -216,34 +221,36 @@ class Sieves(dict[Pack, Sieve]):
         for engine in engines:
             if query.knobs and not query.knobs.keys() <= set(engine.knob_names):
                 continue
-            if twin is not None and self._cannot_tell_apart(engine, query, twin.graph):
+            if earlier is not None and self._cannot_tell_apart(engine, query, earlier.graph):
                 catalogs += [
-                    Catalog(engine, rebound(known.offers, twin.graph, query.graph), self, query, known)
-                    for known in twin._unfiltered
+                    Catalog(engine, rebound(known.matches, earlier.graph, query.graph), self, query, known)
+                    for known in earlier._unfiltered
                     if known.engine is engine
                 ]
-            elif offers := self._offers(engine, query):
-                catalogs.append(Catalog(engine, offers, self, query))
+            elif matches := self._matches(engine, query):
+                catalogs.append(Catalog(engine, matches, self, query))
         query.shared = {}
         if len(catalogs) > 1:
             preferred = query.graph.preferred_engine_id if preferred is None else preferred
             catalogs.sort(key=lambda catalog: _precedence(catalog, preferred, order))
         return Selection(query, catalogs, self)
 
-    def _offers(self, engine: Engine, query: Query) -> list[Offer]:
-        offers = []
+    def _matches(self, engine: Engine, query: Query) -> list[PackMatch]:
+        matches = []
         for pack in engine.packs:
-            sieve = self[pack]
-            if applied := sieve.apply(query):
-                offers.append(Offer(pack, *applied, sieve.kernels(applied[1])))
-        return offers
+            kernel_filter = self[pack]
+            if applied := kernel_filter.apply(query):
+                matches.append(PackMatch(pack, *applied, kernel_filter.kernels(applied[1])))
+        return matches
 
-    def _cannot_tell_apart(self, engine: Engine, query: Query, twin: Graph) -> bool:
+    def _cannot_tell_apart(self, engine: Engine, query: Query, earlier: Graph) -> bool:
         if not query.knobs.keys().isdisjoint(engine.runtime_knobs):
-            # The twin's bindings are then to a changed copy of its graph.
+            # The earlier bindings are then to a changed copy of its graph.
             return False
         dependence = self._dependence(engine)
-        return dependence == "structure" or (dependence == "uids" and uids_in_order(query.graph) == uids_in_order(twin))
+        return dependence == "structure" or (
+            dependence == "uids" and uids_in_order(query.graph) == uids_in_order(earlier)
+        )
 
 
 def _precedence(catalog: Catalog, preferred: str | int | None, order: EngineOrder) -> tuple[Any, ...]:

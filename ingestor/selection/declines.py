@@ -9,7 +9,7 @@ from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.selection import natives
 from ingestor.selection.bitsets import members
-from ingestor.selection.filtering import Query, Sieve
+from ingestor.selection.filtering import KernelFilter, Query
 from umd.expr import Binding, Decline, Expr, Interpreter, explain, show
 from umd.matching.conditions import Condition
 from umd.matching.criteria import nearest_miss
@@ -59,7 +59,7 @@ def briefly(declined: Sequence[Declined], other_ops: bool = False) -> list[Decli
     return near + list(far.values())
 
 
-def explain_declines(query: Query, engines: Sequence[Engine], sieves: Mapping[Pack, Sieve]) -> Iterator[Declined]:
+def explain_declines(query: Query, engines: Sequence[Engine], index: Mapping[Pack, KernelFilter]) -> Iterator[Declined]:
     # A query of its own, so that threads which explain one selection share nothing.
     query = Query(query.graph, query.target, query.knobs, query.max_workspace, query.allow)
     opcodes = {node.op for node in query.graph.nodes}
@@ -72,7 +72,7 @@ def explain_declines(query: Query, engines: Sequence[Engine], sieves: Mapping[Pa
             if lacking and has_the_op:
                 yield Declined(engine.name, None, Decline(f'the engine has no knob "{lacking[0]}"'))
                 break
-            for decline, kernels in pack_declines(sieves[pack], query):
+            for decline, kernels in pack_declines(index[pack], query):
                 yield Declined(engine.name, pack.name, decline, kernels, has_the_op)
 
 
@@ -85,69 +85,71 @@ def knob_decline(
     return Declined(engine.name, None, Decline(f"the knob {cause}"), left_out)
 
 
-def pack_declines(sieve: Sieve, query: Query) -> Iterator[tuple[Decline, tuple[Kernel, ...]]]:
-    pack, binding = sieve.pack, None
-    decline = _unusable(sieve, query)
+def pack_declines(kernel_filter: KernelFilter, query: Query) -> Iterator[tuple[Decline, tuple[Kernel, ...]]]:
+    pack, binding = kernel_filter.pack, None
+    decline = _unusable(kernel_filter, query)
     if not decline:
-        binding = sieve.bind(query)
-        decline = _unbound(sieve, query) if binding is None else None
+        binding = kernel_filter.bind(query)
+        decline = _unbound(kernel_filter, query) if binding is None else None
     if binding is not None:
         decline = pack.tensor_conditions.first_unmet(binding)
     if decline:
         yield decline, ()
     elif binding is not None:
         by_decline: dict[Decline, list[int]] = {}
-        for decline, positions in _kernel_declines(sieve, query, binding):
+        for decline, positions in _kernel_declines(kernel_filter, query, binding):
             by_decline.setdefault(decline, []).extend(positions)
         for decline, positions in by_decline.items():
             if positions:
                 yield decline, tuple(map(pack.kernels.__getitem__, sorted(positions)))
 
 
-def _unusable(sieve: Sieve, query: Query) -> Decline | None:
-    pack = sieve.pack
+def _unusable(kernel_filter: KernelFilter, query: Query) -> Decline | None:
+    pack = kernel_filter.pack
     if missing := [symbol for symbol in pack.symbols if not natives.is_registered(symbol)]:
         return Decline(f'the native symbol "{missing[0]}" is not registered')
     if not pack.kernels:
         return Decline("the pack has no usable kernel", str(pack.kdp.place))
-    if not sieve.for_arch:
+    if not kernel_filter.for_arch:
         return Decline(f"it has no kernel for {query.target.arch}", str(pack.kdp.place / "arch"))
-    if not sieve.for_arch & sieve.with_code:
+    if not kernel_filter.for_arch & kernel_filter.with_code:
         return Decline("the source of its kernels is missing", str(pack.kdp.place))
     return pack.graph_conditions.first_unmet([query.graph])
 
 
-def _unbound(sieve: Sieve, query: Query) -> Decline:
-    pack, search = sieve.pack, sieve.search(query)
-    if sieve.native_symbols(query) is None:
+def _unbound(kernel_filter: KernelFilter, query: Query) -> Decline:
+    pack, search = kernel_filter.pack, kernel_filter.search(query)
+    if kernel_filter.native_symbols(query) is None:
         return Decline(f'the native graph match "{pack.native_graph_match}" said no')
     key = _unbound, pack.pattern
     if key in query.shared:
         return Decline(query.shared[key])
-    assignments = list(sieve.assignments(query, search))
+    assignments = list(kernel_filter.assignments(query, search))
     if search.is_capped or not assignments:
-        if not search.is_capped and any(True for _ in sieve.search(query)):
+        if not search.is_capped and any(True for _ in kernel_filter.search(query)):
             return Decline("the graph lacks the node that a run-time knob sets")
         if not search.is_capped:
             # Packs with this pattern miss alike, and on a large graph the search is most of the work.
             query.shared[key] = search.miss
         return Decline(search.miss)
     clauses = [clause for clause in pack.clauses if not clause.kernel_fields]
-    native = Decline(f'the native matcher "{sieve.native_refusal(assignments[0], None)}" said no')
+    native = Decline(f'the native matcher "{kernel_filter.native_refusal(assignments[0], None)}" said no')
     return nearest_miss(clauses, assignments) or native
 
 
-def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[tuple[Decline, Sequence[int]]]:
+def _kernel_declines(
+    kernel_filter: KernelFilter, query: Query, binding: Binding
+) -> Iterator[tuple[Decline, Sequence[int]]]:
     """Declines with the positions of their kernels in the pack. A bitset for each could take quadratic memory."""
-    pack, everyone = sieve.pack, range(len(sieve.pack.kernels))
-    for_other_archs = (1 << len(everyone)) - 1 & ~sieve.for_arch
+    pack, everyone = kernel_filter.pack, range(len(kernel_filter.pack.kernels))
+    for_other_archs = (1 << len(everyone)) - 1 & ~kernel_filter.for_arch
     yield Decline(f"not the kernel for {query.target.arch}"), members(everyone, for_other_archs)
-    yield Decline("the source is missing"), members(everyone, sieve.for_arch & ~sieve.with_code)
-    alive: Sequence[int] = members(everyone, sieve.for_arch & sieve.with_code)
+    yield Decline("the source is missing"), members(everyone, kernel_filter.for_arch & ~kernel_filter.with_code)
+    alive: Sequence[int] = members(everyone, kernel_filter.for_arch & kernel_filter.with_code)
     tests: list[Expr | Condition] = [clause for clause in pack.clauses if clause.kernel_fields]
     for test in tests + ([] if query.graph.writes_nothing else [*pack.dispatch.limits]):
         clause = test.test if isinstance(test, Condition) else test
-        numbers = sieve.class_numbers(clause.kernel_fields)
+        numbers = kernel_filter.class_numbers(clause.kernel_fields)
         classes: dict[int, list[int]] = defaultdict(list)
         for position in reversed(alive):
             classes[numbers[position]].append(position)
@@ -159,7 +161,7 @@ def _kernel_declines(sieve: Sieve, query: Query, binding: Binding) -> Iterator[t
                 yield test.decline(evaluate) if isinstance(test, Condition) else explain(clause, evaluate), positions
         if failed:
             alive = [position for position in alive if numbers[position] not in failed]
-    causes = sieve.refusals(query, binding, [pack.kernels[position] for position in alive])
+    causes = kernel_filter.refusals(query, binding, [pack.kernels[position] for position in alive])
     for position in alive:
         if cause := causes.get(pack.kernels[position]):
             yield Decline(cause), [position]

@@ -11,7 +11,7 @@ from ingestor.loading import archs
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.selection import natives
-from ingestor.selection.bitsets import KernelFilter, bitset, class_numbers, kernel_filter, members
+from ingestor.selection.bitsets import BitsetFilter, bitset, bitset_filter, class_numbers, members
 from ingestor.selection.plan_builders import unfit_launches
 from ingestor.selection.specialising import built_natively
 from umd.expr import Binding, Expr, lower_predicate, lower_rows
@@ -41,18 +41,18 @@ class Query:
         return sorted(name for name in pack.relaxations - self.allow if name not in self.knobs.values())
 
 
-class Sieve:
+class KernelFilter:
     """A pack on one arch. Everything is lowered on first use."""
 
     def __init__(self, pack: Pack, arch: str) -> None:
         self.pack = pack
-        outranked = pack.engine.outranked_on(arch)
+        superseded = pack.engine.superseded_on(arch)
         fits = {entries: archs.closeness(entries, arch) for entries in {kernel.arch for kernel in pack.kernels}}
-        self.for_arch = self.bits(lambda kernel: bool(fits[kernel.arch]) and kernel not in outranked)
+        self.for_arch = self.bits(lambda kernel: bool(fits[kernel.arch]) and kernel not in superseded)
         self.with_code = self.bits(lambda kernel: bool(kernel.code))
         self.kernels: Callable[[int], tuple[Kernel, ...]] = lru_cache(maxsize=256)(partial(members, pack.kernels))
         self._class_numbers: dict[frozenset[str], list[int]] = {}
-        self._filters: dict[bool, KernelFilter] = {}
+        self._filters: dict[bool, BitsetFilter] = {}
 
     def bits(self, holds: Callable[[Kernel], bool]) -> int:
         return bitset(map(holds, self.pack.kernels))
@@ -172,7 +172,7 @@ class Sieve:
     def _takes_tensors(self) -> Predicate:
         return self.pack.engine.lowered(lower_predicate, self.pack.tensor_conditions.tests)
 
-    def _filter(self, launches: bool) -> KernelFilter:
+    def _filter(self, launches: bool) -> BitsetFilter:
         if launches not in self._filters:
             limits = self.pack.dispatch.limits.tests if launches else []
             groups = [
@@ -180,7 +180,7 @@ class Sieve:
                 for clauses in ([each for each in self.pack.clauses if each.kernel_fields], limits)
                 for group in sorted(_by_fields(clauses), key=lambda group: len(group[0].kernel_fields))
             ]
-            self._filters[launches] = kernel_filter(groups, [kernel.metadata for kernel in self.pack.kernels])
+            self._filters[launches] = bitset_filter(groups, [kernel.metadata for kernel in self.pack.kernels])
         return self._filters[launches]
 
     def _set_knobs(self, binding: Binding, knobs: Mapping[str, Any]) -> bool:

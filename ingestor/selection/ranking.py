@@ -15,7 +15,7 @@ from ingestor.loading.pack import Pack
 from ingestor.selection import natives
 from uhd.errors import ModelError
 from uhd.models.format import Dependency, StaticOrder, TrainedAgainst, Uhd
-from uhd.models.heuristic import Heuristic, Share
+from uhd.models.heuristic import Heuristic, PackScorer
 from umd.expr import Binding, Checker, Metadata
 from umd.expr.tree import GRAPH_SLOT
 from umd.files.diagnostics import Diagnostic, counted
@@ -31,7 +31,7 @@ _MOST_CAUSES = 6
 _log = logging.getLogger("ukd")
 
 
-class Offer(NamedTuple):
+class PackMatch(NamedTuple):
     """The kernels of one pack that apply, by priority and id. `alive` is their bitset, a key to cache them by."""
 
     pack: Pack
@@ -41,12 +41,12 @@ class Offer(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """The order of an engine's kernels, as positions in the offers' kernels laid end to end, the best first.
+    """The order of an engine's kernels, as positions in the matches' kernels laid end to end, the best first.
 
     `raw` is by position. `fallbacks` says which heuristics were passed over, or left some kernels to the next.
     """
 
-    offers: Sequence[Offer]
+    matches: Sequence[PackMatch]
     order: Sequence[int]
     by: Heuristic | None = None
     raw: Sequence[float] | None = None
@@ -61,7 +61,7 @@ class Ranking(NamedTuple):
     def notes(self) -> list[str]:
         """The notes for `--explain`: the heuristics that were passed over, and whether the model had to extrapolate."""
         by = self.by
-        found = [by.outside_training(offer.pack.checker, offer.binding) for offer in self.offers if by]
+        found = [by.outside_training(match.pack.checker, match.binding) for match in self.matches if by]
         outside = ", ".join(islice(dict.fromkeys(cause for causes in found for cause in causes), _MOST_CAUSES))
         notes = list(self.fallbacks)
         if outside:
@@ -76,7 +76,7 @@ class Ranker:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._chains: dict[tuple[str, str], list[Heuristic]] = {}
-        self._shares: dict[tuple[Heuristic, Pack, str, int], tuple[Share, tuple[str, ...]]] = {}
+        self._scorers: dict[tuple[Heuristic, Pack, str, int], tuple[PackScorer, tuple[str, ...]]] = {}
         self._demotions: dict[tuple[Heuristic, Pack, str, int], list[tuple[float, ...]]] = {}
         self._orders: dict[tuple[Any, ...], Sequence[int]] = {}
         self._logged: set[Heuristic] = set()
@@ -88,19 +88,19 @@ class Ranker:
         umds = [_dependency(matchers[id]) for id in sorted(matchers)]
         return TrainedAgainst(ued=_dependency(engine.ued), kmd=_dependency(engine.kmd), umd=umds)
 
-    def rank(self, offers: Sequence[Offer], target: Target) -> Ranking:
-        if len(offers) == 1 and len(offers[0].kernels) == 1:
-            return Ranking(offers, (0,))
-        return self._first_to_rank(self._chain(_SORT, target.arch), offers, target.arch)
+    def rank(self, matches: Sequence[PackMatch], target: Target) -> Ranking:
+        if len(matches) == 1 and len(matches[0].kernels) == 1:
+            return Ranking(matches, (0,))
+        return self._first_to_rank(self._chain(_SORT, target.arch), matches, target.arch)
 
-    def estimate(self, offers: Sequence[Offer], target: Target) -> float | None:
+    def estimate(self, matches: Sequence[PackMatch], target: Target) -> float | None:
         """The engine's best TFLOPS, by `predict_engine`."""
-        return self._tflops(_PREDICT, offers, 0, target.arch)
+        return self._tflops(_PREDICT, matches, 0, target.arch)
 
     def top_speed(self, ranking: Ranking, target: Target) -> float | None:
         """The top kernel's TFLOPS by a calibrated score, or failing that the engine's estimate."""
-        speed = self._tflops(_SORT, ranking.offers, ranking.order[0], target.arch)
-        return self.estimate(ranking.offers, target) if speed is None else speed
+        speed = self._tflops(_SORT, ranking.matches, ranking.order[0], target.arch)
+        return self.estimate(ranking.matches, target) if speed is None else speed
 
     def check(self, faults: list[Diagnostic]) -> None:
         """Loads every heuristic of the engine, and reports what is wrong with each."""
@@ -126,40 +126,42 @@ class Ranker:
             self._chains[role, arch] = [self._heuristics[id] for id in ids]
         return self._chains[role, arch]
 
-    def _first_to_rank(self, chain: Sequence[Heuristic], offers: Sequence[Offer], arch: str) -> Ranking:
+    def _first_to_rank(self, chain: Sequence[Heuristic], matches: Sequence[PackMatch], arch: str) -> Ranking:
         fallbacks: tuple[str, ...] = ()
         for heuristic in chain:
             if listed := heuristic.uhd.static_order:
-                order = self._static_order(offers, arch, heuristic if listed.order else None)
-                return Ranking(offers, order, heuristic, None, fallbacks)
+                order = self._static_order(matches, arch, heuristic if listed.order else None)
+                return Ranking(matches, order, heuristic, None, fallbacks)
             try:
-                shares, skipped_for = self._joined_shares(heuristic, offers, arch)
-                order, raw = heuristic.rank(shares, self._static_order(offers, arch))
+                scores, skipped_for = self._joined_scores(heuristic, matches, arch)
+                order, raw = heuristic.rank(scores, self._static_order(matches, arch))
             except ModelError as error:
                 fallbacks += (self._pass_over(heuristic, str(error)),)
                 continue
-            ranking = Ranking(offers, order, heuristic, raw, fallbacks)
+            ranking = Ranking(matches, order, heuristic, raw, fallbacks)
             if skipped_for:
-                following = self._first_to_rank(chain[chain.index(heuristic) + 1 :], offers, arch)
+                following = self._first_to_rank(chain[chain.index(heuristic) + 1 :], matches, arch)
                 return self._merged(ranking, following, skipped_for, arch)
             return ranking
-        return Ranking(offers, self._static_order(offers, arch), None, None, fallbacks)
+        return Ranking(matches, self._static_order(matches, arch), None, None, fallbacks)
 
-    def _joined_shares(self, by: Heuristic, offers: Sequence[Offer], arch: str) -> tuple[list[Any], tuple[str, ...]]:
-        """The packs' shares end to end, and why any kernels were skipped."""
-        shares: list[Any] = []
+    def _joined_scores(
+        self, by: Heuristic, matches: Sequence[PackMatch], arch: str
+    ) -> tuple[list[Any], tuple[str, ...]]:
+        """What the packs' scorers give, end to end, and why any kernels were skipped."""
+        scores: list[Any] = []
         skipped_for: tuple[str, ...] = ()
-        for offer in offers:
+        for match in matches:
             try:
-                share, causes = self._shares.get((by, offer.pack, arch, offer.alive)) or self._share(by, offer, arch)
-                shares += share(offer.binding)
+                scorer, causes = self._scorers.get((by, match.pack, arch, match.alive)) or self._scorer(by, match, arch)
+                scores += scorer(match.binding)
             except ModelError as error:
                 if not by.may_skip_kernels:
                     raise
-                shares += [by.uhd.worst_score] * len(offer.kernels)
+                scores += [by.uhd.worst_score] * len(match.kernels)
                 causes = (str(error),)
             skipped_for += causes
-        return shares, skipped_for
+        return scores, skipped_for
 
     def _merged(self, own: Ranking, following: Ranking, causes: tuple[str, ...], arch: str) -> Ranking:
         """A model's order of the kernels that it knows, with the others placed by the ranking that follows it.
@@ -169,7 +171,7 @@ class Ranker:
         """
         model, raw = own.by, own.raw
         assert model and raw
-        demotions = [key for offer in own.offers for key in self._demotions_in(model, offer, arch)]
+        demotions = [key for match in own.matches for key in self._demotions_in(model, match, arch)]
         places = sorted(following.order, key=demotions.__getitem__)
         is_skipped = list(map(math.isinf, raw))
         if all(is_skipped):
@@ -182,35 +184,35 @@ class Ranker:
         note = f'{placer} places {counted(sum(is_skipped), "kernel")} that "{own.heuristic}" cannot score: {why}'
         return own._replace(order=order, fallbacks=(*own.fallbacks, note, *following.fallbacks))
 
-    def _demotions_in(self, model: Heuristic, offer: Offer, arch: str) -> list[tuple[float, ...]]:
-        key = (model, offer.pack, arch, offer.alive)
+    def _demotions_in(self, model: Heuristic, match: PackMatch, arch: str) -> list[tuple[float, ...]]:
+        key = (model, match.pack, arch, match.alive)
         if found := self._demotions.get(key):
             return found
-        return _keep(self._demotions, key, model.demotions(offer.pack.checker, _metadata(offer)))
+        return _keep(self._demotions, key, model.demotions(match.pack.checker, _metadata(match)))
 
-    def _tflops(self, role: str, offers: Sequence[Offer], position: int, arch: str) -> float | None:
+    def _tflops(self, role: str, matches: Sequence[PackMatch], position: int, arch: str) -> float | None:
         chain = [each for each in self._chain(role, arch) if each.uhd.score.calibrated]
         if not chain:
             return None
-        offer, kernel = kernel_at(offers, position)
+        match, kernel = kernel_at(matches, position)
         # No bitset is negative, so this key is the kernel's alone.
-        ranking = self._first_to_rank(chain, [Offer(offer.pack, offer.binding, ~kernel.id.int, (kernel,))], arch)
+        ranking = self._first_to_rank(chain, [PackMatch(match.pack, match.binding, ~kernel.id.int, (kernel,))], arch)
         if not (ranking.by and ranking.raw):
             return None
-        return ranking.by.tflops(ranking.raw[0], offer.binding[GRAPH_SLOT].flops)
+        return ranking.by.tflops(ranking.raw[0], match.binding[GRAPH_SLOT].flops)
 
-    def _share(self, heuristic: Heuristic, offer: Offer, arch: str) -> tuple[Share, tuple[str, ...]]:
-        share = heuristic.share_of_known(offer.pack.checker, _metadata(offer))
-        return _keep(self._shares, (heuristic, offer.pack, arch, offer.alive), share)
+    def _scorer(self, heuristic: Heuristic, match: PackMatch, arch: str) -> tuple[PackScorer, tuple[str, ...]]:
+        scorer = heuristic.scorer_of_known(match.pack.checker, _metadata(match))
+        return _keep(self._scorers, (heuristic, match.pack, arch, match.alive), scorer)
 
-    def _static_order(self, offers: Sequence[Offer], arch: str, by: Heuristic | None = None) -> Sequence[int]:
-        if len(offers) == 1 and not by:
-            return range(len(offers[0].kernels))
-        key = (by, arch, *[(offer.pack, offer.alive) for offer in offers])
+    def _static_order(self, matches: Sequence[PackMatch], arch: str, by: Heuristic | None = None) -> Sequence[int]:
+        if len(matches) == 1 and not by:
+            return range(len(matches[0].kernels))
+        key = (by, arch, *[(match.pack, match.alive) for match in matches])
         if order := self._orders.get(key):
             return order
         standing = (by.uhd.static_order if by else None) or StaticOrder()
-        keys = standing.keys([(kernel.id, kernel.priority) for offer in offers for kernel in offer.kernels])
+        keys = standing.keys([(kernel.id, kernel.priority) for match in matches for kernel in match.kernels])
         return _keep(self._orders, key, tuple(sorted(range(len(keys)), key=keys.__getitem__)))
 
     def _pass_over(self, heuristic: Heuristic, why: str) -> str:
@@ -222,13 +224,13 @@ class Ranker:
         return cause
 
 
-def kernel_at(offers: Sequence[Offer], position: int) -> tuple[Offer, Kernel]:
-    """A kernel and its offer. `position` counts through the offers' kernels laid end to end."""
-    for offer in offers:
-        if position < len(offer.kernels):
+def kernel_at(matches: Sequence[PackMatch], position: int) -> tuple[PackMatch, Kernel]:
+    """A kernel and the match that has it. `position` counts through the matches' kernels laid end to end."""
+    for match in matches:
+        if position < len(match.kernels):
             break
-        position -= len(offer.kernels)
-    return offer, offer.kernels[position]
+        position -= len(match.kernels)
+    return match, match.kernels[position]
 
 
 def heuristic_of(
@@ -248,8 +250,8 @@ def _native_score(symbol: str, pack: Checker, binding: Binding, kernel: Metadata
         raise ModelError(str(error)) from error
 
 
-def _metadata(offer: Offer) -> list[Metadata]:
-    return [kernel.metadata for kernel in offer.kernels]
+def _metadata(match: PackMatch) -> list[Metadata]:
+    return [kernel.metadata for kernel in match.kernels]
 
 
 def _dependency(entry: Entry[Any]) -> Dependency:

@@ -1,4 +1,4 @@
-"""Sharing a selection between twins: graphs that differ only in names and uids, as a network's equal layers do."""
+"""Sharing a selection between graphs that differ only in names and uids, as a network's equal layers do."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from ingestor.loading.engine import Engine
 from ingestor.loading.pack import Pack
-from ingestor.selection.ranking import Offer
+from ingestor.selection.ranking import PackMatch
 from umd.expr import Expr
 from umd.expr.tree import walk
 from umd.graph import Graph
@@ -43,10 +43,10 @@ def uids_in_order(graph: Graph) -> list[int]:
     return list(dict.fromkeys([*mentioned, *graph.tensors]))
 
 
-def rebound(offers: Sequence[Offer], twin: Graph, graph: Graph) -> list[Offer]:
-    """The offers that were made for `twin`, bound to the nodes and tensors of `graph` instead."""
-    own = dict(zip(map(id, _parts(twin)), _parts(graph), strict=True))
-    return [offer._replace(binding=[own.get(id(part), part) for part in offer.binding]) for offer in offers]
+def rebound(matches: Sequence[PackMatch], earlier: Graph, graph: Graph) -> list[PackMatch]:
+    """The matches that were made for `earlier`, bound to the nodes and tensors of `graph` instead."""
+    own = dict(zip(map(id, _parts(earlier)), _parts(graph), strict=True))
+    return [match._replace(binding=[own.get(id(part), part) for part in match.binding]) for match in matches]
 
 
 def dependence_of(engine: Engine) -> Dependence:

@@ -9,7 +9,7 @@ from ingestor.loading.pack import Pack
 from ingestor.recipe import Recipe
 from ingestor.selection import natives
 from ingestor.selection.declines import pack_declines
-from ingestor.selection.filtering import Query, Sieve
+from ingestor.selection.filtering import KernelFilter, Query
 from ingestor.selection.specialising import make_recipe
 from umd.expr import Binding, Expr, Interpreter, references
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT
@@ -25,10 +25,10 @@ class PackRule(Rule):
 
     def __init__(self, pack: Pack, target: Target) -> None:
         self.pack, self._target = pack, target
-        self._sieve = sieve = Sieve(pack, target.arch)
-        self.kernels = sieve.kernels(sieve.for_arch & sieve.with_code)
+        self._filter = kernel_filter = KernelFilter(pack, target.arch)
+        self.kernels = kernel_filter.kernels(kernel_filter.for_arch & kernel_filter.with_code)
         self.is_usable = bool(self.kernels) and all(map(natives.is_registered, pack.symbols))
-        self._apply = lru_cache(16)(lambda graph: sieve.apply(self._query(graph)))
+        self._apply = lru_cache(16)(lambda graph: kernel_filter.apply(self._query(graph)))
 
         codes = {id(code): code for kernel in self.kernels for code in kernel.code.values()}.values()
         defines = [*pack.defines.values(), *(value for code in codes for value in code.defines.values())]
@@ -46,7 +46,7 @@ class PackRule(Rule):
         tests = list(filter(_is_about_device, tests))
         binding: Binding = [None] * FIRST_PATTERN_SLOT
         binding[DEVICE_SLOT] = self._target
-        of_arch = self._sieve.kernels(self._sieve.for_arch)
+        of_arch = self._filter.kernels(self._filter.for_arch)
         return [kernel for kernel in of_arch if False not in map(Interpreter(binding, kernel.metadata), tests)]
 
     def kernel_of(self, case: Case) -> Kernel:
@@ -55,7 +55,7 @@ class PackRule(Rule):
 
     def applicable(self, graph: Graph) -> tuple[Kernel, ...]:
         applied = self._apply(graph)
-        return self._sieve.kernels(applied[1]) if applied else ()
+        return self._filter.kernels(applied[1]) if applied else ()
 
     def binding(self, graph: Graph) -> Binding:
         """The binding of a graph that some kernel applies to."""
@@ -68,7 +68,7 @@ class PackRule(Rule):
 
     def bindings(self, case: Case) -> Iterator[Binding]:
         query = self._query(case.graph)
-        return self._sieve.assignments(query, self._sieve.search(query))
+        return self._filter.assignments(query, self._filter.search(query))
 
     def accepted_binding(self, case: Case) -> Binding | None:
         return self.binding(case.graph) if self.kernel_of(case) in self.applicable(case.graph) else None
@@ -77,7 +77,7 @@ class PackRule(Rule):
         return self.refusal_of(case.graph, self.kernel_of(case))
 
     def refusal_of(self, graph: Graph, kernel: Kernel | None = None) -> str:
-        declines = pack_declines(self._sieve, self._query(graph))
+        declines = pack_declines(self._filter, self._query(graph))
         return next((str(decline) for decline, kernels in declines if kernel in kernels or not kernels), "")
 
     def _refusal(self, case: Case, ruler: Ruler) -> Gap:

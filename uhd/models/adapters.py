@@ -25,10 +25,10 @@ MOST_MODEL_BYTES = 256 << 20
 
 
 class Model:
-    """Scores whole rows. `for_kernels` gives one pack's share of a catalog, and `scores` joins the shares."""
+    """Scores whole rows. `for_kernels` gives one pack's scorer, and `scores` joins what the scorers give."""
 
     # Whether a share holds scores, and not rows of features.
-    shares_scores = False
+    scores_each_pack = False
 
     def __init__(self, predict: Callable[[Floats], Floats]) -> None:
         self._predict = predict
@@ -36,9 +36,9 @@ class Model:
     def for_kernels(self, features: Features, kernels: Sequence[Metadata]) -> Callable[[Binding], list[Any]]:
         return lambda binding: features.every.rows(binding, kernels)
 
-    def scores(self, shares: list[Any]) -> tuple[list[float], list[bool] | None]:
+    def scores(self, items: list[Any]) -> tuple[list[float], list[bool] | None]:
         """The scores, and which candidates rank ahead of the others whatever their scores, if any do."""
-        scores = self._predict(_matrix(shares))
+        scores = self._predict(_matrix(items))
         if np.isnan(scores).any():
             raise ModelError("the model gave a score that is not a number")
         return scores.tolist(), None
@@ -47,15 +47,15 @@ class Model:
 class _LookUp(Model):
     """A key that the table lacks has the worst score there is, which is no score to a caller."""
 
-    def scores(self, shares: list[Any]) -> tuple[list[float], None]:
-        scores = self._predict(_matrix(shares))
+    def scores(self, items: list[Any]) -> tuple[list[float], None]:
+        scores = self._predict(_matrix(items))
         if np.isinf(scores).all():
             raise ModelError("the table has no entry for any of the candidates")
         return scores.tolist(), None
 
 
 class _Trees(Model):
-    shares_scores = True
+    scores_each_pack = True
 
     def __init__(self, forest: Forest) -> None:
         self._forest = forest
@@ -78,16 +78,16 @@ class _Trees(Model):
 
         return score
 
-    def scores(self, shares: list[Any]) -> tuple[list[float], None]:
-        return shares, None
+    def scores(self, items: list[Any]) -> tuple[list[float], None]:
+        return items, None
 
 
 class _GroupedTrees(Model):
     def __init__(self, model: TreeModel, prefers_low: bool) -> None:
         self._model, self._best_of = model, np.min if prefers_low else np.max
 
-    def scores(self, shares: list[Any]) -> tuple[list[float], list[bool]]:
-        scores, ahead = self._model.score_groups(_matrix(shares), self._best_of)
+    def scores(self, items: list[Any]) -> tuple[list[float], list[bool]]:
+        scores, ahead = self._model.score_groups(_matrix(items), self._best_of)
         return scores.tolist(), ahead.tolist()
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 NativeScore = Callable[[Checker, Binding, Metadata], object]
 # What one pack adds to a ranking, for any problem: an item for each of its kernels.
-Share = Callable[[Binding], list[Any]]
+PackScorer = Callable[[Binding], list[Any]]
 
 _UNDO: dict[str, Callable[[float], float]] = {
     "identity": float,
@@ -56,8 +56,8 @@ class Heuristic:
         self._lets = cache(Checker.lets)
         self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))
 
-    def share(self, pack: Checker, kernels: Sequence[Metadata]) -> Share:
-        """A pack's share, with all the work done that needs no problem. Keep it while these kernels are the catalog."""
+    def scorer(self, pack: Checker, kernels: Sequence[Metadata]) -> PackScorer:
+        """A pack's scorer, with all the work done that needs no problem. It serves for just these kernels."""
         if isinstance(model := self._model, str):
             raise ModelError(model)
         if native := self._native:
@@ -72,25 +72,25 @@ class Heuristic:
     def may_skip_kernels(self) -> bool:
         """Whether it scores the kernels that it knows among others. A model of hipDNN's scores all or none."""
         model = self._model if self.uhd.is_trained_by_ukd else None
-        return model is not None and not isinstance(model, str) and model.shares_scores
+        return model is not None and not isinstance(model, str) and model.scores_each_pack
 
-    def share_of_known(self, pack: Checker, kernels: Sequence[Metadata]) -> tuple[Share, tuple[str, ...]]:
-        """A share in which each kernel that the model may skip has the worst score, and why they are skipped."""
+    def scorer_of_known(self, pack: Checker, kernels: Sequence[Metadata]) -> tuple[PackScorer, tuple[str, ...]]:
+        """A scorer in which each kernel that the model may skip has the worst score, and why they are skipped."""
         try:
-            return self.share(pack, kernels), ()
+            return self.scorer(pack, kernels), ()
         except ModelError:
             if not self.may_skip_kernels or isinstance(features := self._features_in(pack), str):
                 raise
         causes = list(map(features.of_kernel.why_unknown, kernels))
         known = [kernel for kernel, cause in zip(kernels, causes, strict=True) if not cause]
-        score_known: Share = self.share(pack, known) if known else lambda binding: []
+        score_known: PackScorer = self.scorer(pack, known) if known else lambda binding: []
         worst = self.uhd.worst_score
 
-        def share(binding: Binding) -> list[float]:
+        def scorer(binding: Binding) -> list[float]:
             scores = iter(score_known(binding))
             return [worst if cause else next(scores) for cause in causes]
 
-        return share, tuple(dict.fromkeys(filter(None, causes)))
+        return scorer, tuple(dict.fromkeys(filter(None, causes)))
 
     def demotions(self, pack: Checker, kernels: Sequence[Metadata]) -> list[tuple[float, ...]]:
         """A key for each kernel, by which those that training found unverified, and then failed, sort last."""
@@ -99,14 +99,14 @@ class Heuristic:
         exprs = [constant(False) if has_errors(faults) or expr.reads_problem else expr for expr, faults in checked]
         return FeatureSet(exprs, lambda expr: True, self._lowered).rows([], kernels) if exprs else [()] * len(kernels)
 
-    def rank(self, shares: list[Any], static_order: Sequence[int]) -> tuple[list[int], list[float]]:
+    def rank(self, items: list[Any], static_order: Sequence[int]) -> tuple[list[int], list[float]]:
         """The candidates' positions, best first, and by position their raw scores. Ties keep their `static_order`.
 
-        `shares` is what each pack's share gave, end to end.
+        `items` is what each pack's scorer gave, end to end.
         """
         model = self._model
         assert not isinstance(model, str)
-        raw, ahead = model.scores(shares) if model else (shares, None)
+        raw, ahead = model.scores(items) if model else (items, None)
         order = sorted(static_order, key=raw.__getitem__, reverse=self._prefers_high)
         if ahead:
             order.sort(key=ahead.__getitem__, reverse=True)

@@ -73,14 +73,14 @@ def picks_of(uhd: Uhd, place: Place, timings: Timings, static_scores: Floats) ->
         raise DescriptorError([(place / "adapter").error("only a formula or a model file can be run on a table")])
     if faults := heuristic.check():
         raise DescriptorError(faults)
-    share = heuristic.share(checker, [{}])
+    scorer = heuristic.scorer(checker, [{}])
     chosen = picks(timings.problem, static_scores)
     failures = []
     for problem, rows in enumerate(np.split(np.arange(len(timings)), timings.starts[1:])):
         static_order = np.argsort(-static_scores[rows], kind="stable").tolist()
         try:
-            shares = [item for row in rows.tolist() for item in share([None, None, symbols_of(timings, row)])]
-            chosen[problem] = rows[heuristic.rank(shares, static_order)[0][0]]
+            items = [item for row in rows.tolist() for item in scorer([None, None, symbols_of(timings, row)])]
+            chosen[problem] = rows[heuristic.rank(items, static_order)[0][0]]
         except ModelError as error:
             failures.append(error)
     if len(failures) == len(chosen):

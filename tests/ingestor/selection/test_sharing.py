@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import fields, replace
 
 from ingestor import Library, native
-from ingestor.selection.filtering import Sieve
+from ingestor.selection.filtering import KernelFilter
 from ingestor.selection.sharing import structure_key
 from tests.ingestor.authoring import names, negation
 from tests.ingestor.selection.test_selection import with_tensor
@@ -30,8 +30,10 @@ def told(selection):
 @pytest.fixture
 def filtered(monkeypatch):
     """The names of the graphs for which any pack was filtered."""
-    seen, apply = set(), Sieve.apply
-    monkeypatch.setattr(Sieve, "apply", lambda sieve, query: seen.add(query.graph.name) or apply(sieve, query))
+    seen, apply = set(), KernelFilter.apply
+    monkeypatch.setattr(
+        KernelFilter, "apply", lambda kernel_filter, query: seen.add(query.graph.name) or apply(kernel_filter, query)
+    )
     return seen
 
 

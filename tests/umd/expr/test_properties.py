@@ -80,13 +80,13 @@ def test_lowered_predicates_and_filters_equal_the_interpreter(random):
     a, b, c, d = writer.compiled(written, BOOL)
     for groups in [[a]], [[b]], [[c, d]], [[b], [], [d, a]]:
         clauses = [clause for group in groups for clause in group]
-        predicate, sieve = lower_predicate(clauses), lower_filter(groups)
+        predicate, keep = lower_predicate(clauses), lower_filter(groups)
         for _ in range(4):
             binding, kernels = random_binding(random), [random_kernel(random) for _ in range(4)]
             expected = [all(map(Interpreter(binding, kernel), clauses)) for kernel in kernels]
             assert [predicate(binding, kernel) for kernel in kernels] == expected
             alive, classes = random.randrange(16), [classes_of(kernels, group) for group in groups]
-            assert sieve(binding, classes, alive) == alive & sum(kept << bit for bit, kept in enumerate(expected))
+            assert keep(binding, classes, alive) == alive & sum(kept << bit for bit, kept in enumerate(expected))
 
 
 @given(randoms)
