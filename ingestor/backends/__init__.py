@@ -29,14 +29,15 @@ def find_target(name: str | None = None) -> Target:
 
 
 def find_device(name: str | None = None) -> Device:
-    """The device named cpu, hip[:n] or cuda[:n]. The default is `UKD_DEVICE`, or else the best device present."""
+    """The device named cpu, hip[:n] or cuda[:n], or the CPU's imitation of an arch such as gfx942.
+
+    The default is `UKD_DEVICE`, or else the best device present.
+    """
     name = name or default_device_name()
     if found := re.fullmatch(r"cpu|(hip|cuda)(?::([0-9]{1,4}))?", name):
         return _open(found[1] or "cpu", int(found[2] or 0))
-    if named_target(name):
-        raise DeviceError(
-            f"{name} is a target to select and compile for; to run a kernel, use cpu, hip[:n] or cuda[:n]"
-        )
+    if target := named_target(name):
+        return _imitation(target)
     hint = did_you_mean(name, ["cpu", "hip", "cuda", *PUBLISHED])
     raise DeviceError(f"{name!r} is not cpu, hip[:n], cuda[:n] or an arch such as gfx942 or sm_90{hint}")
 
@@ -58,6 +59,13 @@ def list_gpus(backend: str) -> list[Device]:
 @functools.cache
 def _target(name: str) -> Target:
     return CPU if name == "cpu" else named_target(name) or find_device(name).target
+
+
+@functools.cache
+def _imitation(target: Target) -> Device:
+    from ingestor.backends.cpu import open_imitation
+
+    return open_imitation(target)
 
 
 def default_device_name() -> str:

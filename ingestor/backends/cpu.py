@@ -18,6 +18,7 @@ from ingestor.backends.binary import Binary, recorded_parameters
 from ingestor.backends.compiler import Rejected, compile_source, run_compiler, scratch_folder
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
 from ingestor.backends.errors import CompileError, DeviceError
+from ingestor.backends.imitation import explained, imitation_of, predefined_macros, with_imitated_builtins
 from ingestor.backends.program import MAIN, SUPPORT, Program
 from ingestor.backends.targets import CPU, Target
 from ingestor.locks import fork_safe_lock
@@ -48,21 +49,21 @@ def compiler_identity() -> str:
 
 
 def options(target: Target) -> list[str]:
-    return _OPTIONS
+    return [*_OPTIONS, *predefined_macros(target)]
 
 
 def build(program: Program, target: Target) -> Binary:
-    return run_compiler("the C++ compiler", _build, program, _compiler())
+    return run_compiler("the C++ compiler", _build, program, target, _compiler())
 
 
-def _build(program: Program, command: list[str]) -> Binary:
+def _build(program: Program, target: Target, command: list[str]) -> Binary:
     with scratch_folder() as folder:
         for name, text in {MAIN: program.main, **program.headers}.items():
             portable = _DYNAMIC_SHARED.sub(r"\1 (*const \2)\3 = ukd_cpu::DynamicShared()", text)
-            (folder / name).write_text(portable, encoding="utf-8")
-        finished = _run(*command, *_OPTIONS, MAIN, "-o", "kernel.so", *program.flags, cwd=folder)
+            (folder / name).write_text(with_imitated_builtins(portable), encoding="utf-8")
+        finished = _run(*command, *options(target), MAIN, "-o", "kernel.so", *program.flags, cwd=folder)
         if finished.returncode:
-            raise Rejected(finished.stderr or f"the compiler ended with status {finished.returncode}")
+            raise Rejected(explained(finished.stderr, target) or f"the compiler ended with status {finished.returncode}")
         code = (folder / "kernel.so").read_bytes()
         try:
             library = ctypes.CDLL(str(folder / "kernel.so"))
@@ -134,7 +135,7 @@ class CpuKernel(LoadedKernel):
 
         def launch(stream: int) -> None:
             with _running:
-                fault = run(self._module, shape, ctypes.c_void_p(arguments))
+                fault = run(self._module, shape, ctypes.c_void_p(arguments), 0)
             if fault:
                 raise DeviceError(f"cpu: {self._entry}: " + re.sub(r"\S*ukd[0-9]+_", "", fault.decode()))
 
@@ -179,3 +180,7 @@ def device_count() -> int:
 
 def open_device(ordinal: int) -> Device:
     return CpuDevice("cpu", f"{platform.machine()} processor", CPU)
+
+
+def open_imitation(target: Target) -> Device:
+    return CpuDevice(target.arch, f"imitation of {target.arch} on the CPU", imitation_of(target))

@@ -14,11 +14,24 @@
 #define __shared__ thread_local
 #define UKD_EXPORT extern "C" __attribute__((visibility("default"), externally_visible))
 
+#ifndef __clang__
+// GCC would pass over this attribute and leave a scalar. The compiler's error shows the name.
+#define ext_vector_type(...) vector_size(ext_vector_type_needs_clang_so_use_vector_size)
+#define __ext_vector_type__ ext_vector_type
+#endif
+
+#ifdef __AMDGCN__
+constexpr int warpSize = __AMDGCN_WAVEFRONT_SIZE;
+#else
+constexpr int warpSize = 32;
+#endif
+
 #include "cpu_math.h"
 #include "signature.h"
 
 namespace ukd_cpu {
 
+constexpr unsigned max_threads = 1024, max_warps = max_threads / 32;
 constexpr unsigned max_shared_bytes = 227 << 10;
 constexpr unsigned shared_guard_bytes = 4096;
 
@@ -27,24 +40,54 @@ struct Site {
     unsigned line;
 };
 
+// A bit for each lane of a warp.
+using Lanes = unsigned long long;
+// As the source of an exchange, the lowest lane that takes part.
+constexpr unsigned first_lane = ~0u;
+
 struct Exchanged {
     unsigned long long value;
-    unsigned votes;  // The lanes that gave a value other than zero.
+    Lanes members, votes;  // The lanes that took part, and those that gave a value other than zero.
+};
+
+enum class Layout { mfma, wmma_gfx11, wmma_gfx12 };
+enum class Format { f16, bf16, f32 };
+
+// One lane's part in a matrix instruction. The result has `size` rows and columns, and `a` and `b` have `terms` each.
+struct Product {
+    Layout layout;
+    Format format;
+    unsigned size, terms;
+    const void *a, *b;
+    float* sums;
+};
+
+enum class Access { read, write, atomic };
+
+struct Span {
+    size_t start, bytes;
 };
 
 // What a kernel's library and cpu_runtime.h share.
 struct Module {
     uint3 thread_index, block_index, block_dim, grid_dim;
     unsigned thread, started, threads;
+    const unsigned* thread_order;
     const uint3* thread_indices;
     void** arguments;
     char* dynamic_shared;
     // Set by the kernel's library.
+    unsigned warp_size;
+    bool in_step;  // The lanes of a warp run together, as on AMD.
     void (*run_threads)();
     char* (*static_shared)(unsigned* bytes);
     // Set by the runtime.
     unsigned (*sync_block)(Site, bool vote);
-    Exchanged (*sync_warp)(Site, unsigned mask, unsigned long long value, unsigned source_lane);
+    Exchanged (*sync_warp)(Site, Lanes mask, unsigned long long value, unsigned source_lane);
+    void (*multiply)(Site, const Product*);
+    void (*access)(size_t address, size_t bytes, Access, void* caller);
+    void (*fence)();
+    Span watched[2];  // Dynamic and static shared memory, or nothing when races are not looked for.
     void (*fail)(Site, const char* cause);
 };
 
@@ -108,7 +151,7 @@ inline T argument(int index) {
 template <auto Kernel, class... Parameters, int... I>
 inline void run_threads(void (*)(Parameters...), Indices<I...>) {
     while (module.started < module.threads) {
-        module.thread = module.started++;
+        module.thread = module.thread_order[module.started++];
         module.thread_index = module.thread_indices[module.thread];
         Kernel(argument<Parameters>(I)...);
     }
@@ -118,12 +161,16 @@ template <auto Kernel, class... Parameters>
 inline Module* describe(void (*)(Parameters...)) {
     module.run_threads = [] { run_threads<Kernel>(Kernel, Count<sizeof...(Parameters)>()); };
     module.static_shared = static_shared;
+    module.warp_size = warpSize;
+#ifdef __AMDGCN__
+    module.in_step = true;
+#endif
     module.dynamic_shared = dynamic_shared;
     return &module;
 }
 
 template <class T>
-inline T shuffle(Site site, unsigned mask, T value, unsigned source_lane) {
+inline T shuffle(Site site, Lanes mask, T value, unsigned source_lane) {
     static_assert(sizeof value <= 8, "a shuffle moves at most 8 bytes");
     unsigned long long bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);
@@ -132,7 +179,13 @@ inline T shuffle(Site site, unsigned mask, T value, unsigned source_lane) {
     return value;
 }
 
-inline unsigned lane() { return module.thread % 32; }
+inline unsigned lane() { return module.thread % warpSize; }
+
+// The lane that each kind of shuffle reads, in a warp that is split into groups of `width`.
+inline unsigned lane_at(int source, int width) { return (lane() & -width) | (source & (width - 1)); }
+inline unsigned lane_up(unsigned delta, int width) { return lane() % width < delta ? lane() : lane() - delta; }
+inline unsigned lane_down(unsigned delta, int width) { return lane() % width + delta < width ? lane() + delta : lane(); }
+inline unsigned lane_xor(int flip, int width) { return (lane() ^ flip) / width > lane() / width ? lane() : lane() ^ flip; }
 
 }  // namespace ukd_cpu
 
@@ -156,7 +209,6 @@ static constexpr const uint3& threadIdx = ukd_cpu::module.thread_index;
 static constexpr const uint3& blockIdx = ukd_cpu::module.block_index;
 static constexpr const uint3& blockDim = ukd_cpu::module.block_dim;
 static constexpr const uint3& gridDim = ukd_cpu::module.grid_dim;
-constexpr int warpSize = 32;
 
 #define UKD_CALLER const char* file = __builtin_FILE(), unsigned line = __builtin_LINE()
 
@@ -165,6 +217,7 @@ inline int __syncthreads_or(int vote, UKD_CALLER) { return __syncthreads_count(v
 inline int __syncthreads_and(int vote, UKD_CALLER) { return __syncthreads_count(!vote, file, line) == 0; }
 inline void __syncthreads(UKD_CALLER) { __syncthreads_count(0, file, line); }
 
+#ifndef __AMDGCN__
 inline unsigned __ballot_sync(unsigned mask, int vote, UKD_CALLER) {
     return ukd_cpu::module.sync_warp({file, line}, mask, vote, 0).votes;
 }
@@ -172,39 +225,31 @@ inline int __any_sync(unsigned mask, int vote, UKD_CALLER) { return __ballot_syn
 inline int __all_sync(unsigned mask, int vote, UKD_CALLER) { return __ballot_sync(mask, !vote, file, line) == 0; }
 inline void __syncwarp(unsigned mask = ~0u, UKD_CALLER) { __ballot_sync(mask, 0, file, line); }
 
-template <class T>
-inline T __shfl_sync(unsigned mask, T value, int source, int width = 32, UKD_CALLER) {
-    return ukd_cpu::shuffle({file, line}, mask, value, (ukd_cpu::lane() & -width) | (source & (width - 1)));
-}
-template <class T>
-inline T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32, UKD_CALLER) {
-    const unsigned lane = ukd_cpu::lane();
-    return ukd_cpu::shuffle({file, line}, mask, value, lane % width < delta ? lane : lane - delta);
-}
-template <class T>
-inline T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32, UKD_CALLER) {
-    const unsigned lane = ukd_cpu::lane();
-    return ukd_cpu::shuffle({file, line}, mask, value, lane % width + delta < width ? lane + delta : lane);
-}
-template <class T>
-inline T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32, UKD_CALLER) {
-    const unsigned lane = ukd_cpu::lane(), source = lane ^ flip;
-    return ukd_cpu::shuffle({file, line}, mask, value, source / width > lane / width ? lane : source);
-}
+#define UKD_SHUFFLE(name, source)                                                         \
+    template <class T>                                                                    \
+    inline T name(unsigned mask, T value, int lane, int width = 32, UKD_CALLER) {         \
+        return ukd_cpu::shuffle({file, line}, mask, value, ukd_cpu::source(lane, width)); \
+    }
+UKD_SHUFFLE(__shfl_sync, lane_at) UKD_SHUFFLE(__shfl_up_sync, lane_up)
+UKD_SHUFFLE(__shfl_down_sync, lane_down) UKD_SHUFFLE(__shfl_xor_sync, lane_xor)
+#undef UKD_SHUFFLE
+#endif
 
 [[noreturn]] inline void __trap(UKD_CALLER) {
     ukd_cpu::module.fail({file, line}, "the kernel trapped");
     __builtin_unreachable();
 }
-#undef UKD_CALLER
 
 // Threads change only where they wait, so every access is atomic and in order.
-inline void __threadfence() {}
-inline void __threadfence_block() {}
+inline void __threadfence() { ukd_cpu::module.fence(); }
+inline void __threadfence_block() { __threadfence(); }
+
+#include "cpu_hooks.h"
 
 #define UKD_ATOMIC(name, result)                           \
     template <class T, class U>                            \
-    inline T name(T* address, U operand) {                 \
+    UKD_UNWATCHED T name(T* address, U operand) {          \
+        UKD_REPORT(address, sizeof(T), atomic);            \
         const T old = *address, value = operand;           \
         return *address = (result), old;                   \
     }
@@ -215,7 +260,8 @@ UKD_ATOMIC(atomicInc, old >= value ? 0 : old + 1) UKD_ATOMIC(atomicDec, old == 0
 #undef UKD_ATOMIC
 
 template <class T, class U, class V>
-inline T atomicCAS(T* address, U expected, V value) {
+UKD_UNWATCHED T atomicCAS(T* address, U expected, V value) {
+    UKD_REPORT(address, sizeof(T), atomic);
     const T old = *address;
     if (old == T(expected)) *address = value;
     return old;
@@ -224,3 +270,7 @@ inline T atomicCAS(T* address, U expected, V value) {
 template <class T> inline T __ldg(const T* address) { return *address; }
 
 #include "hip_types.h"
+#ifdef __AMDGCN__
+#include "cpu_amd.h"
+#endif
+#undef UKD_CALLER

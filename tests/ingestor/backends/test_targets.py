@@ -41,7 +41,6 @@ def test_the_default_comes_from_the_environment(monkeypatch):
         ("sm90", 'did you mean "sm_90"'),
         ("gfx942 -O0", "is not cpu, hip"),
         ("cuda:-1", "is not cpu, hip"),
-        ("gfx942", "a target to select and compile for"),
         ("cuda:99", "cuda"),
         ("hip:99", "hip"),
     ],
