@@ -63,7 +63,9 @@ def _build(program: Program, target: Target, command: list[str]) -> Binary:
             (folder / name).write_text(with_imitated_builtins(portable), encoding="utf-8")
         finished = _run(*command, *options(target), MAIN, "-o", "kernel.so", *program.flags, cwd=folder)
         if finished.returncode:
-            raise Rejected(explained(finished.stderr, target) or f"the compiler ended with status {finished.returncode}")
+            raise Rejected(
+                explained(finished.stderr, target) or f"the compiler ended with status {finished.returncode}"
+            )
         code = (folder / "kernel.so").read_bytes()
         try:
             library = ctypes.CDLL(str(folder / "kernel.so"))

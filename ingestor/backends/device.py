@@ -55,6 +55,10 @@ class Device(ABC):
         self.name = name
         self.product = product
         self.target = target
+        # The device that does the work and holds the arrays. An imitation's is the cpu.
+        self.host = "cpu" if target.backend == "cpu" else name
+        self.is_imitation = self.host != name
+        self.label = f"the CPU's imitation of {name}" if self.is_imitation else name
         self._loaded: OrderedDict[str, LoadedKernel] = OrderedDict()
         self._loading = fork_safe_lock()
 

@@ -39,7 +39,7 @@ class Plan:
         self.engine = recipe.engine
         self.kernel = recipe.kernel
         self.workspace_bytes = recipe.workspace_bytes
-        self.operands = Operands(recipe, device.name)
+        self.operands = Operands(recipe, device.host)
         self._loaded = LoadedLaunches(recipe.launches, device, self.operands.uids)
         self._scalars = [
             (Operand(recipe.graph.tensors[argument.uid], recipe.graph), argument.type, storage)
@@ -48,7 +48,7 @@ class Plan:
         self._workspaces: OrderedDict[tuple[int, int], Memory] = OrderedDict()
         # Held while launching: the arguments are shared, and so is one stream's workspace.
         self._lock = fork_safe_lock()
-        self._ordinal = int(device.name.partition(":")[2] or -1)
+        self._ordinal = int(device.host.partition(":")[2] or -1)
         # Replaced before its first use, when a PyTorch tensor arrives.
         self._torch_stream: Callable[[int], int] = lambda ordinal: 0
         # PyTorch tensors that are like those of the last call skip most of the checks.
@@ -56,7 +56,7 @@ class Plan:
         self._familiar_workspace: Recognizer | None = None
 
     def __repr__(self) -> str:
-        return f"<Plan {self.engine} / {self.kernel} on {self.device.name}>"
+        return f"<Plan {self.engine} / {self.kernel} on {self.device.label}>"
 
     def execute(self, buffers: Buffers, *, stream: Any = None, workspace: Any = None) -> None:
         """Checks the buffers, then enqueues the work.

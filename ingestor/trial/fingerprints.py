@@ -7,7 +7,7 @@ from typing import Any, Self
 from msgspec import Struct, msgpack
 from msgspec.structs import asdict, replace
 
-from ingestor.backends import Device, Target
+from ingestor.backends import Device, DeviceError, Target
 from ingestor.backends.code_object import MAX_CODE_OBJECT_BYTES
 from ingestor.backends.compiler import source_key
 from ingestor.backends.flags import flags_for
@@ -30,7 +30,12 @@ class DeviceKind(Struct, frozen=True):
 
     @classmethod
     def of(cls, device: Device) -> Self:
-        """Describes a device. Raises if its compiler is missing."""
+        """Describes a device. Raises if its compiler is missing, or if its times would pass for another's."""
+        if device.is_imitation:
+            raise DeviceError(
+                f"{device.name} is only imitated here, on the CPU, so its times say nothing about a real one; "
+                "to time kernels, use cpu, hip[:n] or cuda[:n]"
+            )
         return cls(device.product, device.target, source_key(Source(built_in_files()["ukd.h"], "any"), device.target))
 
 

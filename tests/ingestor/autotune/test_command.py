@@ -152,7 +152,7 @@ def _hear_interrupts():
         (["--budget", "0"], "--budget must be above 0"),
         (["--timeout", "nan"], "--timeout must be above 0"),
         (["--engine", "test:nag"], 'did you mean "test:neg"?'),
-        (["--device", "gfx942"], "is a target to select and compile for"),
+        (["--device", "gfx942"], "gfx942 is only imitated here"),
         (["--dtype", "flaot"], 'did you mean "FLOAT"?'),
         (["--hold-out", "vgg/*"], 'no benchmark matches "vgg/*"'),
         (["--ray", "auto", "--device", "cuda:1"], "the only --device that it takes is cpu"),

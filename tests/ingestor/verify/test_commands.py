@@ -170,7 +170,7 @@ def test_an_imported_file_gives_the_reference(ukd):
         (["--pack", "nothing*"], "that fits nothing*"),
         (["--pack", "dense", "--pack", "dnese"], "that fits dnese"),
         (["--budget", "0"], "--budget must be above 0"),
-        (["--device", "gfx942"], "a target to select and compile for"),
+        (["--device", "gfx94z"], "is not cpu, hip"),
         (["--import", "missing.py"], "missing.py: cannot be imported"),
     ],
 )
