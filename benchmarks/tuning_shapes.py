@@ -17,6 +17,7 @@ from typing import NamedTuple
 from benchmarks.networks import NETWORKS
 from uhd.timings.csv_files import write_sheet
 from umd.graph import GraphBuilder
+from umd.graph.shapes import output_extent
 
 # Each choice with its weight. Most of the weight is on what benchmarks/conv.py measures.
 KINDS = {"1x1": 34, "dense": 26, "depthwise": 16, "stem": 7, "patch": 3, "grouped": 5, "dilated": 4, "1-D": 3, "3-D": 2}
@@ -66,7 +67,7 @@ class Shape(NamedTuple):
 
     def is_cheap(self, batch):
         axes = zip(self.size, self.padding, self.taps, strict=True)
-        pixels = batch * math.prod((n + 2 * p - self.dilation * (t - 1) - 1) // self.stride + 1 for n, p, t in axes)
+        pixels = batch * math.prod(output_extent(n, t, p, p, self.stride, self.dilation) for n, p, t in axes)
         windows = pixels * self.inputs * math.prod(self.taps)
         elements = batch * self.inputs * math.prod(self.size) + pixels * self.outputs
         flops = 2 * windows * self.outputs / self.groups

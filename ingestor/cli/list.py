@@ -7,7 +7,7 @@ import click
 from ingestor.cli.common import json_option, library_options, say, say_json
 from ingestor.library import Library
 from ingestor.loading.engine import Engine
-from umd.files.diagnostics import counted, errors_in
+from umd.files.diagnostics import counted, errors_in, folded
 
 
 @click.command()
@@ -35,8 +35,8 @@ def command(kernels: bool, roots: Sequence[Path], no_builtin: bool, as_json: boo
                 say(f"    {kernel.name}{'' if kernel.code else '   (source missing)'}")
     if errors:
         say("\nQuarantined:")
-    for fault in errors:
-        say(f"  {fault.file}:{fault.line}: {fault.message}")
+    for fold in folded(errors):
+        say(f"  {fold[0].file}:{fold[0].line}: {fold[0].message}\n{fold.others}".rstrip())
 
 
 def _as_json(engine: Engine) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ingestor.cli.common import (
 )
 from umd import Graph, Match, Matcher
 from umd.expr import show
+from umd.files.diagnostics import folded
 
 _ALWAYS_SHOWN = ("dtype", "dims", "strides")
 
@@ -30,7 +31,7 @@ _ALWAYS_SHOWN = ("dtype", "dims", "strides")
 def command(umd: Path, graph_file: Path, kernel: Sequence[str], device: str | None, as_json: bool) -> None:
     """Run one matcher on one graph: show the bindings, or the clause that declined."""
     matcher = Matcher.load(umd)
-    for warning in matcher.diagnostics:
+    for warning in folded(matcher.diagnostics):
         say(warning, to_stderr=True)
     settings = parse_settings(kernel)
     needs_device = device or any(symbol.startswith("$device.") for symbol in matcher.symbols)

@@ -17,6 +17,7 @@ from ingestor.ops import derivatives, eager, graphs
 from ingestor.runtime import pytorch as runtime
 from ingestor.runtime.plan import Plan
 from ingestor.runtime.views import ArrayError
+from umd.graph.shapes import output_extent
 
 # How many types and layouts of one shape are familiar at a time.
 _MAX_FORMS = 4
@@ -205,12 +206,10 @@ def _empty_conv2d(
     graphs.check_conv2d(tuple(input.shape), tuple(weight.shape), None if bias is None else bias.shape, groups)
     if min(*stride, *dilation) < 1 or min(*before, *after) < 0:
         raise ArrayError("stride and dilation must be at least 1, and padding at least 0")
-    dims = [input.shape[0], weight.shape[0]]
-    for axis in range(2):
-        spare = input.shape[2 + axis] + before[axis] + after[axis] - dilation[axis] * (weight.shape[2 + axis] - 1) - 1
-        if spare < 0:
-            raise ArrayError("the filter is larger than the padded input")
-        dims.append(spare // stride[axis] + 1)
+    height, width = map(output_extent, input.shape[2:], weight.shape[2:], before, after, stride, dilation)
+    if height < 1 or width < 1:
+        raise ArrayError("the filter is larger than the padded input")
+    dims = (input.shape[0], weight.shape[0], height, width)
     layout = torch.channels_last if 0 < input.stride(1) < input.stride(3) else torch.contiguous_format
     return torch.empty(dims, dtype=input.dtype, device=input.device, memory_format=layout)
 

@@ -139,7 +139,7 @@ STRICT: dict[str, Callable[..., Any]] = {
     # These take one number.
     "abs": abs, "log2": math.log2, "sqrt": math.sqrt, "as_float": float, "as_float32": round_to_float32,
     "as_whole": lambda number: int(number) if number == int(number) else unknown(),
-    # These make or take an array. A model's features also use "at" on a constant map from strings to codes.
+    # These make or take an array. "at" also reads a constant map from strings to codes, and a graph's tensors by uid.
     "list": lambda *items: items, "at": operator.getitem, "tail": lambda items, start: items[start:], "length": len,
     "reduce_+": sum, "reduce_*": lambda items: _multiply(*items), "reduce_min": min, "reduce_max": max,
     # Here and in "tail", a negative bound counts from the end, and a bound past either end stops there.

@@ -105,10 +105,13 @@ def assert_agrees(
     def differ(case: Case) -> bool:
         return rule.graph_conditions.hold([case.graph], {}) and verdict(case) != rule.accepts(case)
 
-    if not explorer.accepted(30):
+    start = explorer.accepted(30)
+    if not start:
         reason = f"; the nearest was declined at {rule.why_declined(explorer.nearest[0])}" if explorer.nearest else ""
         raise AssertionError(f"no graph was found that the matcher accepts{reason}")
-    for found in filter(differ, filter(None, islice(_around(explorer), graphs))):
+    # An accepted graph comes first, or a short search would try only near misses, which both sides decline.
+    cases = chain([start], islice(_around(explorer), graphs))
+    for found in filter(differ, filter(None, cases)):
         case = shrink(explorer.space, found, differ)
         said = verdict(case)
         ours = "accepts" if rule.accepts(case) else f"declines ({rule.why_declined(case)})"

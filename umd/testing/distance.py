@@ -24,6 +24,7 @@ _TOPICS = {
     **dict.fromkeys(("logical_bytes", "arithmetic_intensity"), ("size", "dtype")),
     **dict.fromkeys(("virtual", "ragged", "value_f32", "is_runtime_pass_by_value"), ("kind",)),
     **dict.fromkeys(("present", "value_or_default"), ("presence",)),
+    **dict.fromkeys(("ragged_offset_tensor_uid", "ragged_offset_multiplier"), ("kind",)),
     "node_count": ("node_count", "presence"),
     "kernel": ("kernel",),
 }

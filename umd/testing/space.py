@@ -229,7 +229,8 @@ class _Draft:
         if is_in_memory and choose(f"{name}.ragged", "kind", False, [True], defect=True):
             offsets = Tensor(uid + 1, f"{name} offsets", "INT32", (1 + sum(tensor.dims[:1]),), (1,))
             self._tensors[offsets.name] = offsets
-            tensor = replace(tensor, ragged_offset_tensor_uid=offsets.uid)
+            multiplier = choose(f"{name}.ragged_offset_multiplier", "kind", 1, (1, 2), RARELY, int)
+            tensor = replace(tensor, ragged_offset_tensor_uid=offsets.uid, ragged_offset_multiplier=multiplier)
         self._tensors[name] = tensor
 
     def _add_extra_node(self, name: str) -> None:

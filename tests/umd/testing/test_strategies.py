@@ -112,3 +112,15 @@ def test_the_attention_example_agrees():
 def test_a_predicate_that_differs_is_caught(predicate, message):
     with pytest.raises(AssertionError, match=message):
         assert_agrees(TILED, predicate)
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_short_search_still_tries_an_accepted_graph(count):
+    with pytest.raises(AssertionError, match="accepts and the predicate declines"):
+        assert_agrees(TILED, lambda graph: False, graphs=count)
+
+
+def test_two_rules_that_accept_nothing_do_not_agree():
+    impossible = Matcher.from_json(matcher_of({"==": ["$a.rank", 2]}, {"==": ["$a.rank", 3]}))
+    with pytest.raises(AssertionError, match="no graph was found that the matcher accepts"):
+        assert_agrees(impossible, lambda graph: False)
