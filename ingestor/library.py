@@ -6,10 +6,10 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends import find_device, find_target
+from ingestor.bounded import remember
 from ingestor.loading.engine import Engine
 from ingestor.loading.files import Root
 from ingestor.loading.linker import Linked, link
-from ingestor.locks import fork_safe_lock
 from ingestor.selection import natives
 from ingestor.selection.catalog import EngineOrder, PackIndex, Selection
 from ingestor.selection.filtering import Query
@@ -52,7 +52,6 @@ class Library:
         self.builtin, self.device, self.trusted = builtin, device, trusted
         self._paths = [*roots, *default_roots(builtin)]
         self._cache_size = cache_size
-        self._lock = fork_safe_lock()
         self._cache: dict[Any, Selection] = {}
         # The first selection for each structure, which graphs with other names and uids then share.
         self._by_structure: dict[Any, Selection] = {}
@@ -123,8 +122,7 @@ class Library:
         knobs = self._checked(knobs) if knobs else {}
         allow = self.allow if allow is None else self.checked_relaxations(allow)
         selection = self._select(graph, device, knobs, engine, max_workspace, order, allow)
-        self._remember(cache, key, selection)
-        return selection
+        return remember(cache, key, selection, self._cache_size)
 
     def plan(
         self,
@@ -178,14 +176,8 @@ class Library:
         earlier = by_structure.get(key)
         selection = indexes[target.arch].select(query, preferred, order or "estimate", earlier)
         if earlier is None:
-            self._remember(by_structure, key, selection)
+            remember(by_structure, key, selection, self._cache_size)
         return selection
-
-    def _remember(self, cache: dict[Any, Selection], key: object, selection: Selection) -> None:
-        with self._lock:
-            cache[key] = selection
-            if len(cache) > self._cache_size:
-                del cache[next(iter(cache))]
 
     def _checked(self, knobs: Mapping[str, Any]) -> Mapping[str, Any]:
         known = {name for engine in self.engines for name in engine.knob_names}

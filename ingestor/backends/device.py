@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends.errors import DeviceError
 from ingestor.backends.targets import Target
+from ingestor.bounded import remember
 from ingestor.locks import fork_safe_lock
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Device(ABC):
         self.host = "cpu" if target.backend == "cpu" else name
         self.is_imitation = self.host != name
         self.label = f"the CPU's imitation of {name}" if self.is_imitation else name
-        self._loaded: OrderedDict[str, LoadedKernel] = OrderedDict()
+        self._loaded: dict[str, LoadedKernel] = {}
         self._loading = fork_safe_lock()
 
     def __repr__(self) -> str:
@@ -68,11 +68,8 @@ class Device(ABC):
     def load(self, binary: Binary) -> LoadedKernel:
         """Loads a binary. The kernels used last stay loaded; any other stays for as long as somebody holds it."""
         with self._loading:
-            kernel = self._loaded[binary.key] = self._loaded.get(binary.key) or self._load(binary)
-            self._loaded.move_to_end(binary.key)
-            while len(self._loaded) > MAX_LOADED_KERNELS:
-                self._loaded.popitem(last=False)
-            return kernel
+            kernel = self._loaded.get(binary.key) or self._load(binary)
+            return remember(self._loaded, binary.key, kernel, MAX_LOADED_KERNELS)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """Copies the elements in C order."""

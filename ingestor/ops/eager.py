@@ -4,12 +4,12 @@ import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from ingestor.bounded import remember
 from ingestor.library import Library
-from ingestor.locks import fork_safe_lock
 from ingestor.ops import graphs
 from ingestor.runtime.arrays import describe, describe_as, is_torch_tensor, numpy_dtype
 from ingestor.runtime.plan import Plan
@@ -31,10 +31,8 @@ _OPS: dict[str, tuple[Callable[..., graphs.Result], tuple[str, ...]]] = {
 
 # A plan, and a function that makes an array for its result.
 _Prepared = tuple[Plan, Callable[[], Any]]
-_Entry = TypeVar("_Entry")
 
 _plans: dict[Hashable, _Prepared] = {}
-_evicting = fork_safe_lock()
 
 
 def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = None) -> tuple[Any, Plan | None]:
@@ -55,7 +53,7 @@ def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = N
 
     fixed, numbers = split_settings(op, settings)
     key = (op, fixed, *forms)
-    plan, allocate = _plans.get(key) or remember(_plans, key, _prepare(op, fixed, buffers, numbers))
+    plan, allocate = _plans.get(key) or remember(_plans, key, _prepare(op, fixed, buffers, numbers), MAX_PLANS)
     result = buffers["out"] = allocate() if out is None else out
     plan.execute({**buffers, **numbers})
     return _wrap(result, arrays) if out is None else result, None if copied else plan
@@ -64,15 +62,6 @@ def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = N
 def split_settings(op: str, settings: tuple[Any, ...]) -> tuple[tuple[Any, ...], Mapping[str, float]]:
     """The settings that a plan depends on, and the numbers that are passed to it by value."""
     return ((), {"other": round_to_float32(settings[0])}) if op == "add_number" else (settings, {})
-
-
-def remember(table: dict[Hashable, _Entry], key: Hashable, entry: _Entry) -> _Entry:
-    """Adds an entry to a table of plans, and drops the oldest. Reading such a table needs no lock."""
-    with _evicting:
-        table[key] = entry
-        while len(table) > MAX_PLANS:
-            del table[next(iter(table))]
-    return entry
 
 
 def _wrap(result: Any, arrays: Sequence[Any]) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ingestor.bounded import remember
 from ingestor.ops import derivatives, eager, graphs
 from ingestor.runtime import pytorch as runtime
 from ingestor.runtime.plan import Plan
@@ -95,7 +96,7 @@ def _call_plan(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...], out
         key = op, eager.split_settings(op, settings)[0], tensors[0].shape, len(tensors), out is None
         if recognizer := runtime.recognizer(tensors if out is None else (out, *tensors)):
             older = _shortcuts.get(key, ())[: _MAX_FORMS - 1]
-            eager.remember(_shortcuts, key, (_shortcut(plan, recognizer, result), *older))
+            remember(_shortcuts, key, (_shortcut(plan, recognizer, result), *older), eager.MAX_PLANS)
     return result
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends import Device
 from ingestor.backends.device import Memory
+from ingestor.bounded import remember
 from ingestor.locks import fork_safe_lock
 from ingestor.recipe import Recipe
 from ingestor.runtime.arrays import is_torch_tensor
@@ -45,7 +45,7 @@ class Plan:
             (Operand(recipe.graph.tensors[argument.uid], recipe.graph), argument.type, storage)
             for argument, storage in self._loaded.scalars
         ]
-        self._workspaces: OrderedDict[tuple[int, int], Memory] = OrderedDict()
+        self._workspaces: dict[tuple[int, int], Memory] = {}
         # Held while launching: the arguments are shared, and so is one stream's workspace.
         self._lock = fork_safe_lock()
         self._ordinal = int(device.host.partition(":")[2] or -1)
@@ -163,12 +163,11 @@ class Plan:
                 _captured_workspaces[captured] = self.device.allocate(self.workspace_bytes)
             return _captured_workspaces[captured]
         key = (stream, threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
-        memory = self._workspaces.pop(key, None) or self.device.allocate(self.workspace_bytes)
-        self._workspaces[key] = memory
-        if len(self._workspaces) > MAX_STREAM_WORKSPACES:
-            # Freeing waits for the work that uses it.
-            self._workspaces.popitem(last=False)
-        return memory
+        if memory := self._workspaces.pop(key, None):
+            self._workspaces[key] = memory
+            return memory
+        # Freeing the one that was used longest ago waits for the work that uses it.
+        return remember(self._workspaces, key, self.device.allocate(self.workspace_bytes), MAX_STREAM_WORKSPACES)
 
 
 def _stream_handle(stream: Any) -> int:

@@ -5,9 +5,10 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ingestor.backends.targets import Target
+from ingestor.bounded import remember
 from ingestor.loading.engine import Engine
 from ingestor.loading.files import Entry
 from ingestor.loading.kernel import Kernel
@@ -21,8 +22,6 @@ from umd.expr.tree import GRAPH_SLOT
 from umd.files.diagnostics import Diagnostic, counted
 from umd.files.errors import UkdError
 from umd.lazy import lazy
-
-Kept = TypeVar("Kept")
 
 _SORT, _PREDICT = "sort_kernel_catalog", "predict_engine"
 _MOST_CATALOGS = 256
@@ -188,7 +187,7 @@ class Ranker:
         key = (model, match.pack, arch, match.alive)
         if found := self._demotions.get(key):
             return found
-        return _keep(self._demotions, key, model.demotions(match.pack.checker, _metadata(match)))
+        return remember(self._demotions, key, model.demotions(match.pack.checker, _metadata(match)), _MOST_CATALOGS)
 
     def _tflops(self, role: str, matches: Sequence[PackMatch], position: int, arch: str) -> float | None:
         chain = [each for each in self._chain(role, arch) if each.uhd.score.calibrated]
@@ -203,7 +202,7 @@ class Ranker:
 
     def _scorer(self, heuristic: Heuristic, match: PackMatch, arch: str) -> tuple[PackScorer, tuple[str, ...]]:
         scorer = heuristic.scorer_of_known(match.pack.checker, _metadata(match))
-        return _keep(self._scorers, (heuristic, match.pack, arch, match.alive), scorer)
+        return remember(self._scorers, (heuristic, match.pack, arch, match.alive), scorer, _MOST_CATALOGS)
 
     def _static_order(self, matches: Sequence[PackMatch], arch: str, by: Heuristic | None = None) -> Sequence[int]:
         if len(matches) == 1 and not by:
@@ -213,7 +212,7 @@ class Ranker:
             return order
         standing = (by.uhd.static_order if by else None) or StaticOrder()
         keys = standing.keys([(kernel.id, kernel.priority) for match in matches for kernel in match.kernels])
-        return _keep(self._orders, key, tuple(sorted(range(len(keys)), key=keys.__getitem__)))
+        return remember(self._orders, key, tuple(sorted(range(len(keys)), key=keys.__getitem__)), _MOST_CATALOGS)
 
     def _pass_over(self, heuristic: Heuristic, why: str) -> str:
         cause = f'"{heuristic.uhd.name}" is passed over: {why}'
@@ -256,11 +255,3 @@ def _metadata(match: PackMatch) -> list[Metadata]:
 
 def _dependency(entry: Entry[Any]) -> Dependency:
     return Dependency(id=entry.descriptor.id, revision=entry.descriptor.revision)
-
-
-def _keep(cache: dict[Any, Kept], key: object, value: Kept) -> Kept:
-    # Emptying it is one step, and so needs no lock.
-    if len(cache) >= _MOST_CATALOGS:
-        cache.clear()
-    cache[key] = value
-    return value
