@@ -1,7 +1,7 @@
 """Sets of a pack's kernels as the bits of an integer, and a filter that tests equal kernels once."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from umd.expr import Binding, Expr, Metadata, lower_filter
@@ -20,49 +20,59 @@ def bitset(flags: Iterable[bool]) -> int:
     return int("".join(reversed(digits)) or "0", 2)
 
 
-def members(items: Sequence[Item], bits: int) -> tuple[Item, ...]:
-    """The items whose bits are set. It takes time only for the stretch between the lowest and the highest."""
-    lowest = max((bits & -bits).bit_length() - 1, 0)
-    flags = map("1".__eq__, reversed(bin(bits >> lowest)))
-    return tuple(compress(items[lowest : bits.bit_length()], flags))
+def members(items: Sequence[Item], bits: int, start: int = 0) -> tuple[Item, ...]:
+    """The items whose bits are set, where bit 0 stands for the item at `start`."""
+    return tuple([items[start + one.start()] for one in re.finditer("1", bin(bits)[:1:-1])])
 
 
-def class_numbers(metadata: Sequence[Metadata], fields: Iterable[str]) -> list[int]:
-    """A number from 0 up for each kernel. It is the same for kernels that agree in the fields."""
-    columns = [[each.get(field) for each in metadata] for field in fields]
-    keys = zip(*columns, strict=True) if columns else [()] * len(metadata)
-    numbers: dict[tuple[Any, ...], int] = {}
-    return [numbers.setdefault(key, len(numbers)) for key in keys]
+class KernelClasses:
+    """A pack's kernels, in classes that agree in some fields.
+
+    Where classes are many, each block of kernels has its own, so that their bitsets stay short.
+    """
+
+    def __init__(self, metadata: Sequence[Metadata], fields: Iterable[str]) -> None:
+        columns = [[each.get(field) for each in metadata] for field in fields]
+        keys = zip(*columns, strict=True) if columns else [()] * len(metadata)
+        seen: dict[tuple[Any, ...], int] = {}
+        numbers = [seen.setdefault(key, len(seen)) for key in keys]
+        size = _BLOCK if len(seen) > _BLOCK else len(metadata)
+        # Each block is under the position of its first kernel.
+        self.blocks = {
+            start: _classes(metadata[start : start + size], numbers[start : start + size])
+            for start in range(0, len(metadata), size)
+        }
+
+    def split(self, bits: int) -> Iterator[tuple[Metadata, int, int]]:
+        """For each class among these kernels: its metadata, the start of its block, and its bits within the block."""
+        for start, classes in reversed(self.blocks.items()):
+            pending = bits >> start & (1 << len(classes)) - 1
+            while pending:
+                metadata, others = classes[pending.bit_length() - 1]
+                yield metadata, start, pending & ~others
+                pending &= others
 
 
-def bitset_filter(groups: Sequence[Sequence[Expr]], metadata: Sequence[Metadata]) -> BitsetFilter:
+def bitset_filter(groups: Sequence[tuple[Sequence[Expr], KernelClasses]]) -> BitsetFilter:
     """A function that clears the bits of the kernels that fail a clause. A group's clauses read the same fields."""
-    coarse, fine, classes = [], [], []
-    for group in groups:
-        numbers = class_numbers(metadata, group[0].kernel_fields)
-        if max(numbers, default=0) < _BLOCK:
-            coarse.append(group)
-            classes.append(_classes(metadata, numbers))
-        else:
-            fine.append(group)
-    lowered = lower_filter(coarse)
+    coarse = [(clauses, classes.blocks[0]) for clauses, classes in groups if len(classes.blocks) == 1]
+    fine = [(clauses, classes) for clauses, classes in groups if len(classes.blocks) > 1]
+    lowered, whole = lower_filter([clauses for clauses, _ in coarse]), [block for _, block in coarse]
     if not fine:
-        return lambda binding, alive: lowered(binding, classes, alive)
-    by_block = _filter_by_block(fine, metadata)
-    return lambda binding, alive: by_block(binding, lowered(binding, classes, alive))
+        return lambda binding, alive: lowered(binding, whole, alive)
+    by_block = _filter_by_block(*zip(*fine, strict=True))
+    return lambda binding, alive: by_block(binding, lowered(binding, whole, alive))
 
 
-def _filter_by_block(groups: Sequence[Sequence[Expr]], metadata: Sequence[Metadata]) -> BitsetFilter:
-    """A filter for groups that have many classes. It takes a block of kernels at a time, so bitsets stay short."""
+def _filter_by_block(groups: Sequence[Sequence[Expr]], classes: Sequence[KernelClasses]) -> BitsetFilter:
     lowered, size = lower_filter(groups), _BLOCK // 8
-    blocks = [metadata[start : start + _BLOCK] for start in range(0, len(metadata), _BLOCK)]
-    classes = [[_classes(block, class_numbers(block, group[0].kernel_fields)) for group in groups] for block in blocks]
+    blocks = list(zip(*(each.blocks.values() for each in classes), strict=True))
 
     def apply(binding: Binding, alive: int) -> int:
         flags = bytearray(alive.to_bytes(size * len(blocks), "little"))
-        for start, own_classes in zip(range(0, len(flags), size), classes, strict=True):
+        for start, block in zip(range(0, len(flags), size), blocks, strict=True):
             if bits := int.from_bytes(flags[start : start + size], "little"):
-                flags[start : start + size] = lowered(binding, own_classes, bits).to_bytes(size, "little")
+                flags[start : start + size] = lowered(binding, block, bits).to_bytes(size, "little")
         return int.from_bytes(flags, "little")
 
     return apply

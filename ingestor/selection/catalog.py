@@ -238,9 +238,11 @@ class PackIndex(dict[Pack, KernelFilter]):
     def _matches(self, engine: Engine, query: Query) -> list[PackMatch]:
         matches = []
         for pack in engine.packs:
-            kernel_filter = self[pack]
-            if applied := kernel_filter.apply(query):
-                matches.append(PackMatch(pack, *applied, kernel_filter.kernels(applied[1])))
+            if pack.relaxations and query.not_allowed(pack):
+                continue
+            verdict = self[pack].apply(query)
+            if verdict.alive:
+                matches.append(PackMatch(pack, verdict.binding, verdict.alive, self[pack].kernels(verdict.alive)))
         return matches
 
     def _cannot_tell_apart(self, engine: Engine, query: Query, earlier: Graph) -> bool:

@@ -1,7 +1,8 @@
-"""Why packs and kernels do not apply. It takes the steps of a selection again, with the interpreter."""
+"""Why packs and kernels do not apply. Selection gives the verdicts, and the interpreter finds their causes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ingestor.loading.engine import Engine
@@ -9,9 +10,9 @@ from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.selection import natives
 from ingestor.selection.bitsets import members
-from ingestor.selection.filtering import KernelFilter, Query
+from ingestor.selection.filtering import KernelFilter, Query, Verdict
 from umd.expr import Binding, Decline, Expr, Interpreter, explain, show
-from umd.matching.conditions import Condition
+from umd.expr.tree import GRAPH_SLOT
 from umd.matching.criteria import nearest_miss
 
 
@@ -86,35 +87,30 @@ def knob_decline(
 
 
 def pack_declines(kernel_filter: KernelFilter, query: Query) -> Iterator[tuple[Decline, tuple[Kernel, ...]]]:
-    pack, binding = kernel_filter.pack, None
-    decline = _unusable(kernel_filter, query)
-    if not decline:
-        binding = kernel_filter.bind(query)
-        decline = _unbound(kernel_filter, query) if binding is None else None
-    if binding is not None:
-        decline = pack.tensor_conditions.first_unmet(binding)
-    if decline:
+    """Each decline with its kernels, or with none where the whole pack declined."""
+    pack, verdict = kernel_filter.pack, kernel_filter.apply(query)
+    if verdict.failed is None:
+        yield from (each for each in _kernel_declines(kernel_filter, query, verdict) if each[1])
+    elif verdict.failed == "pack":
+        yield _unusable(kernel_filter, query.target.arch), ()
+    elif verdict.failed == "pattern":
+        yield _unbound(kernel_filter, query), ()
+    else:
+        conditions = pack.graph_conditions if verdict.failed == "graph" else pack.tensor_conditions
+        decline = conditions.first_unmet(verdict.binding or [query.graph])
+        assert decline
         yield decline, ()
-    elif binding is not None:
-        by_decline: dict[Decline, list[int]] = {}
-        for decline, positions in _kernel_declines(kernel_filter, query, binding):
-            by_decline.setdefault(decline, []).extend(positions)
-        for decline, positions in by_decline.items():
-            if positions:
-                yield decline, tuple(map(pack.kernels.__getitem__, sorted(positions)))
 
 
-def _unusable(kernel_filter: KernelFilter, query: Query) -> Decline | None:
+def _unusable(kernel_filter: KernelFilter, arch: str) -> Decline:
     pack = kernel_filter.pack
     if missing := [symbol for symbol in pack.symbols if not natives.is_registered(symbol)]:
         return Decline(f'the native symbol "{missing[0]}" is not registered')
     if not pack.kernels:
         return Decline("the pack has no usable kernel", str(pack.kdp.place))
     if not kernel_filter.for_arch:
-        return Decline(f"it has no kernel for {query.target.arch}", str(pack.kdp.place / "arch"))
-    if not kernel_filter.for_arch & kernel_filter.with_code:
-        return Decline("the source of its kernels is missing", str(pack.kdp.place))
-    return pack.graph_conditions.first_unmet([query.graph])
+        return Decline(f"it has no kernel for {arch}", str(pack.kdp.place / "arch"))
+    return Decline("the source of its kernels is missing", str(pack.kdp.place))
 
 
 def _unbound(kernel_filter: KernelFilter, query: Query) -> Decline:
@@ -138,36 +134,39 @@ def _unbound(kernel_filter: KernelFilter, query: Query) -> Decline:
 
 
 def _kernel_declines(
-    kernel_filter: KernelFilter, query: Query, binding: Binding
-) -> Iterator[tuple[Decline, Sequence[int]]]:
-    """Declines with the positions of their kernels in the pack. A bitset for each could take quadratic memory."""
-    pack, everyone = kernel_filter.pack, range(len(kernel_filter.pack.kernels))
-    for_other_archs = (1 << len(everyone)) - 1 & ~kernel_filter.for_arch
-    yield Decline(f"not the kernel for {query.target.arch}"), members(everyone, for_other_archs)
-    yield Decline("the source is missing"), members(everyone, kernel_filter.for_arch & ~kernel_filter.with_code)
-    alive: Sequence[int] = members(everyone, kernel_filter.for_arch & kernel_filter.with_code)
-    tests: list[Expr | Condition] = [clause for clause in pack.clauses if clause.kernel_fields]
-    for test in tests + ([] if query.graph.writes_nothing else [*pack.dispatch.limits]):
-        clause = test.test if isinstance(test, Condition) else test
-        numbers = kernel_filter.class_numbers(clause.kernel_fields)
-        classes: dict[int, list[int]] = defaultdict(list)
-        for position in reversed(alive):
-            classes[numbers[position]].append(position)
-        failed = set()
-        for number, positions in classes.items():
-            evaluate = Interpreter(binding, pack.kernels[positions[0]].metadata)
-            if not evaluate(clause):
-                failed.add(number)
-                yield test.decline(evaluate) if isinstance(test, Condition) else explain(clause, evaluate), positions
-        if failed:
-            alive = [position for position in alive if numbers[position] not in failed]
-    causes = kernel_filter.refusals(query, binding, [pack.kernels[position] for position in alive])
-    for position in alive:
-        if cause := causes.get(pack.kernels[position]):
-            yield Decline(cause), [position]
+    kernel_filter: KernelFilter, query: Query, verdict: Verdict
+) -> Iterator[tuple[Decline, tuple[Kernel, ...]]]:
+    pack, for_arch, usable = kernel_filter.pack, kernel_filter.for_arch, kernel_filter.usable
+    everyone = (1 << len(pack.kernels)) - 1
+    yield Decline(f"not the kernel for {query.target.arch}"), members(pack.kernels, everyone & ~for_arch)
+    yield Decline("the source is missing"), members(pack.kernels, for_arch & ~usable)
+    for decline, blocks in _first_failures(kernel_filter, verdict.binding, usable & ~verdict.passed).items():
+        yield decline, sum((kernel_filter.kernels(blocks[start], start) for start in sorted(blocks)), ())
+    by_cause = defaultdict(list)
+    for kernel in filter(verdict.refused.__contains__, pack.kernels if verdict.refused else ()):
+        by_cause[verdict.refused[kernel]].append(kernel)
+    yield from ((Decline(cause), tuple(kernels)) for cause, kernels in by_cause.items())
     # This comes last, so that nobody is told to allow kernels which would then decline.
     if names := query.not_allowed(pack):
         options = " ".join(f"--allow {name}" for name in names)
         cause = f"it relaxes accuracy, and is offered only with {options}, or allow={show(tuple(names))} in Python"
-        withheld = [position for position in alive if pack.kernels[position] not in causes]
-        yield Decline(cause, str(pack.kdp.place / "relaxations")), withheld
+        yield Decline(cause, str(pack.kdp.place / "relaxations")), kernel_filter.kernels(verdict.alive)
+
+
+def _first_failures(kernel_filter: KernelFilter, binding: Binding, pending: int) -> dict[Decline, dict[int, int]]:
+    """The first test that each of these kernels fails. A decline has a bitset for each block, under its start."""
+    clauses, limits = kernel_filter.kernel_tests(binding[GRAPH_SLOT])
+    tests: list[tuple[Expr, Callable[[Interpreter], Decline]]] = [(each, partial(explain, each)) for each in clauses]
+    tests += [(limit.test, limit.decline) for limit in limits]
+    failures: dict[Decline, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+    for test, why in tests:
+        if not pending:
+            break
+        failed: dict[int, int] = defaultdict(int)
+        for metadata, start, bits in kernel_filter.classes(test.kernel_fields).split(pending):
+            evaluate = Interpreter(binding, metadata)
+            if not evaluate(test):
+                failures[why(evaluate)][start] |= bits
+                failed[start] |= bits
+        pending -= sum(bits << start for start, bits in failed.items())
+    return failures

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import tee
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from ingestor.backends.targets import Target
 from ingestor.loading import archs
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.selection import natives
-from ingestor.selection.bitsets import BitsetFilter, bitset, bitset_filter, class_numbers, members
+from ingestor.selection.bitsets import BitsetFilter, KernelClasses, bitset, bitset_filter, members
 from ingestor.selection.plan_builders import unfit_launches
 from ingestor.selection.specialising import built_natively
 from umd.expr import Binding, Expr, lower_predicate, lower_rows
@@ -19,6 +21,7 @@ from umd.expr.lowering import Predicate
 from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT
 from umd.graph import Graph
 from umd.lazy import lazy
+from umd.matching.conditions import Condition
 from umd.matching.search import Search
 
 
@@ -41,46 +44,58 @@ class Query:
         return sorted(name for name in pack.relaxations - self.allow if name not in self.knobs.values())
 
 
+class Verdict(Struct, frozen=True):
+    """How far a pack got with a graph. `failed` is the step at which the whole pack declined, if it did."""
+
+    failed: Literal["pack", "graph", "pattern", "tensors"] | None
+    binding: Binding = []
+    # The bitsets of the kernels that pass their clauses and limits, and of those that are not `refused` after that.
+    passed: int = 0
+    alive: int = 0
+    refused: dict[Kernel, str] = {}
+
+
 class KernelFilter:
-    """A pack on one arch. Everything is lowered on first use."""
+    """The tests of one pack's kernels on one arch. Everything is lowered on first use."""
 
     def __init__(self, pack: Pack, arch: str) -> None:
         self.pack = pack
         superseded = pack.engine.superseded_on(arch)
         fits = {entries: archs.closeness(entries, arch) for entries in {kernel.arch for kernel in pack.kernels}}
-        self.for_arch = self.bits(lambda kernel: bool(fits[kernel.arch]) and kernel not in superseded)
-        self.with_code = self.bits(lambda kernel: bool(kernel.code))
-        self.kernels: Callable[[int], tuple[Kernel, ...]] = lru_cache(maxsize=256)(partial(members, pack.kernels))
-        self._class_numbers: dict[frozenset[str], list[int]] = {}
+        self.for_arch = bitset(bool(fits[kernel.arch]) and kernel not in superseded for kernel in pack.kernels)
+        self.usable = self.for_arch & bitset(bool(kernel.code) for kernel in pack.kernels)
+        self.kernels: Callable[..., tuple[Kernel, ...]] = lru_cache(maxsize=256)(partial(members, pack.kernels))
+        self.classes = cache(partial(KernelClasses, [kernel.metadata for kernel in pack.kernels]))
         self._filters: dict[bool, BitsetFilter] = {}
 
-    def bits(self, holds: Callable[[Kernel], bool]) -> int:
-        return bitset(map(holds, self.pack.kernels))
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.usable) and all(map(natives.is_registered, self.pack.symbols))
 
-    def apply(self, query: Query) -> tuple[Binding, int] | None:
-        """The binding, and the bitset of the kernels that can be launched on it, if there are any."""
-        pack, alive = self.pack, self.for_arch & self.with_code
-        if (
-            not alive
-            or not pack.graph_conditions.hold([query.graph], {})
-            or not all(map(natives.is_registered, pack.symbols))
-        ):
-            return None
-        if pack.relaxations and query.not_allowed(pack):
-            return None
-        binding = self.bind(query)
+    def apply(self, query: Query) -> Verdict:
+        """Takes the steps that `Pack` lists. Whether its relaxations are allowed is left to the caller."""
+        pack = self.pack
+        if not self.is_usable:
+            return Verdict("pack")
+        if not pack.graph_conditions.hold([query.graph], {}):
+            return Verdict("graph")
+        binding = self._bind(query)
         if binding is None:
-            return None
-        alive = self._filter(not query.graph.writes_nothing)(binding, alive)
-        if not alive or not self._takes_tensors(binding, {}):
-            return None
-        if pack.symbols or query.max_workspace is not None:
-            refused = self.refusals(query, binding, self.kernels(alive))
-            if refused:
-                alive &= ~self.bits(refused.__contains__)
-        return (binding, alive) if alive else None
+            return Verdict("pattern")
+        if not self._takes_tensors(binding, {}):
+            return Verdict("tensors", binding)
+        passed = self._filter(query.graph)(binding, self.usable)
+        may_refuse = passed and (pack.symbols or query.max_workspace is not None)
+        if may_refuse and (refused := self._refusals(query, binding, self.kernels(passed))):
+            return Verdict(None, binding, passed, passed & ~bitset(map(refused.__contains__, pack.kernels)), refused)
+        return Verdict(None, binding, passed, passed)
 
-    def refusals(self, query: Query, binding: Binding, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
+    def kernel_tests(self, graph: Graph) -> tuple[list[Expr], list[Condition]]:
+        """The clauses and the limits that each kernel must pass."""
+        clauses = [clause for clause in self.pack.clauses if clause.kernel_fields]
+        return clauses, [] if graph.writes_nothing else self.pack.dispatch.limits
+
+    def _refusals(self, query: Query, binding: Binding, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
         """The cause for each kernel that a native matcher, its plan builder's launches or the workspace cap refuses."""
         causes = {}
         is_built_natively = self.pack.udd.descriptor.dispatch_symbol and not query.graph.writes_nothing
@@ -96,7 +111,7 @@ class KernelFilter:
                     causes[kernel] = f"it needs {size:,} bytes of workspace, and the cap is {query.max_workspace:,}"
         return causes
 
-    def bind(self, query: Query) -> Binding | None:
+    def _bind(self, query: Query) -> Binding | None:
         """The first assignment that covers the graph and satisfies every clause that does not read `$kernel`."""
         if 0 < len(self.pack.pattern.steps) < len(query.graph.nodes):
             return None
@@ -157,12 +172,6 @@ class KernelFilter:
         sizes = pack.engine.lowered(lower_rows, [pack.dispatch.workspace_bytes])
         return [size for (size,) in sizes(binding, [kernel.metadata for kernel in kernels])]
 
-    def class_numbers(self, fields: frozenset[str]) -> list[int]:
-        """A number for each kernel, which is the same for kernels that agree in the fields."""
-        if fields not in self._class_numbers:
-            self._class_numbers[fields] = class_numbers([kernel.metadata for kernel in self.pack.kernels], fields)
-        return self._class_numbers[fields]
-
     @lazy
     def _predicates(self) -> list[Predicate]:
         by_matcher = ([each for each in clauses if not each.kernel_fields] for clauses in self.pack.clauses_by_matcher)
@@ -172,16 +181,12 @@ class KernelFilter:
     def _takes_tensors(self) -> Predicate:
         return self.pack.engine.lowered(lower_predicate, self.pack.tensor_conditions.tests)
 
-    def _filter(self, launches: bool) -> BitsetFilter:
-        if launches not in self._filters:
-            limits = self.pack.dispatch.limits.tests if launches else []
-            groups = [
-                group
-                for clauses in ([each for each in self.pack.clauses if each.kernel_fields], limits)
-                for group in sorted(_by_fields(clauses), key=lambda group: len(group[0].kernel_fields))
-            ]
-            self._filters[launches] = bitset_filter(groups, [kernel.metadata for kernel in self.pack.kernels])
-        return self._filters[launches]
+    def _filter(self, graph: Graph) -> BitsetFilter:
+        if graph.writes_nothing not in self._filters:
+            clauses, limits = self.kernel_tests(graph)
+            groups = [*_by_fields(clauses), *_by_fields(limit.test for limit in limits)]
+            self._filters[graph.writes_nothing] = bitset_filter([(tests, self.classes(key)) for key, tests in groups])
+        return self._filters[graph.writes_nothing]
 
     def _set_knobs(self, binding: Binding, knobs: Mapping[str, Any]) -> bool:
         """Replaces the attributes that run-time knobs set. False if the node of one was skipped."""
@@ -195,8 +200,9 @@ class KernelFilter:
         return True
 
 
-def _by_fields(clauses: Iterable[Expr]) -> Iterable[list[Expr]]:
+def _by_fields(clauses: Iterable[Expr]) -> list[tuple[frozenset[str], list[Expr]]]:
+    """The clauses, grouped by the kernel's fields that they read. Groups with fewer fields come first."""
     groups: dict[frozenset[str], list[Expr]] = {}
     for clause in clauses:
         groups.setdefault(clause.kernel_fields, []).append(clause)
-    return groups.values()
+    return sorted(groups.items(), key=lambda group: len(group[0]))

@@ -7,7 +7,6 @@ from ingestor.backends import Target
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.recipe import Recipe
-from ingestor.selection import natives
 from ingestor.selection.declines import pack_declines
 from ingestor.selection.filtering import KernelFilter, Query
 from ingestor.selection.specialising import make_recipe
@@ -26,8 +25,8 @@ class PackRule(Rule):
     def __init__(self, pack: Pack, target: Target) -> None:
         self.pack, self._target = pack, target
         self._filter = kernel_filter = KernelFilter(pack, target.arch)
-        self.kernels = kernel_filter.kernels(kernel_filter.for_arch & kernel_filter.with_code)
-        self.is_usable = bool(self.kernels) and all(map(natives.is_registered, pack.symbols))
+        self.kernels = kernel_filter.kernels(kernel_filter.usable)
+        self.is_usable = kernel_filter.is_usable
         self._apply = lru_cache(16)(lambda graph: kernel_filter.apply(self._query(graph)))
 
         codes = {id(code): code for kernel in self.kernels for code in kernel.code.values()}.values()
@@ -54,14 +53,11 @@ class PackRule(Rule):
         return self.kernels[index]
 
     def applicable(self, graph: Graph) -> tuple[Kernel, ...]:
-        applied = self._apply(graph)
-        return self._filter.kernels(applied[1]) if applied else ()
+        return self._filter.kernels(self._apply(graph).alive)
 
     def binding(self, graph: Graph) -> Binding:
         """The binding of a graph that some kernel applies to."""
-        applied = self._apply(graph)
-        assert applied
-        return applied[0]
+        return self._apply(graph).binding
 
     def recipe(self, graph: Graph, kernel: Kernel) -> Recipe:
         return make_recipe(self.pack, self.binding(graph), kernel)

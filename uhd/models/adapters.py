@@ -27,7 +27,7 @@ MOST_MODEL_BYTES = 256 << 20
 class Model:
     """Scores whole rows. `for_kernels` gives one pack's scorer, and `scores` joins what the scorers give."""
 
-    # Whether a share holds scores, and not rows of features.
+    # Whether a pack's scorer gives scores, and not rows of features.
     scores_each_pack = False
 
     def __init__(self, predict: Callable[[Floats], Floats]) -> None:
