@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ingestor.reference.evaluation import Array, Estimate, output_dims, reference
+from ingestor.reference.evaluation import Array, Estimate, Tensors, output_dims, reference
 from ingestor.reference.matmul import sum_of_products
 from umd.graph import Node, shapes
 
@@ -18,8 +18,8 @@ _LEAST_POSITIONS = 256
 
 
 @reference("convolution_fwd")
-def convolution(node: Node, x: Estimate, w: Estimate) -> dict[str, Estimate]:
-    convolve = partial(_convolve, node, output_dims(node, x=x, w=w)["y"])
+def convolution(node: Node, tensors: Tensors, x: Estimate, w: Estimate) -> dict[str, Estimate]:
+    convolve = partial(_convolve, node, output_dims(node, tensors)["y"])
     return {"y": sum_of_products(convolve, x, w, terms=math.prod(w.values.shape[1:]))}
 
 

@@ -1,7 +1,8 @@
 """Runs each node's reference in turn, carrying a bound on the error along with the values."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
+from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
@@ -14,6 +15,8 @@ from umd.graph import Graph, Node, Tensor, shapes
 from umd.graph.registry import require_op
 
 Array = NDArray[Any]
+# A node's inputs and outputs, by edge.
+Tensors = Mapping[str, Tensor]
 
 FLOAT32_ROUNDING = 2.0**-24
 # Devices may flush what lies below this to zero.
@@ -56,7 +59,7 @@ def reference(op: str, operation: str | None = None) -> Callable[[Reference], Re
 
     The function is called with the node, and with an `Estimate` for each input edge by name. It gives a map
     from output edge to an `Estimate`, or to a plain array, which is allowed 256 float32 roundings of its
-    largest finite value.
+    largest finite value. If it has a parameter `tensors`, that gets the `Tensor` of each input and output by edge.
     """
     opcode = require_op(op).opcode
 
@@ -74,7 +77,7 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
     """
     if ragged := [tensor.name for tensor in graph.tensors.values() if tensor.ragged]:
         raise Uncovered(f'the reference does not cover ragged tensors, such as "{ragged[0]}"')
-    steps = [(node, _reference_for(node)) for node in graph.ordered_nodes]
+    steps = [(node, _reference_for(node, graph)) for node in graph.ordered_nodes]
     last_reader = {uid: node for node, _ in steps for uid in node.inputs.values()}
     known: dict[int, Estimate] = {}
     with np.errstate(all="ignore"):
@@ -103,10 +106,11 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
         return {tensor.uid: _stored(known[tensor.uid], tensor) for tensor in graph.outputs}
 
 
-def output_dims(node: Node, **edges: Estimate) -> shapes.EdgeDims:
+def output_dims(node: Node, tensors: Tensors) -> shapes.EdgeDims:
     """The dims of the node's outputs, by the rule of its op. Raises `Malformed` if the node breaks that rule."""
+    inputs, declared = ({edge: tensors[edge].dims for edge in side} for side in (node.inputs, node.outputs))
     try:
-        return shapes.RULES[node.op]({edge: each.values.shape for edge, each in edges.items()}, node.attributes)
+        return shapes.RULES[node.op](inputs, node.attributes, declared)
     except GraphError as error:
         raise Malformed(f'{node.op} "{node.name}": {error}') from None
 
@@ -117,12 +121,15 @@ def scaled_size(values: Array, scale: float) -> Array:
     return np.abs(scaled, out=scaled)
 
 
-def _reference_for(node: Node) -> ReferenceFunction:
+def _reference_for(node: Node, graph: Graph) -> ReferenceFunction:
     operation = node.attributes.get("operation")
     _import_installed_references()
     found = _references.get((node.op, operation)) or _references.get((node.op, None))
     if found is None:
         raise Uncovered(f"the reference does not cover {node.op} {operation or ''}".rstrip())
+    if "tensors" in signature(found).parameters:
+        edges = {**node.inputs, **node.outputs}
+        return partial(found, tensors={edge: graph.tensors[uid] for edge, uid in edges.items()})
     return found
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ingestor.reference.evaluation import FLOAT32_ROUNDING, Array, Estimate, output_dims, reference
+from ingestor.reference.evaluation import FLOAT32_ROUNDING, Array, Estimate, Tensors, output_dims, reference
 from umd.graph import Node
 
 
 @reference("matmul")
-def matmul(node: Node, a: Estimate, b: Estimate) -> dict[str, Estimate]:
-    output_dims(node, a=a, b=b)
+def matmul(node: Node, tensors: Tensors, a: Estimate, b: Estimate) -> dict[str, Estimate]:
+    output_dims(node, tensors)
     return {"c": sum_of_products(np.matmul, a, b, terms=a.values.shape[-1])}
 
 

@@ -12,6 +12,7 @@ from ingestor.reference.evaluation import (
     FLOAT32_SMALLEST_NORMAL,
     Array,
     Estimate,
+    Tensors,
     Uncovered,
     output_dims,
     reference,
@@ -76,7 +77,7 @@ _CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")
 
 
 @reference("pointwise")
-def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
+def pointwise(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
     mode = node.attributes["operation"]
     function = _FUNCTIONS.get(mode)
     if mode in _PARAMETRIC:
@@ -84,7 +85,7 @@ def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
         function = partial(general, _attribute(node, attribute, 1.0))
     if function is None:
         raise Uncovered(f"the reference does not cover pointwise {mode}")
-    operands = _operands(node, edges)
+    operands = _operands(node, tensors, edges)
     if mode.startswith(_STEPPED):
         return {"out_0": _propagate(function, operands)}
     rounded = [Estimate(x.values, x.error + 4 * FLOAT32_ROUNDING * np.abs(x.values)) for x in operands]
@@ -96,8 +97,8 @@ def pointwise(node: Node, **edges: Estimate) -> dict[str, Estimate]:
 
 
 @reference("pointwise", "ADD")
-def add(node: Node, **edges: Estimate) -> dict[str, Estimate]:
-    a, b = _operands(node, edges)
+def add(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
+    a, b = _operands(node, tensors, edges)
     values = a.values + b.values
     error = scaled_size(values, FLOAT32_ROUNDING)
     for operand in (a, b):
@@ -107,8 +108,8 @@ def add(node: Node, **edges: Estimate) -> dict[str, Estimate]:
 
 
 @reference("pointwise", "RELU_FWD")
-def relu(node: Node, **edges: Estimate) -> dict[str, Estimate]:
-    (x,) = _operands(node, edges)
+def relu(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
+    (x,) = _operands(node, tensors, edges)
     lower = _attribute(node, "relu_lower_clip", 0.0)
     upper = _attribute(node, "relu_upper_clip", math.inf)
     slope = _attribute(node, "relu_lower_clip_slope", 0.0)
@@ -128,9 +129,9 @@ def _attribute(node: Node, name: str, default: float) -> float:
     return default if value is None else float(value)
 
 
-def _operands(node: Node, edges: dict[str, Estimate]) -> list[Estimate]:
+def _operands(node: Node, tensors: Tensors, edges: dict[str, Estimate]) -> list[Estimate]:
     """The operands in order, once the node is known to be well formed."""
-    output_dims(node, **edges)
+    output_dims(node, tensors)
     return [edges[name] for name in sorted(edges)]
 
 

@@ -199,7 +199,7 @@ class GraphBuilder:
         """A matrix product. The axes before the last two broadcast."""
         if min(a.rank, b.rank) < 2:
             raise GraphError(f"matmul needs dims that end in M, K and K, N: {_dims_of(a, b)}")
-        c = self._result("c", shapes.matmul({"a": a.dims, "b": b.dims}, {})["c"], "contiguous")
+        c = self._result("c", shapes.RULES["matmul"]({"a": a.dims, "b": b.dims}, {}, {})["c"], "contiguous")
         self.node("matmul", {"a": a, "b": b}, {"c": c})
         return c
 

@@ -22,9 +22,9 @@ def test_a_rule_agrees_with_numpy(op, edges, function):
             result = function(*map(np.zeros, pair))
         except ValueError:
             with pytest.raises(GraphError):
-                shapes.RULES[op](inputs, {"operation": "ADD"})
+                shapes.RULES[op](inputs, {"operation": "ADD"}, {})
         else:
-            assert list(shapes.RULES[op](inputs, {"operation": "ADD"}).values()) == [result.shape]
+            assert list(shapes.RULES[op](inputs, {"operation": "ADD"}, {}).values()) == [result.shape]
 
 
 def test_a_convolution_s_extent_counts_the_places_where_the_filter_fits():
@@ -41,4 +41,4 @@ def test_generated_nodes_follow_the_rule_of_their_op(op, data):
     node = graph.nodes[0]
     inputs = {edge: graph.tensors[uid].dims for edge, uid in node.inputs.items()}
     outputs = {edge: graph.tensors[uid].dims for edge, uid in node.outputs.items()}
-    assert shapes.RULES[op](inputs, node.attributes) == outputs
+    assert shapes.RULES[op](inputs, node.attributes, outputs) == outputs

@@ -1,0 +1,20 @@
+"""The rules of each op: what makes a node well formed, and the dims of its outputs.
+
+Each family of ops has a module. The parts of its rules are public too, for callers that have no node yet, and for
+generators, which must also give dims to a malformed one.
+"""
+
+from umd.graph.shapes import convolution, matmul, pointwise  # noqa: F401  (they register their ops)
+from umd.graph.shapes.common import RULES, EdgeDims, broadcast, can_broadcast
+from umd.graph.shapes.convolution import WINDOW, convolution_groups, output_extent, output_extents
+
+__all__ = [
+    "RULES",
+    "WINDOW",
+    "EdgeDims",
+    "broadcast",
+    "can_broadcast",
+    "convolution_groups",
+    "output_extent",
+    "output_extents",
+]
