@@ -158,7 +158,7 @@ def measure(problems, library, pick_only):
 
     device = find_device("cuda")
     work = [entrants(library.select(problem.graph(), device=device.name), pick_only) for problem in problems]
-    compile_all(chain.from_iterable(work), device.target)
+    compile_all(chain.from_iterable(work), device)
     # The default stream cannot be captured.
     torch.cuda.set_stream(torch.cuda.Stream())
     for problem, recipes in zip(problems, work, strict=True):

@@ -100,7 +100,7 @@ def main():
         ]
         for key in product(CASES, options.dtype)
     }
-    compile_all(chain.from_iterable(recipes.values()), device.target)
+    compile_all(chain.from_iterable(recipes.values()), device)
 
     rows = (
         (case, DTYPES[dtype], kernel, theirs, time, theirs / time)

@@ -17,10 +17,9 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from ingestor import Library
-from ingestor.backends import find_device
 from ingestor.trial import Outcome
+from ingestor.trial.pool import WorkerPool
 from ingestor.verify import Options, PackReport
-from ingestor.verify.lab import Lab
 from ingestor.verify.pack import PackVerifier
 from ingestor.verify.rule import PackRule
 from umd.files import jsonc
@@ -91,24 +90,24 @@ def mutants():
             yield name, (file, *place), matcher | {"criteria": changed}
 
 
-class SparingLab(Lab):
+class SparingPool(WorkerPool):
     """`new_runs` counts the runs that only the mutant makes."""
 
     def __init__(self):
-        super().__init__(find_device("cpu"), jobs=1)
+        super().__init__(["cpu"], cores=1)
         self.library, self.new_runs = Library(device="cpu", allow=["winograd"]), 0
 
-    def submit(self, problem, recipe, timeout=None):
+    def check(self, problem, recipe, timeout=None):
         same = [each for each in self.library.select(recipe.graph).candidates if each.kernel == recipe.kernel]
         if not same or same[0].recipe().launches != recipe.launches:
             self.new_runs += 1
-            return super().submit(problem, recipe, timeout)
+            return super().check(problem, recipe, timeout)
         spared = Future()
         spared.set_result(Outcome("verified"))
         return spared
 
 
-def verdict(lab, file, matcher, far):
+def verdict(pool, file, matcher, far):
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(DESCRIPTORS / file.parent, scratch, dirs_exist_ok=True)
         Path(scratch, file.name).write_text(json.dumps(matcher))
@@ -117,25 +116,25 @@ def verdict(lab, file, matcher, far):
             return "not loaded", library.diagnostics[0].message[:60]
         (engine,) = library.engines
         packs = [pack for pack in engine.packs if any(str(umd.descriptor.id) == matcher["id"] for umd in pack.matchers)]
-        lab.new_runs, unchecked = 0, Counter()
+        pool.new_runs, unchecked = 0, Counter()
         # The pack that accepts the most goes first, at the default effort.
         for index, pack in enumerate(sorted(packs, key=lambda pack: len(pack.clauses))):
             effort = 0.2 if index else 1
             options = Options(effort=effort, far=far, shrink=False, most_failures=1)
-            rule = PackRule(pack, lab.device.target)
+            rule = PackRule(pack, pool.device.target)
             report = PackReport.of(pack, rule.meant_for_device())
-            PackVerifier(rule, lab, options, report, math.inf).run()
+            PackVerifier(rule, pool, options, report, math.inf).run()
             if report.failures:
                 return "caught", f"{report.failures[0].status} in {pack.name}, after {report.generated} graphs"
             unchecked += report.unchecked
     return "SURVIVED", "; ".join(
-        [f"{lab.new_runs} new runs", *(f"{n} unchecked: {why}" for why, n in unchecked.items())]
+        [f"{pool.new_runs} new runs", *(f"{n} unchecked: {why}" for why, n in unchecked.items())]
     )
 
 
 def main(patterns):
     counts, harmless = Counter(), set()
-    with SparingLab() as lab:
+    with SparingPool() as pool:
         for name, place, matcher in mutants():
             if patterns and not any(pattern in name for pattern in patterns):
                 continue
@@ -143,7 +142,7 @@ def main(patterns):
             if any(place[:length] in harmless for length in range(len(place) + 1)):
                 result, detail = "SURVIVED", "not run: it accepts less than a drop that survived"
             else:
-                result, detail = verdict(lab, place[0], matcher, far="span" in name or "index_bits" in name)
+                result, detail = verdict(pool, place[0], matcher, far="span" in name or "index_bits" in name)
             if result == "SURVIVED" and ": drop " in name:
                 harmless.add(place)
             counts[result] += 1

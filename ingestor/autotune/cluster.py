@@ -1,24 +1,24 @@
-"""Stations on a Ray cluster: one for each GPU, or for each core where the device is `cpu`."""
+"""Worker pools on a Ray cluster: one for each GPU, or for each core where the device is `cpu`."""
 
 import hashlib
 import logging
-import shutil
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from ingestor.autotune.station import Job, LocalStation, StationLost
 from ingestor.backends import DeviceError, find_device, list_devices
+from ingestor.backends.child import temporary_folder
 from ingestor.backends.program import SUPPORT, built_in_files, is_built_in
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import DeviceKind
+from ingestor.trial.pool import Job, WorkerPool
 from umd.files.disk import write_atomically
 from umd.files.errors import UkdError, install_hint
 
@@ -27,20 +27,18 @@ try:
 except ImportError:
     raise UkdError(f"--ray needs Ray; {install_hint('ray')}") from None
 
-# How long a station may take to start, or to come back after it was lost.
+# How long a pool may take to start, or to come back after it was lost.
 _START_SECONDS = 60
 
 
 @contextmanager
-def cluster_stations(
-    address: str, on_cpu: bool, cores: int | None, timeout: float | None
-) -> Iterator[list["RemoteStation"]]:
-    """The cluster's stations, each with `cores` cores. Those that cannot start in time are done without."""
+def cluster_pools(address: str, on_cpu: bool, cores: int | None, timeout: float | None) -> Iterator[list["RemotePool"]]:
+    """The cluster's pools, each with `cores` cores. Those that cannot start in time are done without."""
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise UkdError(f"cannot join the Ray cluster at {address}: {error}") from None
-    stations: list[RemoteStation] = []
+    pools: list[RemotePool] = []
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         with_gpus = [] if on_cpu else [node for node in nodes if node.get("GPU")]
@@ -54,22 +52,22 @@ def cluster_stations(
         ready, _ = ray.wait(greetings, num_returns=count, timeout=_START_SECONDS) if actors else ([], [])
         for actor, greeting in zip(actors, greetings, strict=True):
             if greeting in ready:
-                stations.append(RemoteStation(actor, greeting))
+                pools.append(RemotePool(actor, greeting))
             else:
                 ray.kill(actor)
-        if not stations:
-            raise UkdError(f"the Ray cluster at {address} has no room for a station with {cores} CPUs")
+        if not pools:
+            raise UkdError(f"the Ray cluster at {address} has no room for an actor with {cores} CPUs")
         # Ray prints its news of lost workers, which must not land in a JSON report.
         with redirect_stdout(sys.stderr):
-            yield stations
+            yield pools
     finally:
-        for station in stations:
-            station.close()
+        for pool in pools:
+            pool.close()
         ray.shutdown()
 
 
-class RemoteStation:
-    """A station on the cluster. A problem's outcomes arrive together. If it dies, Ray restarts it on any node."""
+class RemotePool:
+    """A pool on the cluster. A problem's outcomes arrive together. If it dies, Ray restarts it on any node."""
 
     def __init__(self, actor: Any, greeting: Any) -> None:
         self._actor = actor
@@ -93,7 +91,7 @@ class RemoteStation:
             yield from _get(self._actor.measure.remote(job, sent, places))
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
             self._await_restart()
-            raise StationLost("its station on the cluster was lost, again and again") from None
+            raise CancelledError("its actor on the cluster was lost, again and again") from None
 
     def close(self) -> None:
         self._is_closed = True
@@ -115,22 +113,24 @@ class RemoteStation:
 
 
 class _Host:
-    """A station as a Ray actor. An error is returned, since Ray would wrap one that is raised."""
+    """A pool as a Ray actor. An error is returned, since Ray would wrap one that is raised."""
 
     def __init__(self, on_gpu: bool, cores: int, timeout: float | None) -> None:
-        self._mirror = Path(tempfile.mkdtemp(prefix="ukd-"))
-        self._error = None
+        self._resources = ExitStack()
+        self._mirror = self._resources.enter_context(temporary_folder())
+        self._greeting: tuple[DeviceKind, int, str] | UkdError
         try:
             # Ray shows an actor only its own GPU.
             device = list_devices()[0] if on_gpu else find_device("cpu")
             if on_gpu and device.name == "cpu":
                 raise DeviceError("ukd cannot use the GPU of a node of the cluster; run `ukd devices` there")
-            self._station = LocalStation([device.name], cores, self._mirror, timeout)
+            self._pool = self._resources.enter_context(WorkerPool([device.name], cores, self._mirror, timeout))
+            self._greeting = (self._pool.device_kind, self._pool.slots, _installed_digest())
         except UkdError as error:
-            self._error = error
+            self._greeting = error
 
     def greet(self) -> tuple[DeviceKind, int, str] | UkdError:
-        return self._error or (self._station.device_kind, self._station.slots, _installed_digest())
+        return self._greeting
 
     def measure(
         self, job: Job, sent: dict[Path, bytes], places: dict[Path, Path]
@@ -146,13 +146,12 @@ class _Host:
             for key, recipe in job.recipes.items():
                 moved = [replace(x, code=replace(x.code, path=here(places[x.code.path]))) for x in recipe.launches]
                 recipes[key] = replace(recipe, launches=tuple(moved))
-            return list(self._station.measure(job._replace(recipes=recipes, imports=tuple(map(here, job.imports)))))
-        except (UkdError, OSError, MemoryError) as error:
+            return list(self._pool.measure(job._replace(recipes=recipes, imports=tuple(map(here, job.imports)))))
+        except (CancelledError, UkdError, OSError, MemoryError) as error:
             return error
 
     def close(self) -> None:
-        self._station.close()
-        shutil.rmtree(self._mirror, ignore_errors=True)
+        self._resources.close()
 
 
 def _get(reference: Any) -> Any:

@@ -7,7 +7,6 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from ingestor.autotune.station import Job
 from ingestor.autotune.table import Row, TimingTable, is_unverified, mark, measured, problem_of, time_us
 from ingestor.autotune.training import table_row
 from ingestor.loading.engine import Engine
@@ -17,6 +16,7 @@ from ingestor.selection.catalog import Candidate, PackIndex
 from ingestor.selection.filtering import Query
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import DeviceKind, Fingerprints
+from ingestor.trial.pool import Job
 from umd.files.errors import UkdError
 from umd.graph import Graph
 
@@ -78,13 +78,15 @@ class PendingProblem:
                 self._best_us = min(time, self._best_us or time)
 
     def job(self) -> tuple[Job, dict[int, Outcome]]:
-        """The job for a station, and the outcomes of the candidates that have no recipe."""
+        """The job for a pool, and the outcomes of the candidates that have no recipe."""
         built = {key: self._build(key)[0] for key in sorted(self.waiting | self.unverified)}
         recipes = {key: recipe for key, recipe in built.items() if isinstance(recipe, Recipe)}
         sources = {launch.code.path for recipe in recipes.values() for launch in recipe.launches}
         files = frozenset(file for source in sources for file in self._pending.fingerprint.files[source])
         refusals = {key: outcome for key, outcome in built.items() if isinstance(outcome, Outcome)}
-        return Job(recipes, self._best_us, files, frozenset(self.unverified), self._pending.request.imports), refusals
+        relaxed = frozenset(key for key in recipes if self._candidates[key].relaxations)
+        imports = self._pending.request.imports
+        return Job(recipes, self._best_us, files, frozenset(self.unverified), relaxed, imports), refusals
 
     def row(self, key: int, outcome: Outcome) -> Row:
         """The row for an outcome. Its fingerprint follows what was measured, so a row cut short is never reused."""

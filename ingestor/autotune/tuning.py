@@ -13,13 +13,13 @@ from msgspec import Struct, field
 
 from ingestor.autotune.folder import Folder
 from ingestor.autotune.pending import PendingMeasurements, Request
-from ingestor.autotune.run import Run
-from ingestor.autotune.station import LocalStation, Station
+from ingestor.autotune.scheduler import Pool, Scheduler
 from ingestor.autotune.table import STALE, Row, TimingTable, is_unverified, time_us
 from ingestor.autotune.training import engine_info
 from ingestor.backends import find_device, list_devices
-from ingestor.backends.child import usable_cores
+from ingestor.backends.child import temporary_folder, usable_cores
 from ingestor.loading.engine import Engine
+from ingestor.trial.pool import WorkerPool
 from uhd.errors import TrainingError
 from uhd.timings.table import Timings, read_timings
 from uhd.training.report import TrainingReport
@@ -64,17 +64,17 @@ class Summary(Struct, kw_only=True):
 
 
 @contextmanager
-def open_stations(
+def open_pools(
     names: Sequence[str], ray: str | None, cores: int | None, timeout: float | None, scratch: Path
-) -> Iterator[Sequence[Station]]:
-    """A cluster's stations, or one for each kind of device here: by default `UKD_DEVICE`, every GPU, or the cpu."""
+) -> Iterator[Sequence[Pool]]:
+    """A cluster's pools, or one for each kind of device here: by default `UKD_DEVICE`, every GPU, or the cpu."""
     if ray is not None:
         if set(names) - {"cpu"}:
             raise UkdError("--ray uses every GPU of the cluster; the only --device that it takes is cpu")
-        from ingestor.autotune.cluster import cluster_stations
+        from ingestor.autotune.cluster import cluster_pools
 
-        with cluster_stations(ray, bool(names), cores, timeout) as stations:
-            yield stations
+        with cluster_pools(ray, bool(names), cores, timeout) as pools:
+            yield pools
         return
     if names or os.environ.get("UKD_DEVICE"):
         devices = [find_device(name) for name in names or [""]]
@@ -86,43 +86,42 @@ def open_stations(
         kinds[device.product].append(device.name)
     cores = cores or usable_cores()
     with ExitStack() as stack:
+        folder = stack.enter_context(temporary_folder(scratch))
         yield [
-            stack.enter_context(closing(LocalStation(kind, max(cores // len(kinds), 1), scratch, timeout)))
+            stack.enter_context(closing(WorkerPool(kind, max(cores // len(kinds), 1), folder, timeout)))
             for kind in kinds.values()
         ]
 
 
 def measure(
-    stations: Sequence[Station],
+    pools: Sequence[Pool],
     request: Request,
     table: TimingTable,
     deadline: float,
-    on_progress: Callable[[Run], None],
+    on_progress: Callable[[Scheduler], None],
 ) -> Summary:
     """Fills in the table, but does not save it. Ctrl-C ends the measuring, and shows in the summary."""
-    device_kinds = {station.device_kind.product: station.device_kind for station in stations}
-    for station in stations:
-        if station.device_kind.toolchain != device_kinds[station.device_kind.product].toolchain:
-            raise UkdError(
-                f"the machines with {station.device_kind.product} have different compilers; give them the same"
-            )
+    device_kinds = {pool.device_kind.product: pool.device_kind for pool in pools}
+    for pool in pools:
+        if pool.device_kind.toolchain != device_kinds[pool.device_kind.product].toolchain:
+            raise UkdError(f"the machines with {pool.device_kind.product} have different compilers; give them the same")
     pending = [PendingMeasurements(device_kind, request, table) for device_kind in device_kinds.values()]
-    run, interrupted, unfinished = Run(stations, pending, table), False, 0
+    scheduler, interrupted, unfinished = Scheduler(pools, pending, table), False, 0
     try:
-        run.execute(deadline, on_progress)
+        scheduler.execute(deadline, on_progress)
         unfinished = sum(each.check_remaining_rows() for each in pending)
     except KeyboardInterrupt:
         interrupted = True
     rows = [row for row in table.rows_of(request.engines) if row["skip_reason"] != STALE]
     return Summary(
         table=str(table.path),
-        measured=run.problems_measured,
-        kernels_measured=run.kernels_measured,
+        measured=scheduler.problems_measured,
+        kernels_measured=scheduler.kernels_measured,
         reused=sum(each.reused for each in pending),
-        left=run.problems_left + unfinished,
+        left=scheduler.problems_left + unfinished,
         unverified=len({row["problem"] for row in rows if is_unverified(row)}),
         declined=[name for each in pending for name in each.declined],
-        skipped=run.skipped,
+        skipped=scheduler.skipped,
         failures=_failures(rows, table.path.parent),
         interrupted=interrupted,
     )

@@ -16,8 +16,9 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Literal, TypeVar, cast
@@ -55,9 +56,9 @@ class Child:
     and before ukd loads any native library.
     """
 
-    def __init__(self, module: str, environment: Mapping[str, str] | None = None, prologue: str = "") -> None:
+    def __init__(self, module: str, prologue: str = "") -> None:
         self._folder = ""
-        environment = {**os.environ, **(environment or {})}
+        environment = dict(os.environ)
         # NVRTC works without a temporary folder, and whatever needs one says so itself.
         with suppress(OSError):
             self._folder = environment["TMPDIR"] = tempfile.mkdtemp(prefix="ukd-")
@@ -120,6 +121,62 @@ class Child:
             if self._folder:
                 return Path(self._folder, _OUTPUT_FILE).read_text(errors="replace")
         return ""
+
+
+class RestartingChild:
+    """A child that is started when it is needed, and again once it is lost. One thread at a time may call it."""
+
+    def __init__(self, module: str, prologue: str = "") -> None:
+        self._module, self._prologue = module, prologue
+        self._child: Child | None = None
+        self._is_closed = False
+        self._in_use = threading.RLock()
+
+    def start(self) -> Child:
+        with self._in_use:
+            if not self._is_closed and (self._child is None or self._child.is_closed):
+                self._child = Child(self._module, self._prologue)
+            if self._is_closed or self._child is None:
+                raise CancelledError
+            return self._child
+
+    def call(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+        with self._in_use:
+            try:
+                return self.start().call(seconds, function, *arguments)
+            except Lost:
+                if self._is_closed:
+                    raise CancelledError from None
+                raise
+
+    def stop(self) -> None:
+        """Ends the process. The next call starts another."""
+        with self._in_use:
+            if self._child:
+                self._child.close()
+
+    def close(self) -> None:
+        """Ends it for good, from any thread. A call that is under way, and any later one, raises `CancelledError`."""
+        self._is_closed = True
+        if self._child:
+            self._child.kill()
+        self.stop()
+
+
+@contextmanager
+def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A folder that is removed even if this process is killed. A shell does that, once its input ends."""
+    folder = Path(tempfile.mkdtemp(prefix="ukd-", dir=parent)).absolute()
+    # The second try removes what a child wrote in its last moments.
+    script = 'read line; rm -rf "$0" || { sleep 1; rm -rf "$0"; }'
+    quiet = subprocess.DEVNULL
+    remover = subprocess.Popen(
+        ["/bin/sh", "-c", script, folder], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+    )
+    try:
+        yield folder
+    finally:
+        remover.communicate(b"\n")
 
 
 def usable_cores() -> int:

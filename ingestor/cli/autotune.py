@@ -29,7 +29,7 @@ from umd.files.diagnostics import counted, quoted
 from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
-    from ingestor.autotune.run import Run
+    from ingestor.autotune.scheduler import Scheduler
     from ingestor.autotune.tuning import Summary
     from ingestor.cli.progress import Display
 
@@ -93,7 +93,7 @@ def command(
     from ingestor.autotune.folder import Folder
     from ingestor.autotune.pending import Request
     from ingestor.autotune.table import TimingTable
-    from ingestor.autotune.tuning import TrainingOptions, measure, open_stations, train_engines
+    from ingestor.autotune.tuning import TrainingOptions, measure, open_pools, train_engines
     from ingestor.cli.progress import Display
     from ingestor.problems.reading import Problems
     from ingestor.trial.imports import run_imports
@@ -113,8 +113,8 @@ def command(
 
     with Folder(output) as folder:
         table = TimingTable(folder)
-        with open_stations(device, ray, jobs, timeout, folder.scratch) as stations, Display() as display:
-            summary = measure(stations, request, table, deadline, partial(show_progress, display, deadline))
+        with open_pools(device, ray, jobs, timeout, folder.scratch) as pools, Display() as display:
+            summary = measure(pools, request, table, deadline, partial(show_progress, display, deadline))
         table.save()
         if not (no_train or summary.interrupted):
             train_engines(engines, table, folder, summary, TrainingOptions(seed, hold_out, allow_unverified))
@@ -130,16 +130,16 @@ def command(
         sys.exit(NO)
 
 
-def show_progress(display: "Display", deadline: float, run: "Run") -> None:
-    done, total = run.kernels_measured, run.kernels_measured + run.kernels_left
-    problems = f"{run.problems_measured:,} of {run.problems_measured + run.problems_left:,} problems"
+def show_progress(display: "Display", deadline: float, scheduler: "Scheduler") -> None:
+    done, total = scheduler.kernels_measured, scheduler.kernels_measured + scheduler.kernels_left
+    problems = f"{scheduler.problems_measured:,} of {scheduler.problems_measured + scheduler.problems_left:,} problems"
     line = f"{problems}, {done:,} of {total:,} kernels"
-    if run.kernels_failed:
-        line += f", {run.kernels_failed:,} failed"
-    if run.skipped:
-        line += f", {counted(len(run.skipped), 'problem')} skipped"
+    if scheduler.kernels_failed:
+        line += f", {scheduler.kernels_failed:,} failed"
+    if scheduler.skipped:
+        line += f", {counted(len(scheduler.skipped), 'problem')} skipped"
     if done:
-        seconds = min(display.seconds * run.kernels_left / done, max(deadline - time.monotonic(), 0))
+        seconds = min(display.seconds * scheduler.kernels_left / done, max(deadline - time.monotonic(), 0))
         line += f", {timedelta(seconds=round(seconds))} left"
     display.show(line, done, total)
 

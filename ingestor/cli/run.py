@@ -1,5 +1,6 @@
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,12 +76,11 @@ def command(
     """Select a kernel, compile and launch it, check it against the reference, and time it."""
     from ingestor.backends import find_device
     from ingestor.reference import Malformed
-    from ingestor.reference.inputs import hard_data_for
     from ingestor.selection.catalog import NoKernelError
     from ingestor.trial import TrialProblem
     from ingestor.trial.archive import read_inputs, write_outputs
     from ingestor.trial.imports import run_imports
-    from ingestor.trial.worker import Worker
+    from ingestor.trial.pool import WorkerPool
     from umd.graph import Graph
 
     run_imports(imports)
@@ -98,9 +98,10 @@ def command(
         candidate = selection.best if kernel is None else _named(kernel, selection, library)
         recipe = candidate.recipe()
         report |= {"engine": recipe.engine, "kernel": recipe.kernel, "relaxations": sorted(candidate.relaxations)}
-        with Worker(device, timeout=timeout) as worker:
-            problem = TrialProblem.prepare(recipe.graph, seed=seed, inputs=given, data=first)
-            worker.load(problem)
+        with (
+            WorkerPool([device], timeout=timeout) as pool,
+            pool.worker(problem := TrialProblem.prepare(recipe.graph, seed=seed, inputs=given, data=first)) as worker,
+        ):
             outcome = worker.attempt(recipe, timed=True)
             if outcome.status == "refused":
                 raise UkdError(outcome.message)
@@ -111,7 +112,7 @@ def command(
                     write_outputs(outputs, results)
             report |= _findings(outcome) | {"data": [] if given else [first]}
             if report["verified"] and not (given or data or special_values or candidate.relaxations):
-                report |= _on_hard_data(worker, recipe, seed, hard_data_for(recipe.graph))
+                report |= _on_hard_data(worker, recipe, seed)
     except NoKernelError as error:
         report |= {"status": "declined", "message": str(error)}
     except Malformed as error:
@@ -131,20 +132,17 @@ def _relaxations_of(name: str | None, library: "Library") -> set[str]:
     return {relaxation for pack in homes for relaxation in pack.relaxations}
 
 
-def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int, kinds: Sequence["Data"]) -> dict[str, Any]:
+def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int) -> dict[str, Any]:
     """Checks a kernel that is right on ordinary data on each further kind, up to the first that it fails."""
     from ingestor.trial import TrialProblem
+    from ingestor.trial.comparing import check_on_hard_data
 
-    tried: list[Data] = ["ordinary"]
-    for data in kinds:
-        problem = TrialProblem.prepare(recipe.graph, seed=seed, data=data)
-        if problem.uncovered:
-            continue
-        tried.append(data)
-        worker.load(problem)
-        if not (outcome := worker.attempt(recipe)):
-            return _findings(outcome) | {"data": tried, "message": f"on {data} data, {outcome.message}"}
-    return {"data": tried}
+    findings: dict[str, Any] = {"data": ["ordinary"]}
+    problems = partial(TrialProblem.if_covered, recipe.graph, seed=seed)
+    for data, _, outcome in check_on_hard_data(worker, {0: recipe}, problems):
+        findings["data"].append(data)
+        findings |= _findings(outcome)
+    return findings
 
 
 def _named(name: str, selection: "Selection", library: "Library") -> "Candidate":

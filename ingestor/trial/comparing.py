@@ -1,16 +1,69 @@
 """Checking and timing the candidates for one problem, fairly."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import TypeVar
 
-from ingestor.trial import Outcome, Timing
+from msgspec.structs import replace
 
-# A recipe, or what will give one.
+from ingestor.recipe import Recipe
+from ingestor.reference.inputs import Data, hard_data_for
+from ingestor.trial import Outcome, Timing, TrialProblem
+from ingestor.trial.worker import Worker
+
+# A recipe, or what stands for one.
 Entry = TypeVar("Entry")
+# Gives the problem with a kind of data, or its file. Gives None where no reference covers that data.
+ProblemSource = Callable[[Data], TrialProblem | Path | None]
 
 # Two timings agree within this many standard deviations, or this share.
 _DEVIATIONS = 3
 _SHARE = 0.02
+
+
+def compare(
+    worker: Worker,
+    built: Mapping[int, Recipe | Outcome],
+    held: Collection[int],
+    hard_problems: ProblemSource,
+    best_us: float | None = None,
+) -> Iterator[tuple[int, Outcome]]:
+    """Checks and times recipes on the worker's problem, and then checks those in `held` on hard data.
+
+    `built` has each recipe, or its refusal. A later outcome for one replaces the earlier.
+    """
+
+    def attempt(entry: Recipe | Outcome, best_us: float | None) -> Outcome:
+        if isinstance(entry, Outcome):
+            return entry
+        return worker.attempt(entry, timed=True, best_us=best_us, in_place=False)
+
+    statuses = {}
+    for key, outcome in measure_recipes(attempt, built, best_us):
+        statuses[key] = outcome.status
+        yield key, outcome
+    recipes = {key: entry for key, entry in built.items() if key in held and isinstance(entry, Recipe)}
+    right = {key: recipe for key, recipe in recipes.items() if statuses[key] == "verified"}
+    for _, key, outcome in check_on_hard_data(worker, right, hard_problems):
+        if not outcome:
+            yield key, outcome
+
+
+def check_on_hard_data(
+    worker: Worker, recipes: Mapping[int, Recipe], problems: ProblemSource
+) -> Iterator[tuple[Data, int, Outcome]]:
+    """Checks recipes of one graph on each kind of hard data. A recipe is left out once it has failed."""
+    left = dict(recipes)
+    kinds = hard_data_for(next(iter(left.values())).graph) if left else ()
+    for data in kinds:
+        if not left or not (problem := problems(data)):
+            continue
+        worker.load(problem)
+        for key, recipe in list(left.items()):
+            if not (outcome := worker.attempt(recipe)):
+                del left[key]
+                outcome = replace(outcome, message=f"on {data} data, {outcome.message}")
+            yield data, key, outcome
 
 
 def measure_recipes(

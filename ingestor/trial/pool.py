@@ -1,49 +1,247 @@
-"""Processes that work ahead of a device, compiling kernels and preparing problems."""
+"""The one way to run kernels that may die: the cores compile and prepare ahead, and the devices only check and time."""
 
-import os
+import math
+import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from queue import LifoQueue
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, Self, TypeVar
 
-from ingestor.backends import Target
-from ingestor.backends.child import Child
-from ingestor.recipe import Launch
+from ingestor.backends import Target, find_device
+from ingestor.backends.child import Lost, RestartingChild, Result, usable_cores
+from ingestor.backends.targets import CPU
+from ingestor.recipe import Launch, Recipe
+from ingestor.reference.inputs import Data, hard_data_for
 from ingestor.runtime.launches import compile_launch
+from ingestor.trial import Outcome, TrialProblem
+from ingestor.trial.comparing import compare
+from ingestor.trial.fingerprints import DeviceKind
+from ingestor.trial.imports import run_imports
+from ingestor.trial.worker import SETUP_SECONDS, Worker
+from umd.files.errors import UkdError
+from umd.graph import Graph
+from umd.lazy import lazy
 
-COMPILE_SECONDS = 300
-# Each process has one core, so BLAS must not start a thread for every core.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_REFERENCE_SECONDS = 3600
+# What a problem takes for each of its elements: in memory while it is prepared, and then on disk.
+_MEMORY_BYTES, _DISK_BYTES = 48, 8
+# Timing goes before this work. Each process has one core, so BLAS must not start a thread for every core.
+_IN_THE_BACKGROUND = """import os
+os.nice(5)
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")"""
+
+Process = TypeVar("Process", bound=RestartingChild)
 
 
-class ChildPool:
-    """A pool of child processes, one for each thread. `niceness` lowers their priority."""
+class Job(NamedTuple):
+    """Recipes to measure on one graph, the likeliest winner first."""
 
-    def __init__(self, niceness: int = 0) -> None:
-        self._niceness = niceness
-        self._children: dict[int, Child] = {}
-        self._is_killed = False
+    recipes: dict[int, Recipe]
+    best_us: float | None = None
+    # What their code is made of, for a pool on another machine.
+    files: frozenset[Path] = frozenset()
+    # The recipes that have a time already, and are tried only if a reference covers the graph.
+    unverified: frozenset[int] = frozenset()
+    # The recipes whose relaxations excuse them from hard data.
+    relaxed: frozenset[int] = frozenset()
+    # Python files to run before a reference is computed.
+    imports: tuple[Path, ...] = ()
 
-    def own_child(self) -> Child:
-        """The calling thread's child, which is replaced once it is lost."""
-        child = self._children.get(threading.get_ident())
-        if child is None or child.is_closed:
-            child = self._children[threading.get_ident()] = Child(__name__, _ONE_THREAD)
-            os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + self._niceness)
-        if self._is_killed:
-            child.kill()
-        return child
 
-    def kill(self) -> None:
-        """Kills every child, and any that is still starting. Safe to call from any thread."""
-        self._is_killed = True
-        for child in list(self._children.values()):
-            child.kill()
+class WorkerPool:
+    """A worker for each of `devices`, which are of one kind, and a process for each core to work ahead of them.
+
+    Any thread may call it. A launch may take `timeout` seconds, and `measure` keeps its references under `scratch`.
+    Leaving the `with` block, as Ctrl-C does, kills every process. Whoever still waits then gets `CancelledError`.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[str],
+        cores: int | None = None,
+        scratch: Path | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.device, self.workers, self.cores = find_device(devices[0]), len(devices), cores or usable_cores()
+        # It takes this many threads in `measure` to keep every process busy.
+        self.slots = self.cores + 2 * self.workers
+        self._scratch = scratch
+        memory, disk = (CPU.total_global_mem or 0) / 3, shutil.disk_usage(scratch).free / 2 if scratch else math.inf
+        self._elements = _Allowance(min(memory / _MEMORY_BYTES, disk / _DISK_BYTES))
+        self._passed_hard_data: set[Hashable] = set()
+
+        workers = [Worker(device, timeout=timeout) for device in devices]
+        compilers = [RestartingChild(__name__, _IN_THE_BACKGROUND) for _ in range(self.cores)]
+        self._processes = [*workers, *compilers]
+        self._idle_workers, self._idle_compilers = _Idle(workers), _Idle(compilers)
+        # Each serves in order, so that problems are ready one after another and little is wasted by a stop.
+        self._ahead = ThreadPoolExecutor(self.cores)
+        self._checks = ThreadPoolExecutor(self.workers + (self.cores if self.workers < self.cores else 0))
+        self._searches = ThreadPoolExecutor(1)
+        self._submitting = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
-        for child in self._children.values():
-            child.close()
+        for threads in (self._ahead, self._checks, self._searches):
+            threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            process.close()
+
+    @lazy
+    def device_kind(self) -> DeviceKind:
+        return DeviceKind.of(self.device)
+
+    def compile(self, recipe: Recipe) -> Future[Recipe | Outcome]:
+        """Compiles a recipe into the disk cache, where a worker finds it. Gives the recipe, or why it is refused."""
+        return _submit(self._ahead, self._compile, recipe)
+
+    @contextmanager
+    def worker(self, problem: TrialProblem | Path) -> Iterator[Worker]:
+        """Lends a worker that holds the problem, once one is free."""
+        with self._idle_workers.taken() as worker:
+            worker.load(problem)
+            yield worker
+
+    def check(self, problem: TrialProblem, recipe: Recipe, timeout: float | None = None) -> Future[Outcome]:
+        """Queues a check. The future raises `DeviceError` if the problem cannot be laid out."""
+        return _submit(self._checks, self._check, problem, recipe, timeout)
+
+    def in_turn(self, search: Callable[[], Result]) -> Result:
+        """Runs one search at a time, so that the threads which serve the workers seldom wait for the interpreter."""
+        return _submit(self._searches, search).result()
+
+    def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
+        """Each recipe's outcome, as `compare` gives it. Raises if the problem as a whole cannot be tried.
+
+        A kernel is held to hard data until it has passed once on a graph of the same ops and types.
+        """
+        graph = next(iter(job.recipes.values())).graph
+        uses = {key: _use(recipe) for key, recipe in job.recipes.items() if key not in job.relaxed}
+        held = {key for key, use in uses.items() if use not in self._passed_hard_data}
+        kinds = hard_data_for(graph) if held else ()
+        elements = sum(tensor.numel for tensor in (*graph.inputs, *graph.outputs))
+        with self._elements.taken(elements * (1 + len(kinds))), ExitStack() as cleanup:
+            scratch = TemporaryDirectory(prefix="ukd-", dir=self._scratch, ignore_cleanup_errors=True)
+            folder = Path(cleanup.enter_context(scratch)).absolute()
+
+            def prepare(data: Data) -> Future[Path | None]:
+                arguments = (graph, data, folder / data, job.imports)
+                return _submit(self._ahead, self._call, _REFERENCE_SECONDS, _prepare, *arguments)
+
+            with self._submitting:
+                ordinary = prepare("ordinary")
+                builds = {key: self.compile(recipe) for key, recipe in job.recipes.items()}
+                hard = {data: prepare(data) for data in kinds}
+            futures: list[Future[Any]] = [*builds.values(), *hard.values()]
+            for future in futures:
+                cleanup.callback(future.cancel)
+            if not ordinary.result():  # No reference covers the graph.
+                for key in job.unverified & builds.keys():
+                    builds.pop(key).cancel()
+            if not builds:
+                return
+            # All is ready before a device is taken, so that the kernels are timed back to back while it is warm.
+            built = {key: build.result() for key, build in builds.items()}
+            problems = {data: future.result() for data, future in hard.items()}
+            outcomes = {}
+            with self.worker(folder / "ordinary") as worker:
+                for key, outcome in compare(worker, built, held, problems.__getitem__, job.best_us):
+                    outcomes[key] = outcome
+                    yield key, outcome
+        self._passed_hard_data.update(uses[key] for key in held & outcomes.keys() if outcomes[key].status == "verified")
+
+    def _check(self, problem: TrialProblem, recipe: Recipe, timeout: float | None) -> Outcome:
+        # With a worker for each core, none is left to compile ahead.
+        if self.workers < self.cores and isinstance(refusal := self.compile(recipe).result(), Outcome):
+            return refusal
+        with self.worker(problem) as worker:
+            return worker.attempt(recipe, timeout=timeout)
+
+    def _compile(self, recipe: Recipe) -> Recipe | Outcome:
+        try:
+            self._call(SETUP_SECONDS, _compile_launches, recipe.launches, self.device.target)
+        except Lost as lost:
+            return Outcome("refused", f"the compiler {lost.cause}")
+        except UkdError as error:
+            return Outcome("refused", str(error))
+        return recipe
+
+    def _call(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+        with self._idle_compilers.taken() as compiler:
+            return compiler.call(seconds, function, *arguments)
 
 
-def compile_ahead(launches: Sequence[Launch], target: Target) -> None:
-    """Compiles the launches into the cache on disk, where a worker then finds them."""
+class _Idle(LifoQueue[Process]):
+    """The processes that no thread is using. The last one back is the first out, so that few need to start."""
+
+    def __init__(self, processes: Sequence[Process]) -> None:
+        super().__init__()
+        for process in processes:
+            self.put(process)
+
+    @contextmanager
+    def taken(self) -> Iterator[Process]:
+        process = self.get()
+        try:
+            yield process
+        finally:
+            self.put(process)
+
+
+class _Allowance:
+    """A total that threads take parts of, in turn, while they fit. One that can never fit gets in alone."""
+
+    def __init__(self, total: float) -> None:
+        self._total, self._used = total, 0
+        self._turn, self._changed = threading.Lock(), threading.Condition()
+
+    @contextmanager
+    def taken(self, amount: int) -> Iterator[None]:
+        with self._turn, self._changed:
+            self._changed.wait_for(lambda: not self._used or self._used + amount <= self._total)
+            self._used += amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._used -= amount
+                self._changed.notify()
+
+
+def _submit(threads: ThreadPoolExecutor, function: Callable[..., Result], *arguments: object) -> Future[Result]:
+    try:
+        return threads.submit(function, *arguments)
+    except RuntimeError:  # The pool is closed.
+        raise CancelledError from None
+
+
+def _use(recipe: Recipe) -> Hashable:
+    """A kernel with the ops and types that it is used for."""
+    ops = tuple((node.op, node.attributes.get("operation")) for node in recipe.graph.ordered_nodes)
+    return recipe.engine, recipe.kernel, ops, tuple(tensor.dtype for tensor in recipe.graph.tensors.values())
+
+
+def _compile_launches(launches: Sequence[Launch], target: Target) -> None:
     for launch in launches:
         compile_launch(launch, target)
+
+
+_run_imports_once = cache(run_imports)
+
+
+def _prepare(graph: Graph, data: Data, path: Path, imports: tuple[Path, ...]) -> Path | None:
+    """Saves the graph's inputs and expected outputs. Gives the path if a reference covers it."""
+    _run_imports_once(imports)
+    problem = TrialProblem.prepare(graph, data=data)
+    problem.save(path)
+    return None if problem.uncovered else path

@@ -62,6 +62,12 @@ class TrialProblem(Struct, frozen=True, eq=False):
         }
         return cls(graph, stored, narrowed)
 
+    @classmethod
+    def if_covered(cls, graph: Graph, data: Data, seed: int = 0) -> "TrialProblem | None":
+        """The problem with that kind of random data, unless the reference does not cover it."""
+        problem = cls.prepare(graph, seed=seed, data=data)
+        return None if problem.uncovered else problem
+
     def save(self, path: Path) -> None:
         """Writes a pickle, to hand to another process of this run."""
         with path.open("wb") as file:

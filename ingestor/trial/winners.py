@@ -1,15 +1,17 @@
 """`Library.plan(measure=k)`: the fastest of a few candidates, remembered on disk."""
 
 import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from msgspec.structs import replace
 
 from ingestor.backends import Device
 from ingestor.backends.cache import DiskCache
-from ingestor.recipe import Recipe
+from ingestor.recipe import Pointer, Recipe, RuntimeScalar
 from ingestor.selection.catalog import Candidate
-from ingestor.trial.fingerprints import DeviceKind, Fingerprints, graph_id
+from ingestor.selection.sharing import structure_key, uids_in_order
+from ingestor.trial.fingerprints import DeviceKind, Fingerprints
 from umd.files.errors import UkdError
 
 _WINNERS = DiskCache("winners", max_bytes=4 << 20)
@@ -26,7 +28,8 @@ class _Unverified(Exception):
 def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Recipe:
     """The fastest of the first `count` candidates that gives the right result.
 
-    A winner is stored under all who took part, so a change to any of them, or to who applies, is a miss.
+    A winner is stored under the graph's structure and all the kernels that took part. So equal layers share one, and
+    a change to any kernel, or to which of them apply, is a miss.
     """
     if not isinstance(count, int) or isinstance(count, bool) or count < 1:
         raise UkdError(f"measure is how many kernels to time, and cannot be {count!r:.60}")
@@ -34,52 +37,54 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
     if not recipes[0].launches:
         return recipes[0]
     fingerprint = Fingerprints(DeviceKind.of(device))
-    entrants: dict[str, Recipe] = {}
-    for recipe in recipes:
-        entrants.setdefault(fingerprint(recipe), recipe)
-    key = " ".join(("verified", graph_id(recipes[0].graph), device.product, *sorted(entrants)))
-    if winner := entrants.get((_WINNERS.get(key) or b"").decode()):
-        return winner
+    names = [
+        "+".join((fingerprint(_renumbered(recipe)), *sorted(candidate.relaxations)))
+        for recipe, candidate in zip(recipes, candidates, strict=False)
+    ]
+    key = " ".join((structure_key(recipes[0].graph).hex(), device.product, *sorted(set(names))))
+    if (remembered := (_WINNERS.get(key) or b"").decode()) in names:
+        return recipes[names.index(remembered)]
+    distinct = {rank: recipe for rank, recipe in enumerate(recipes) if names.index(names[rank]) == rank}
     try:
-        winner = _measure(list(entrants.values()), device)
+        winner = _measure(distinct, [rank for rank in distinct if not candidates[rank].relaxations], device)
     except _Unverified as unverified:
         warnings.warn(f"the times are not used, since no result was checked: {unverified}", stacklevel=3)
         return unverified.first
-    _WINNERS.put(key, fingerprint(winner).encode())
-    return winner
+    _WINNERS.put(key, names[winner].encode())
+    return recipes[winner]
 
 
-def _measure(recipes: list[Recipe], device: Device) -> Recipe:
-    from ingestor.backends.child import usable_cores
-    from ingestor.trial import Outcome, TrialProblem
-    from ingestor.trial.comparing import measure_recipes
-    from ingestor.trial.pool import COMPILE_SECONDS, ChildPool, compile_ahead
-    from ingestor.trial.worker import Worker
+def _renumbered(recipe: Recipe) -> Recipe:
+    """The recipe with each uid in its arguments replaced by its place in the graph, as in `structure_key`."""
+    places: dict[int | None, int] = {uid: place for place, uid in enumerate(uids_in_order(recipe.graph))}
+    launches = []
+    for launch in recipe.launches:
+        arguments = [
+            replace(each, uid=places.get(each.uid)) if isinstance(each, Pointer | RuntimeScalar) else each
+            for each in launch.arguments
+        ]
+        launches.append(replace(launch, arguments=tuple(arguments)))
+    return replace(recipe, launches=tuple(launches))
 
-    def build(recipe: Recipe) -> None:
-        # The worker reports it.
-        with suppress(UkdError):
-            children.own_child().call(COMPILE_SECONDS, compile_ahead, recipe.launches, device.target)
 
-    def attempt(recipe: Recipe, best_us: float | None) -> Outcome:
-        return worker.attempt(recipe, timed=True, best_us=best_us, in_place=False)
+def _measure(recipes: dict[int, Recipe], held: Collection[int], device: Device) -> int:
+    """The rank of the fastest recipe that is right. Those in `held` must be right on hard data too."""
+    from ingestor.trial import TrialProblem
+    from ingestor.trial.comparing import compare
+    from ingestor.trial.pool import WorkerPool
 
-    with Worker(device.name) as worker:
-        with closing(ChildPool()) as children, ThreadPoolExecutor(usable_cores()) as pool:
-            try:
-                builds = pool.map(build, recipes)
-                problem = TrialProblem.prepare(recipes[0].graph)
-                worker.load(problem)
-                list(builds)
-            finally:
-                # After Ctrl-C the pool would otherwise wait for every compile.
-                pool.shutdown(wait=False, cancel_futures=True)
-                children.kill()
-        outcomes = dict(measure_recipes(attempt, dict(enumerate(recipes))))
+    graph = recipes[0].graph
+    with WorkerPool([device.name]) as pool:
+        builds = {rank: pool.compile(recipe) for rank, recipe in recipes.items()}
+        # References are computed in this process, where the caller has registered its own.
+        problem = TrialProblem.prepare(graph)
+        with pool.worker(problem) as worker:
+            built = {rank: build.result() for rank, build in builds.items()}
+            outcomes = dict(compare(worker, built, held, partial(TrialProblem.if_covered, graph)))
     times = {index: outcome.timing.time_us for index, outcome in outcomes.items() if outcome.timing}
     if not times:
         reasons = "".join(f"\n  {recipes[i].kernel}: {each.status}: {each.message}" for i, each in outcomes.items())
         raise UkdError(f"every kernel that was measured failed:{reasons}")
     if problem.uncovered:
         raise _Unverified(problem.uncovered, recipes[min(times)])
-    return recipes[min(times, key=times.__getitem__)]
+    return min(times, key=times.__getitem__)

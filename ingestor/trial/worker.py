@@ -1,13 +1,14 @@
 """Tries kernels in a child process, so that a fault, a crash or a hang is an outcome and not the end."""
 
 import math
+import signal
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError, find_device
-from ingestor.backends.child import Child, Lost
+from ingestor.backends.child import Lost, RestartingChild
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
 from ingestor.trial import Harness, Outcome, Timing, TrialProblem
@@ -15,41 +16,46 @@ from umd.files.errors import UkdError
 from umd.graph import Graph
 
 # For all but launches: starting, laying a problem out, compiling.
-_SETUP_SECONDS = 300
+SETUP_SECONDS = 300
 _LEAST_SECONDS = 10
 # Operations and bytes a second that even a poor kernel reaches.
 _SLOWEST_CPU_RATE = 2e7
 _SLOWEST_GPU_RATE = 1e10
 
 
-class Worker:
+class Worker(RestartingChild):
     """A child process that tries kernels on a device, for one thread at a time.
 
     Give it a problem with `load`, then any number of recipes with `attempt`. A launch may take `timeout` seconds.
-    The default is 10, and more for a large problem.
+    The default is 10, and more for a large problem. After a crash, a hang, a fault or a stray write the process is
+    replaced, so that the next kernel is not blamed for the damage.
     """
 
+    _problem: TrialProblem | Path
+    _seconds: float
+
     def __init__(self, device: str | None = None, *, timeout: float | None = None) -> None:
-        self._device = device
-        self._timeout = timeout
-        self._problem: TrialProblem | Path | None = None
-        # The time limit for the problem that the child holds, and None while it holds none.
-        self._limit: float | None = None
-        self._child = Child(__name__)
-        self._is_killed = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        super().__init__(__name__)
+        self._device, self._timeout = device, timeout
+        self._is_damaged = False
+        self.start()
 
     def load(self, problem: TrialProblem | Path) -> None:
         """Sets the problem, or the file that `TrialProblem.save` wrote. A restart reads that file again."""
-        self._problem, self._limit = problem, None
-        self._ready()
+        if self._is_damaged:
+            self.stop()
+        # A load that fails may leave the device unusable too.
+        self._problem, self._is_damaged = problem, True
+        default = self._call(SETUP_SECONDS, "load", self._device, problem)
+        self._seconds, self._is_damaged = self._timeout or default, False
 
-    def attempt(
+    def attempt(self, recipe: Recipe, **options: Any) -> Outcome:
+        """As `attempt_once`, but with a second try if the process was killed, which no kernel can do."""
+        outcome = self.attempt_once(recipe, **options)
+        was_killed = outcome.message.endswith(f": {signal.strsignal(signal.SIGKILL)}")
+        return self.attempt_once(recipe, **options) if was_killed else outcome
+
+    def attempt_once(
         self,
         recipe: Recipe,
         *,
@@ -59,80 +65,52 @@ class Worker:
         timeout: float | None = None,
     ) -> Outcome:
         """Checks the kernel as `Harness.check` does, within any shorter `timeout`. If asked, times one that passes."""
-        limit = min(self._ready(), timeout or math.inf)
+        if self._is_damaged:
+            self.load(self._problem)
+        seconds = min(self._seconds, timeout or math.inf)
         try:
-            try:
-                self._call(_SETUP_SECONDS, "plan", recipe)
-            except Lost:
-                raise
-            except UkdError as error:
-                return Outcome("refused", str(error))
-            outcome: Outcome = self._call(limit, "check", in_place)
-            if outcome.status == "out_of_bounds":
-                # The write may have reached the expected values too.
-                self._limit = None
+            if refusal := self._call(SETUP_SECONDS, "plan", recipe):
+                return Outcome("refused", refusal)
+            outcome: Outcome = self._call(seconds, "check", in_place)
             if outcome and timed:
-                return replace(outcome, timing=self._call(limit + _LEAST_SECONDS, "time", best_us))
-            return outcome
+                outcome = replace(outcome, timing=self._call(seconds + _LEAST_SECONDS, "time", best_us))
         except Lost as lost:
-            return Outcome(lost.status, lost.cause)
+            outcome = Outcome(lost.status, lost.cause)
         except DeviceError as error:
-            self._recover()
-            return Outcome("fault", str(error))
+            outcome = Outcome("fault", str(error))
+        self._is_damaged = outcome.status in ("crash", "hang", "fault", "out_of_bounds")
+        return outcome
 
     def outputs(self) -> dict[int, Array]:
         """What the last attempt wrote, by uid and in logical shape."""
-        found: dict[int, Array] = self._call(_SETUP_SECONDS, "outputs")
+        found: dict[int, Array] = self._call(SETUP_SECONDS, "outputs")
         return found
 
-    def kill(self) -> None:
-        """Kills the worker for good. An attempt that is under way ends as a crash. Safe to call from any thread."""
-        self._is_killed = True
-        self._child.kill()
-
-    def close(self) -> None:
-        self._child.close()
-
-    def _ready(self) -> float:
-        if self._problem is None:
-            raise UkdError("the worker has no problem to try kernels on; call load first")
-        if self._child.is_closed:
-            self._child, self._limit = Child(__name__), None
-        if self._is_killed:
-            self._child.kill()
-        if self._limit is None:
-            default = self._call(_SETUP_SECONDS, "load", self._device, self._problem)
-            self._limit = self._timeout or float(default)
-        return self._limit
-
-    def _recover(self) -> None:
-        """Ends the process if its device no longer works, as after most GPU faults."""
-        self._limit = None
-        try:
-            self._call(_LEAST_SECONDS, "synchronize")
-        except DeviceError:
-            self.close()
-
     def _call(self, seconds: float, method: str, *arguments: object) -> Any:
-        return self._child.call(seconds, _answer, method, *arguments)
+        return self.call(seconds, _answer, method, *arguments)
 
 
 class _Session:
     """The calls that a worker answers."""
 
-    device: Device
     harness: Harness
     recipe: Recipe
 
     def load(self, device: str | None, problem: TrialProblem | Path) -> float:
         # The last problem's memory is needed for this one.
         vars(self).clear()
-        self.device = find_device(device)
-        self.harness = Harness(TrialProblem.load(problem) if isinstance(problem, Path) else problem, self.device)
-        return _default_timeout(self.harness.problem.graph, self.device)
+        self.harness = Harness(
+            TrialProblem.load(problem) if isinstance(problem, Path) else problem, find_device(device)
+        )
+        return _default_timeout(self.harness.problem.graph, self.harness.device)
 
-    def plan(self, recipe: Recipe) -> None:
-        self.recipe = self.harness.plan(recipe).recipe
+    def plan(self, recipe: Recipe) -> str | None:
+        """Compiles and loads the kernel. Gives the reason if that fails."""
+        try:
+            self.recipe = self.harness.plan(recipe).recipe
+        except UkdError as error:
+            return str(error)
+        return None
 
     def check(self, in_place: bool) -> Outcome:
         return self.harness.check(self.recipe, in_place=in_place)
@@ -142,9 +120,6 @@ class _Session:
 
     def outputs(self) -> dict[int, Array]:
         return self.harness.outputs()
-
-    def synchronize(self) -> None:
-        self.device.synchronize()
 
 
 def _default_timeout(graph: Graph, device: Device) -> float:

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from random import Random
 
-from ingestor.verify.lab import Lab
+from ingestor.trial.pool import WorkerPool
 from ingestor.verify.rule import PackRule
 from umd.expr import Expr, infix, references
 from umd.testing.explorer import Explorer
@@ -14,7 +14,7 @@ from umd.testing.explorer import Explorer
 _NEIGHBOURS = 1000
 
 
-def undecided_clauses(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: float) -> list[str]:
+def undecided_clauses(rules: Sequence[PackRule], pool: WorkerPool, seed: int, seconds: float) -> list[str]:
     """The clauses that were never seen to decline a graph alone. A shared matcher need only decide in one pack."""
     decided: dict[str, bool] = {}
 
@@ -41,7 +41,7 @@ def undecided_clauses(rules: Sequence[PackRule], lab: Lab, seed: int, seconds: f
 
     for rule in rules:
         if rule.is_usable and seconds > 0:
-            lab.in_turn(partial(examine, rule))
+            pool.in_turn(partial(examine, rule))
     return [label for label, has_decided in decided.items() if not has_decided]
 
 

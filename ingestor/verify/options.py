@@ -6,6 +6,9 @@ from ingestor.reference.inputs import Data
 from ingestor.trial import TrialProblem
 from umd.graph import Graph
 
+# The time limit for a launch that need not be waited for. It is ample for a small graph.
+HASTY_SECONDS = 1.5
+
 
 class Options(NamedTuple):
     """A search's settings. With a `budget` in seconds it goes on until then, or until a given `effort` is spent."""

@@ -18,10 +18,10 @@ from ingestor.reference import Malformed
 from ingestor.reference.evaluation import BrokenReference
 from ingestor.reference.inputs import Data, hard_data_for
 from ingestor.trial import Outcome, TrialProblem
+from ingestor.trial.pool import WorkerPool
 from ingestor.verify.finding import GraphFinder
-from ingestor.verify.lab import HASTY_SECONDS, Lab
 from ingestor.verify.novelty import Trial, TrialQueue
-from ingestor.verify.options import Options
+from ingestor.verify.options import HASTY_SECONDS, Options
 from ingestor.verify.report import PackReport
 from ingestor.verify.rule import PackRule
 from ingestor.verify.shrinking import FailureShrinker
@@ -60,17 +60,17 @@ class _RunningTrial(NamedTuple):
 class PackVerifier:
     """Fills in one pack's report, and stops searching at `deadline`."""
 
-    def __init__(self, rule: PackRule, lab: Lab, options: Options, report: PackReport, deadline: float) -> None:
-        self._rule, self._lab, self._options, self._report, self._deadline = rule, lab, options, report, deadline
-        self._finder = GraphFinder(rule, size_limits(lab.device.target, options.far, lab.workers), options.seed)
+    def __init__(self, rule: PackRule, pool: WorkerPool, options: Options, report: PackReport, deadline: float) -> None:
+        self._rule, self._pool, self._options, self._report, self._deadline = rule, pool, options, report, deadline
+        self._finder = GraphFinder(rule, size_limits(pool.device.target, options.far, pool.workers), options.seed)
         self._queue = TrialQueue()
         self._accepted: set[bytes] = set()
         self._started = dict.fromkeys(rule.kernels, 0)
         self._failed: set[Kernel] = set()
         self._compiled: set[Source | CodeObject] = set()
         self._pending: deque[_RunningTrial] = deque()
-        # The lab serves in order, so this is also the pack's share of it.
-        self._window = lab.jobs + min(len(rule.kernels), 3 * lab.jobs)
+        # The pool serves in order, so this is also the pack's share of it.
+        self._window = pool.cores + min(len(rule.kernels), 3 * pool.cores)
 
     def run(self) -> None:
         options = self._options
@@ -122,7 +122,7 @@ class PackVerifier:
         kernel = self._rule.kernels[index]
         tried: set[bytes] = set()
         while self._is_unverified(kernel) and len(tried) < _LAST_TRIES and not self._is_over:
-            case = self._lab.in_turn(partial(self._finder.for_missed_kernel, index, tried))
+            case = self._pool.in_turn(partial(self._finder.for_missed_kernel, index, tried))
             self._report.generated = self._finder.explorer.tried
             if case is None:
                 break
@@ -138,7 +138,7 @@ class PackVerifier:
     def _try_edges(self, effort: float) -> None:
         ready = (self._sort(case) if case else None for case in self._finder.edges())
         # Against the clock, one core's search has to keep all the others compiling.
-        picks = max(self._lab.jobs // 2, 1) if self._options.budget else 1
+        picks = max(self._pool.cores // 2, 1) if self._options.budget else 1
         for round in count():
             if round >= effort * _ROUNDS or self._is_over:
                 break
@@ -152,7 +152,7 @@ class PackVerifier:
     def _search(self, aims: Iterator[Found | None]) -> list[Found]:
         """What one round of aims finds."""
         in_time = takewhile(lambda _: time.monotonic() < self._deadline, islice(aims, _AIMS_IN_A_ROUND))
-        found = self._lab.in_turn(lambda: list(filter(None, in_time)))
+        found = self._pool.in_turn(lambda: list(filter(None, in_time)))
         self._report.generated = self._finder.explorer.tried
         return found
 
@@ -222,7 +222,7 @@ class PackVerifier:
                 self._report.unchecked[str(error)] += 1
             return False
         # On cpu, a tile that is nearly all padding can make a large graph take minutes.
-        is_optional = self._lab.device.name == "cpu" and not self._options.far and self._finder.is_outsize(case)
+        is_optional = self._pool.device.name == "cpu" and not self._options.far and self._finder.is_outsize(case)
         self._submit(trial, recipe, problem, ("ordinary", *self._hard_data(trial, recipe)), is_optional)
         self._started[kernel] += 1
         self._queue.record(trial)
@@ -254,7 +254,7 @@ class PackVerifier:
     def _submit(
         self, trial: Trial, recipe: Recipe, problem: TrialProblem, data: tuple[Data, ...], is_optional: bool
     ) -> None:
-        future = self._lab.submit(problem, recipe, HASTY_SECONDS if is_optional else None)
+        future = self._pool.check(problem, recipe, HASTY_SECONDS if is_optional else None)
         self._pending.append(_RunningTrial(trial, recipe, data[0], data[1:], is_optional, future))
 
     def _collect(self, leaving: int) -> None:
@@ -310,7 +310,7 @@ class PackVerifier:
                 self._failed.add(other)
 
     def _shrinker(self, data: Data) -> FailureShrinker:
-        return FailureShrinker(self._rule, self._lab, self._options, self._deadline, data)
+        return FailureShrinker(self._rule, self._pool, self._options, self._deadline, data)
 
     def _why_nothing_is_accepted(self) -> str:
         nearest = self._finder.explorer.nearest

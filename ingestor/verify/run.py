@@ -1,4 +1,4 @@
-"""Verifying many packs at once, in one lab."""
+"""Verifying many packs at once, in one pool."""
 
 import math
 import sys
@@ -14,8 +14,8 @@ from ingestor.backends import find_device
 from ingestor.backends.child import usable_cores
 from ingestor.library import Library
 from ingestor.loading.pack import Pack
+from ingestor.trial.pool import WorkerPool
 from ingestor.verify.clauses import undecided_clauses
-from ingestor.verify.lab import Lab
 from ingestor.verify.options import Options
 from ingestor.verify.pack import PackVerifier
 from ingestor.verify.report import PackReport, VerifyReport
@@ -25,6 +25,7 @@ from umd.files.errors import UkdError
 from umd.graph import Graph
 
 _PACKS_AT_ONCE = 16
+_GPU_WORKERS = 2
 # The part of a time budget that may go on finding out which clauses decide.
 _CLAUSE_SHARE = 0.15
 
@@ -62,14 +63,16 @@ def verify(
             report.why_idle = f"it has no kernel for {device.target.arch}"
         elif rule.is_usable:
             deadline = started + budget * (index // _PACKS_AT_ONCE + 1) / waves
-            PackVerifier(rule, lab, options, report, deadline).run()
+            PackVerifier(rule, pool, options, report, deadline).run()
         else:
             report.why_idle = rule.refusal_of(Graph("", {}, ()))
 
-    lab = Lab(device, jobs or usable_cores(), timeout)
-    with suppress(KeyboardInterrupt), _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, lab:
+    cores = jobs or usable_cores()
+    workers = cores if device.name == "cpu" else min(cores, _GPU_WORKERS)
+    pool = WorkerPool([device.name] * workers, cores, timeout=timeout)
+    with suppress(KeyboardInterrupt), _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, pool:
         examined = rules if clauses else []
-        undecided = threads.submit(undecided_clauses, examined, lab, options.seed, budget * _CLAUSE_SHARE)
+        undecided = threads.submit(undecided_clauses, examined, pool, options.seed, budget * _CLAUSE_SHARE)
         running: set[Future[Any]] = {undecided, *(threads.submit(verify_pack, index) for index in range(len(rules)))}
         while running:
             done, running = wait(running, 0.2, FIRST_EXCEPTION)

@@ -9,8 +9,8 @@ from ingestor.reference import Malformed
 from ingestor.reference.evaluation import BrokenReference
 from ingestor.reference.inputs import Data
 from ingestor.trial import Outcome, TrialProblem
-from ingestor.verify.lab import HASTY_SECONDS, Lab
-from ingestor.verify.options import Options
+from ingestor.trial.pool import WorkerPool
+from ingestor.verify.options import HASTY_SECONDS, Options
 from ingestor.verify.report import Counterexample
 from ingestor.verify.rule import PackRule
 from umd.files.errors import UkdError
@@ -24,8 +24,10 @@ _SHRINK_SECONDS, _OVERTIME_SECONDS = 30, 10
 class FailureShrinker:
     """Shrinks a failure on one kind of `data`. It takes a limited time, and only a little of that after `deadline`."""
 
-    def __init__(self, rule: PackRule, lab: Lab, options: Options, deadline: float, data: Data = "ordinary") -> None:
-        self._rule, self._lab, self._options, self._data = rule, lab, options, data
+    def __init__(
+        self, rule: PackRule, pool: WorkerPool, options: Options, deadline: float, data: Data = "ordinary"
+    ) -> None:
+        self._rule, self._pool, self._options, self._data = rule, pool, options, data
         self._deadline = min(time.monotonic() + _SHRINK_SECONDS, deadline + _OVERTIME_SECONDS)
 
     def of_reference(self, case: Case, kernel: Kernel, error: Malformed | BrokenReference) -> Counterexample:
@@ -61,8 +63,8 @@ class FailureShrinker:
         graph = shrink(self._rule.space, case, fails).graph
         outcome = outcomes[graph]
         if is_hung and graph != case.graph:
-            outcome = _result(self._lab.submit(self._problem(graph), self._rule.recipe(graph, kernel)))
-        if outcome and self._lab.device.name != "cpu":
+            outcome = _result(self._pool.check(self._problem(graph), self._rule.recipe(graph, kernel)))
+        if outcome and self._pool.device.name != "cpu":
             graph, outcome = case.graph, outcomes[case.graph]
         return None if outcome else Counterexample(kernel.name, graph, outcome.status, outcome.message, self._data)
 
@@ -82,7 +84,7 @@ class FailureShrinker:
             return None
         try:
             recipe = self._rule.recipe(graph, kernel)
-            return self._lab.submit(self._problem(graph), recipe, HASTY_SECONDS if is_hasty else None)
+            return self._pool.check(self._problem(graph), recipe, HASTY_SECONDS if is_hasty else None)
         except UkdError:
             return None
 

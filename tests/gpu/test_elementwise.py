@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from ingestor import Library
@@ -28,7 +30,7 @@ def test_the_harness_finds_each_fault(gpu, fault, status, message):
 
 def test_the_worker_outlives_a_sticky_error_and_a_hang(gpu):
     graph = copy_graph()
-    with Worker(gpu.name, timeout=0.5) as worker:
+    with closing(Worker(gpu.name, timeout=0.5)) as worker:
         worker.load(TrialProblem.prepare(graph))
         assert worker.attempt(recipe(graph, "WILD_WRITE")).status in ("fault", "crash")
         assert worker.attempt(recipe(graph, "HANGS")).status == "hang"

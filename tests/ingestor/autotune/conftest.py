@@ -30,7 +30,7 @@ def tune(engine, capsys):
     return run
 
 
-class PretendStation:
+class PretendPool:
     """Launches nothing, for tests of what is measured and kept. A kernel takes 10 us and its mode."""
 
     def __init__(self, *_):
@@ -47,7 +47,7 @@ class PretendStation:
 
 
 @pytest.fixture
-def station(monkeypatch):
-    station = PretendStation()
-    monkeypatch.setattr(tuning, "LocalStation", lambda *_: station)
-    return station
+def pool(monkeypatch):
+    pool = PretendPool()
+    monkeypatch.setattr(tuning, "WorkerPool", lambda *_: pool)
+    return pool

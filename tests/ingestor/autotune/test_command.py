@@ -13,6 +13,7 @@ import pytest
 
 from ingestor import Library
 from tests.ingestor.authoring import negation
+from tests.ingestor.backends.test_processes import wait_for
 from uhd.timings.table import read_timings
 from umd import Graph, GraphBuilder
 
@@ -94,6 +95,16 @@ def test_each_bad_kernel_is_recorded_and_the_run_goes_on(engine, tune):
     assert tune("--no-train", status=1)["kernels_measured"] == 0
 
 
+def test_a_kernel_that_is_wrong_on_hard_data_fails_unless_it_is_relaxed(engine, tune):
+    engine.offer("hides_nan", "right")
+    engine.pose(*range(10, 15))
+    (failure,) = tune("--no-train", status=1)["failures"]
+    assert (failure["kernel"], failure["problems"]) == ("hides_nan", 5)
+    assert failure["reason"].startswith("wrong: on special data, ")
+    engine.kdp["relaxations"] = ["finite"]
+    assert tune("--no-train", "--retry-failed", "--allow", "finite")["failures"] == []
+
+
 def test_a_hopeless_kernel_is_launched_once(engine, tune):
     engine.offer("right", "hopeless")
     engine.pose(10)
@@ -134,6 +145,7 @@ def test_an_interrupted_run_resumes(engine, tune, ukd, ending):
         assert (process.returncode, len(engine.rows())) == (130, 2)
         assert "Stopped with 2 problems left" in printed
     assert "Traceback" not in printed
+    assert wait_for(lambda: not list(engine.output.glob(".autotune/scratch/*")))
 
     engine.offer("right", "slow_if_odd")
     assert tune("--no-train")["kernels_measured"] == 2

@@ -15,7 +15,7 @@ from uhd.timings.table import read_timings
 
 
 @pytest.fixture(autouse=True)
-def tuned(engine, station, tune):
+def tuned(engine, pool, tune):
     engine.offer("right", "slow_if_odd")
     engine.pose(10, 11, 12)
     assert tune("--no-train")["kernels_measured"] == 6
@@ -29,12 +29,12 @@ def test_the_same_command_measures_nothing_and_changes_nothing(engine, tune, tun
     assert tuned.read_bytes() == before
 
 
-def test_only_new_problems_and_new_kernels_are_measured(engine, tune, station):
+def test_only_new_problems_and_new_kernels_are_measured(engine, tune, pool):
     engine.pose(13)
     assert tune("--no-train")["kernels_measured"] == 2
     engine.offer("right", "slow_if_odd", "hopeless")
     assert tune("--no-train")["kernels_measured"] == 4
-    assert station.jobs[-1].best_us == 10
+    assert pool.jobs[-1].best_us == 10
 
 
 def test_a_moved_engine_or_a_new_let_needs_no_measuring(engine, tune, tmp_path):
@@ -46,7 +46,7 @@ def test_a_moved_engine_or_a_new_let_needs_no_measuring(engine, tune, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["source", "header", "define", "launch", "compiler"])
-def test_timings_of_a_changed_kernel_are_not_reused(engine, tune, station, change):
+def test_timings_of_a_changed_kernel_are_not_reused(engine, tune, pool, change):
     header = engine.folder / "extra.h"
     header.write_text("")
     engine.source += '#include "extra.h"\n'
@@ -61,7 +61,7 @@ def test_timings_of_a_changed_kernel_are_not_reused(engine, tune, station, chang
         case "launch":
             engine.udd["shared_mem_bytes"] = 64
         case "compiler":
-            station.device_kind = replace(station.device_kind, toolchain="newer")
+            pool.device_kind = replace(pool.device_kind, toolchain="newer")
     assert tune("--no-train")["kernels_measured"] == 6
     assert len(engine.rows()) == 6
 
@@ -89,8 +89,8 @@ def test_an_edited_graph_is_another_problem(engine, tune, tuned):
     assert len(read_timings([tuned]).starts) == 4
 
 
-def test_another_kind_of_device_has_rows_of_its_own(tune, station, tuned):
-    station.device_kind = replace(station.device_kind, product="another processor")
+def test_another_kind_of_device_has_rows_of_its_own(tune, pool, tuned):
+    pool.device_kind = replace(pool.device_kind, product="another processor")
     assert tune("--no-train")["kernels_measured"] == 6
     assert len(read_timings([tuned])) == 12
 
@@ -113,7 +113,8 @@ def test_kernels_with_a_relaxation_are_measured_only_if_it_is_allowed(engine, tu
     assert read_timings([tuned]).left_out == {"stale": 3}
 
 
-def test_rows_that_the_budget_did_not_reach_are_checked_all_the_same(engine, tune, tuned):
+def test_rows_that_the_budget_did_not_reach_are_checked_all_the_same(engine, tune, tuned, monkeypatch):
+    monkeypatch.setattr("ingestor.autotune.scheduler._OVERTIME_SECONDS", 0)
     engine.clauses.append({"!=": ["$y.numel", 11]})
     engine.pose(13)
     summary = tune("--no-train", "--budget", 1e-9)
@@ -121,10 +122,10 @@ def test_rows_that_the_budget_did_not_reach_are_checked_all_the_same(engine, tun
     assert read_timings([tuned]).left_out == {"stale": 2}
 
 
-def test_failed_kernels_are_tried_again_on_request(engine, tune, station, monkeypatch):
+def test_failed_kernels_are_tried_again_on_request(engine, tune, pool, monkeypatch):
     engine.pose(13)
     with monkeypatch.context() as patch:
-        patch.setattr(station, "measure", lambda job: [(key, Outcome("hang", "stuck")) for key in job.recipes])
+        patch.setattr(pool, "measure", lambda job: [(key, Outcome("hang", "stuck")) for key in job.recipes])
         tune("--no-train", status=1)
     assert len(tune("--no-train", status=1)["failures"]) == 2
     summary = tune("--no-train", "--retry-failed")

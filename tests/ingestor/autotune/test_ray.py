@@ -17,7 +17,7 @@ from tests.ingestor.autotune.tunable import REFERENCE
 # The first keeps Ray on loopback, where it would otherwise look for an outward address.
 LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
 
-# The first kernel to run names its station's process in a link, and then waits.
+# The first kernel to run names its pool's process in a link, and then waits.
 STALL = """
 extern "C" int getppid(), pause();
 extern "C" int symlink(const char*, const char*);
@@ -59,7 +59,7 @@ def test_the_work_spreads_over_a_cluster_and_survives_a_killed_worker(engine, cl
     journal = engine.output / ".autotune" / "journal"
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            # While one station is stalled, only another can get anything done.
+            # While one pool is stalled, only another can get anything done.
             while not (mark.is_symlink() and journal.exists()):
                 assert process.poll() is None, process.stderr.read()
                 time.sleep(0.05)

@@ -1,41 +1,41 @@
-"""The order of the work, the budget, lost stations and cold devices, on clocks and devices that are pretended."""
+"""The order of the work, the budget, lost pools and cold devices, on clocks and devices that are pretended."""
 
 import threading
 from collections import Counter, namedtuple
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
-from ingestor.autotune import run, tuning
-from ingestor.autotune.station import Job, LocalStation, StationLost, _Allowance
+from ingestor.autotune import scheduler, tuning
 from ingestor.backends import find_device
 from ingestor.cli import autotune, progress
 from ingestor.problems.convolutions import Convolution
 from ingestor.problems.reading import Problems
 from ingestor.trial import Outcome, Timing
 from ingestor.trial.comparing import measure_recipes
+from ingestor.trial.pool import Job, WorkerPool, _Allowance
 from tests.ingestor.authoring import negation
 from tests.ingestor.autotune.tunable import Tunable
 
 Device = namedtuple("Device", "name product")
 
 
-def test_the_budget_ends_the_run_after_whole_problems(engine, tune, station, monkeypatch):
+def test_the_budget_ends_the_run_after_whole_problems(engine, tune, pool, monkeypatch):
     engine.offer("right", "slow_if_odd", "slow_if_even")
     engine.pose(*range(10, 60))
-    clock = SimpleNamespace(now=run.time.monotonic())
-    started, record = clock.now, run.Run._record
+    clock = SimpleNamespace(now=scheduler.time.monotonic())
+    started, record = clock.now, scheduler.Scheduler._record
 
     def record_slowly(*arguments):
         clock.now += 0.7
         record(*arguments)
 
-    monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(run.Run, "_record", record_slowly)
-    station.slots = 1
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(scheduler.Scheduler, "_record", record_slowly)
+    pool.slots = 1
     summary = tune("--no-train", "--budget", 60)
     assert 57 <= clock.now - started <= 60
     assert (summary["measured"], summary["left"]) == (28, 22)
@@ -46,39 +46,47 @@ def test_the_budget_ends_the_run_after_whole_problems(engine, tune, station, mon
     assert tune("--no-train")["measured"] == 22
 
 
-def test_a_row_becomes_a_graph_only_when_its_turn_comes(ukd, station, monkeypatch, tmp_path):
+def test_a_row_becomes_a_graph_only_when_its_turn_comes(ukd, pool, monkeypatch, tmp_path):
     (tmp_path / "rows.csv").write_text("n,c,h,w,k,r,s\n" + "".join(f"{n},2,4,4,2,1,1\n" for n in range(1, 1001)))
-    clock, build = SimpleNamespace(now=run.time.monotonic(), built=0), Convolution.graph
+    clock, build = SimpleNamespace(now=scheduler.time.monotonic(), built=0), Convolution.graph
 
     def build_slowly(convolution):
         clock.now, clock.built = clock.now + 10, clock.built + 1
         return build(convolution)
 
-    monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(Convolution, "graph", build_slowly)
     timed = Outcome("verified", timing=Timing(10, 10))
-    station.slots, station.measure = 1, lambda job: [(key, timed) for key in job.recipes]
+    pool.slots, pool.measure = 1, lambda job: [(key, timed) for key in job.recipes]
     status, printed = ukd("autotune", tmp_path / "rows.csv", "-o", tmp_path / "out", "--no-train", "--budget", 95)
     assert (status, clock.built, "on 9 problems" in printed, "991 problems left" in printed) == (0, 10, True, True)
 
 
-def test_a_row_and_a_file_with_one_graph_are_measured_once(ukd, station, tmp_path):
+def test_a_row_and_a_file_with_one_graph_are_measured_once(ukd, pool, tmp_path):
     (tmp_path / "rows.csv").write_text("n,c,h,w,k,r,s\n1,2,4,4,2,1,1\n")
     (benchmark,) = Problems([str(tmp_path / "rows.csv")]).benchmarks.values()
     benchmark.graph.save(tmp_path / "same.fb")
-    station.measure = lambda job: [(key, Outcome("verified", timing=Timing(10, 10))) for key in job.recipes]
+    pool.measure = lambda job: [(key, Outcome("verified", timing=Timing(10, 10))) for key in job.recipes]
     printed = ukd("autotune", tmp_path / "rows.csv", tmp_path / "same.fb", "-o", tmp_path / "out", "--no-train")[1]
     assert "on 1 problem." in printed
 
 
-def test_the_budget_does_not_wait_for_a_kernel_that_hangs(engine, tune):
+def test_the_budget_does_not_wait_for_a_kernel_that_hangs(engine, tune, monkeypatch):
+    monkeypatch.setattr(scheduler, "_OVERTIME_SECONDS", 0.1)
     engine.offer("hangs")
     engine.pose(10)
     summary = tune("--no-train", "--budget", 1.5, "--timeout", 3600, status=1)
     assert (summary["left"], summary["failures"]) == (1, [])
 
 
-def test_engines_take_turns(engine, tune, station, tmp_path):
+def test_the_first_problem_is_finished_though_the_budget_has_gone(engine, tune, pool):
+    engine.offer("right", "slow_if_odd")
+    engine.pose(10, 11, 12)
+    summary = tune("--no-train", "--budget", 1e-6)
+    assert (summary["measured"], summary["kernels_measured"], summary["left"]) == (1, 2, 2)
+
+
+def test_engines_take_turns(engine, tune, pool, tmp_path):
     other = Tunable(tmp_path / "other", "test:abs")
     other.clauses[1] = {"==": ["$neg.operation", "ABS"]}
     for each in (engine, other):
@@ -86,48 +94,48 @@ def test_engines_take_turns(engine, tune, station, tmp_path):
     engine.pose(*range(10, 30))
     for size in (1, 2):
         negation((size,), operation="ABS").save(engine.problems / f"abs{size}.json")
-    station.slots = 1
+    pool.slots = 1
     tune("--no-train", "-d", other.write())
-    assert Counter(job.recipes[0].engine for job in station.jobs[:4]) == {"test:neg": 2, "test:abs": 2}
+    assert Counter(job.recipes[0].engine for job in pool.jobs[:4]) == {"test:neg": 2, "test:abs": 2}
 
 
 @pytest.mark.parametrize(("losses", "skipped"), [(2, {}), (3, {"problems/10": "gone"})])
-def test_a_lost_job_is_tried_again_but_not_for_ever(engine, tune, station, monkeypatch, losses, skipped):
+def test_a_lost_job_is_tried_again_but_not_for_ever(engine, tune, pool, monkeypatch, losses, skipped):
     engine.offer("right")
     engine.pose(10)
-    calls, measure = count(), station.measure
+    calls, measure = count(), pool.measure
 
     def unreliable(job):
         if next(calls) < losses:
-            raise StationLost("gone")
+            raise CancelledError("gone")
         return measure(job)
 
-    monkeypatch.setattr(station, "measure", unreliable)
+    monkeypatch.setattr(pool, "measure", unreliable)
     assert tune("--no-train", status=len(skipped))["skipped"] == skipped
 
 
-def test_every_gpu_is_used_and_each_kind_gets_a_station(monkeypatch, tmp_path):
+def test_every_gpu_is_used_and_each_kind_gets_a_pool(monkeypatch, tmp_path):
     devices = [Device(f"cuda:{number}", product) for number, product in enumerate(("A100", "H100", "A100"))]
     monkeypatch.delenv("UKD_DEVICE")
     monkeypatch.setattr(tuning, "list_devices", lambda: [*devices, find_device("cpu")])
-    monkeypatch.setattr(tuning, "LocalStation", lambda *given: SimpleNamespace(given=given[:2], close=list))
-    with tuning.open_stations([], None, 16, None, tmp_path) as stations:
-        assert [station.given for station in stations] == [(["cuda:0", "cuda:2"], 8), (["cuda:1"], 8)]
+    monkeypatch.setattr(tuning, "WorkerPool", lambda *given: SimpleNamespace(given=given[:2], close=list))
+    with tuning.open_pools([], None, 16, None, tmp_path) as pools:
+        assert [pool.given for pool in pools] == [(["cuda:0", "cuda:2"], 8), (["cuda:1"], 8)]
 
 
 def test_a_kernel_that_hangs_holds_up_only_its_own_device(engine, tmp_path):
     engine.offer("hangs", "right")
     hangs, right = (candidate.recipe() for candidate in engine.library().select(negation()).candidates)
-    station = LocalStation(["cpu", "cpu"], 1, tmp_path, timeout=3600)
-    stuck = station.measure(Job({0: right, 1: hangs}))
+    pool = WorkerPool(["cpu", "cpu"], 1, tmp_path, timeout=3600)
+    stuck = pool.measure(Job({0: right, 1: hangs}))
     assert next(stuck)[1].timing
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(next, stuck)
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(next, stuck)
         try:
-            assert dict(station.measure(Job({0: right})))[0].timing
+            assert dict(pool.measure(Job({0: right})))[0].timing
         finally:
-            station.close()
-    assert isinstance(waiting.exception(), StationLost)
+            pool.close()
+    assert isinstance(waiting.exception(), CancelledError)
     assert not list(tmp_path.glob("ukd-*"))
 
 

@@ -10,6 +10,7 @@ from ingestor.backends.cache import cache_folder
 from ingestor.trial import winners
 from tests.ingestor.authoring import negation
 from tests.ingestor.autotune.tunable import MODES
+from umd import GraphBuilder
 from umd.files.errors import UkdError
 
 ODD = negation((11,))
@@ -25,16 +26,16 @@ def store(monkeypatch, request):
 
 
 @pytest.fixture
-def races(monkeypatch):
-    """Who took part each time. The last always wins."""
-    entrants = []
+def measured(monkeypatch):
+    """The kernels that took part each time. The last always wins."""
+    kernels = []
 
-    def measure(recipes, device):
-        entrants.append([recipe.kernel for recipe in recipes])
-        return recipes[-1]
+    def measure(recipes, held, device):
+        kernels.append([recipe.kernel for recipe in recipes.values()])
+        return max(recipes)
 
     monkeypatch.setattr(winners, "_measure", measure)
-    return entrants
+    return kernels
 
 
 def test_the_fastest_right_kernel_of_the_top_few_wins(engine):
@@ -52,6 +53,26 @@ def test_two_kernels_that_each_write_half_both_fail(engine):
         engine.library().plan(ODD, measure=2)
 
 
+def test_a_kernel_that_is_wrong_on_hard_data_wins_only_with_a_relaxation(engine):
+    engine.offer("hides_nan", "slow_if_odd")
+    assert engine.library().plan(ODD, measure=2).kernel == "slow_if_odd"
+    engine.kdp["relaxations"] = ["finite"]
+    assert engine.library().plan(ODD, measure=2, allow=["finite"]).kernel == "hides_nan"
+
+
+def test_equal_layers_share_a_winner(engine, measured):
+    engine.offer("right", "slow_if_odd")
+    builder = GraphBuilder()
+    builder.output(builder.pointwise("NEG", builder.tensor("input", (11,), uid=70)), "output")
+    twin = builder.build()
+    assert engine.library().plan(ODD, measure=2).kernel == "slow_if_odd"
+    plan = engine.library().plan(twin, measure=2)
+    assert (plan.kernel, len(measured)) == ("slow_if_odd", 1)
+    x, y = np.arange(11, dtype=np.float32), np.zeros(11, np.float32)
+    plan.execute({"input": x, "output": y})
+    np.testing.assert_array_equal(y, -x)
+
+
 def test_a_lone_kernel_is_checked_too(engine):
     engine.offer("zeroes")
     with pytest.raises(UkdError, match="zeroes: wrong"):
@@ -66,7 +87,7 @@ def test_with_no_reference_the_ranking_stands_and_nothing_is_remembered(engine, 
     assert not list(store.glob("*/*"))
 
 
-def test_a_winner_that_is_not_allowed_does_not_come_back(engine, races):
+def test_a_winner_that_is_not_allowed_does_not_come_back(engine, measured):
     engine.offer("right", "slow_if_odd")
     rough = engine.kernel("rough", block=64, mode=0) | {"priority": -9}
     engine.add_pack("loose", rough, relaxations=["rough"])
@@ -74,18 +95,18 @@ def test_a_winner_that_is_not_allowed_does_not_come_back(engine, races):
     assert engine.library().plan(ODD, measure=3).kernel == "slow_if_odd"
 
 
-def test_the_winner_is_kept_on_disk_for_that_graph(engine, races, store):
+def test_the_winner_is_kept_on_disk_for_that_graph(engine, measured, store):
     engine.offer("right", "slow_if_odd")
     assert [engine.library().plan(ODD, measure=2).kernel for _ in range(2)] == ["slow_if_odd"] * 2
-    assert len(races) == 1
+    assert len(measured) == 1
     (entry,) = store.glob("*/*")
     entry.write_bytes(entry.read_bytes()[:-3])
     engine.library().plan(ODD, measure=2)
     engine.library().plan(negation((11,), strides=(2,)), measure=2)
-    assert len(races) == 3
+    assert len(measured) == 3
 
 
-def test_a_winner_is_matched_again(engine, races):
+def test_a_winner_is_matched_again(engine, measured):
     engine.offer("right", "slow_if_even", "slow_if_odd")
     assert engine.library().plan(ODD, measure=3).kernel == "slow_if_odd"
     engine.clauses.append({"!=": ["$kernel.mode", MODES.index("slow_if_odd")]})
@@ -95,12 +116,12 @@ def test_a_winner_is_matched_again(engine, races):
         engine.library().plan(ODD, measure=3)
 
 
-def test_a_changed_source_is_measured_again(engine, races):
+def test_a_changed_source_is_measured_again(engine, measured):
     engine.offer("right", "slow_if_odd")
     engine.library().plan(ODD, measure=2)
     engine.source += "// faster\n"
     engine.library().plan(ODD, measure=2)
-    assert races == [["right", "slow_if_odd"]] * 2
+    assert measured == [["right", "slow_if_odd"]] * 2
 
 
 @pytest.mark.parametrize("count", [-1, True, 2.5, "3"])

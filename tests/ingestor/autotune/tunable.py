@@ -16,6 +16,7 @@ MODES = (
     "slow_if_odd",
     "slow_if_even",
     "zeroes",
+    "hides_nan",
 )
 SOURCE = f"""
 enum Mode {{ {", ".join(MODES)} }};
@@ -26,7 +27,7 @@ extern "C" __global__ void negate(const float* x, float* y, int count, int mode)
     const int delay = mode == hopeless ? 100000000 : mode == (count % 2 ? slow_if_odd : slow_if_even) ? 1000000 : 0;
     for (volatile int step = 0; i == 0 && step < delay; step = step + 1) {{}}
     if ((mode == first_half && i >= count / 2) || (mode == second_half && i < count / 2)) return;
-    if (i < count + (mode == overruns)) y[i] = mode == zeroes ? 0 : -x[i];
+    if (i < count + (mode == overruns)) y[i] = mode == zeroes || (mode == hides_nan && x[i] != x[i]) ? 0 : -x[i];
 }}
 """
 

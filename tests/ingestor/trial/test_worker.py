@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ GRAPH = copy_graph(alignment=4)
 def worker(tmp_path_factory):
     saved = tmp_path_factory.mktemp("problems") / "copy"
     TrialProblem.prepare(GRAPH).save(saved)
-    with Worker("cpu") as worker:
+    with closing(Worker("cpu")) as worker:
         worker.load(saved)
         yield worker
 
@@ -45,13 +46,18 @@ def test_the_run_goes_on_whatever_a_kernel_does(worker, arguments, statuses, mes
 
 def test_a_killed_worker_is_a_crash_and_restarts(worker):
     os.kill(worker._child.pid, signal.SIGKILL)
-    assert worker.attempt(recipe(GRAPH)).message == "crashed: Killed"
+    assert worker.attempt_once(recipe(GRAPH)).message == "crashed: Killed"
     assert worker.attempt(recipe(GRAPH))
+
+
+def test_a_kernel_is_not_blamed_for_one_kill(worker):
+    os.kill(worker._child.pid, signal.SIGKILL)
+    assert worker.attempt(recipe(GRAPH)).status == "verified"
 
 
 def test_a_hang_is_ended_and_the_next_kernel_runs():
     x = np.arange(20.0).reshape(4, 5)
-    with Worker("cpu", timeout=1) as worker:
+    with closing(Worker("cpu", timeout=1)) as worker:
         worker.load(TrialProblem.prepare(GRAPH, inputs={0: x}))
         outcome = worker.attempt(recipe(GRAPH, "HANGS"))
         assert (outcome.status, outcome.message) == ("hang", "did not finish in 1 s")
@@ -60,7 +66,7 @@ def test_a_hang_is_ended_and_the_next_kernel_runs():
 
 
 def test_a_missing_device_is_an_error_and_not_an_outcome():
-    with Worker("gfx942") as worker, pytest.raises(UkdError, match="gfx942 is a target"):
+    with closing(Worker("gfx942")) as worker, pytest.raises(UkdError, match="gfx942 is a target"):
         worker.load(TrialProblem.prepare(GRAPH))
 
 

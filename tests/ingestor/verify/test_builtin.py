@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from benchmarks import mutants
 from ingestor import Library
-from ingestor.backends import find_device, find_target
+from ingestor.backends import find_target
 from ingestor.trial import Outcome
+from ingestor.trial.pool import WorkerPool
 from ingestor.verify import Options, verify
 from ingestor.verify.finding import GraphFinder
-from ingestor.verify.lab import Lab
 from ingestor.verify.rule import PackRule
 from ingestor.verify.shrinking import FailureShrinker
 from ingestor.verify.sizes import size_limits
@@ -43,22 +43,22 @@ def test_kernels_are_compiled_ahead_when_there_are_fewer_workers_than_jobs():
     builder.output(builder.relu(builder.tensor("x", (5, 7))))
     graph = builder.build()
     problem = Options().problem(graph)
-    with Lab(find_device("cpu"), jobs=2, workers=1) as lab:
-        outcomes = [lab.submit(problem, each.recipe()) for each in LIBRARY.select(graph).candidates[:2]]
+    with WorkerPool(["cpu"], cores=2) as pool:
+        outcomes = [pool.check(problem, each.recipe()) for each in LIBRARY.select(graph).candidates[:2]]
         assert [outcome.result().status for outcome in outcomes] == ["verified"] * 2
 
 
 def test_a_mutant_is_caught():
     _, (file, *_), matcher = next(each for each in mutants.mutants() if "relu/dense.umd.json [1]: drop" in each[0])
-    with mutants.SparingLab() as lab:
-        assert mutants.verdict(lab, file, matcher, far=False)[0] == "caught"
+    with mutants.SparingPool() as pool:
+        assert mutants.verdict(pool, file, matcher, far=False)[0] == "caught"
 
 
 def test_a_failure_stands_though_it_does_not_recur():
     rule = PackRule(LIBRARY.engine("ukd:relu").packs[0], find_target("cpu"))
     case = rule.space.make({"kernel": 1, "relu.operation": "RELU_FWD", "relu.dim0": 9})
-    with Lab(find_device("cpu"), jobs=1) as lab:
-        shrinker = FailureShrinker(rule, lab, Options(), math.inf)
+    with WorkerPool(["cpu"], cores=1) as pool:
+        shrinker = FailureShrinker(rule, pool, Options(), math.inf)
         failure = shrinker.of_failure(case, rule.kernel_of(case), Outcome("wrong", "a race"))
     assert (failure.graph, failure.problem) == (case.graph, "a race")
 

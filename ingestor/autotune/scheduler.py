@@ -1,42 +1,60 @@
-"""Handing out the pending problems to the stations, and recording what comes back."""
+"""Handing out the pending problems to the pools, and recording what comes back."""
 
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from ingestor.autotune.pending import PendingMeasurements, PendingProblem
-from ingestor.autotune.station import Job, Station, StationLost
 from ingestor.autotune.table import TimingTable
 from ingestor.trial import Outcome
+from ingestor.trial.fingerprints import DeviceKind
+from ingestor.trial.pool import Job
 from umd.files.errors import UkdError
 
 _MOST_LOSSES = 3
 _TICK_SECONDS = 0.5
 # In this last part of the budget no problem is begun, so that those under way can be finished.
 _CLOSING_SHARE, _MOST_CLOSING_SECONDS = 0.05, 3
+# A budget that has gone before one problem is finished is stretched by this much at most, to finish the first.
+_OVERTIME_SECONDS = 10
+
+
+class Pool(Protocol):
+    """A `WorkerPool`, here or on a cluster. `measure` raises `CancelledError` for a job that may be tried again."""
+
+    slots: int
+
+    @property
+    def device_kind(self) -> DeviceKind: ...
+
+    def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]: ...
+
 
 # An outcome, or the end of the job with its error if it had one.
-Event = tuple[Station, PendingProblem, tuple[int, Outcome] | BaseException | None]
+Event = tuple[Pool, PendingProblem, tuple[int, Outcome] | BaseException | None]
 
 
-class Run:
-    """The measuring part of one command.
+class Scheduler:
+    """The scheduler of one command's jobs.
 
     All state belongs to the thread that calls `execute`. Each job has a thread, which only waits and reports.
     """
 
-    def __init__(self, stations: Sequence[Station], pending: Sequence[PendingMeasurements], table: TimingTable) -> None:
-        self._stations, self._table = stations, table
+    def __init__(self, pools: Sequence[Pool], pending: Sequence[PendingMeasurements], table: TimingTable) -> None:
+        self._pools, self._table = pools, table
         self._pending = {each.device_kind.product: each for each in pending}
         self._lost: dict[str, deque[PendingProblem]] = {product: deque() for product in self._pending}
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._busy = Counter[Station]()
+        self._busy = Counter[Pool]()
         # The problems that are prepared and not finished, and those of them that have an outcome.
         self._open: set[PendingProblem] = set()
         self._begun: set[PendingProblem] = set()
+        self._has_finished_one = False
         self._problems_prepared = self._kernels_prepared = 0
         self.problems_measured = self.kernels_measured = self.kernels_failed = 0
         # Why a problem could not be tried, by its name.
@@ -52,44 +70,49 @@ class Run:
         expected = self._unprepared() * self._kernels_prepared // max(self._problems_prepared, 1)
         return expected + sum(len(problem.waiting) for problem in self._open)
 
-    def execute(self, deadline: float, on_progress: Callable[["Run"], None]) -> None:
-        """Returns when all is measured, or by the deadline, which is on the clock of `time.monotonic`."""
+    def execute(self, deadline: float, on_progress: Callable[["Scheduler"], None]) -> None:
+        """Measures until all is done or the deadline comes, which is on the clock of `time.monotonic`."""
         closing = deadline - min(_CLOSING_SHARE * (deadline - time.monotonic()), _MOST_CLOSING_SECONDS)
-        while (now := time.monotonic()) < (deadline if self._begun else closing):
+        while (now := time.monotonic()) < self._last_moment(closing, deadline):
+            may_begin = now < closing or not (self._has_finished_one or self._busy.total())
             # One at a time, so that results are recorded while a large cluster is filled.
-            has_advanced = now < closing and self._advance()
+            has_advanced = may_begin and self._advance()
             if not (has_advanced or self._busy.total()):
                 break
             with suppress(Empty):
-                station, problem, event = self._events.get(
-                    timeout=0 if has_advanced else min(deadline - now, _TICK_SECONDS)
-                )
+                seconds = min(self._last_moment(closing, deadline) - now, _TICK_SECONDS)
+                pool, problem, event = self._events.get(timeout=0 if has_advanced else seconds)
                 if not isinstance(event, tuple):
-                    self._end(station, problem, event)
-                elif problem in self._begun or time.monotonic() < closing:
+                    self._end(pool, problem, event)
+                elif (
+                    problem in self._begun or time.monotonic() < closing or not (self._begun or self._has_finished_one)
+                ):
                     self._begun.add(problem)
                     self._record(problem, *event)
             on_progress(self)
+
+    def _last_moment(self, closing: float, deadline: float) -> float:
+        if not self._has_finished_one:
+            return deadline + _OVERTIME_SECONDS
+        return deadline if self._begun else closing
 
     def _unprepared(self) -> int:
         return sum(pending.unprepared for pending in self._pending.values())
 
     def _advance(self) -> bool:
-        """Prepares one problem for the least busy station, and starts it. False if no station can take one."""
+        """Prepares one problem for the least busy pool, and starts it. False if no pool can take one."""
         free = [
-            each
-            for each in self._stations
-            if self._busy[each] < each.slots and self._has_work(each.device_kind.product)
+            each for each in self._pools if self._busy[each] < each.slots and self._has_work(each.device_kind.product)
         ]
         if not free:
             return False
-        station = min(free, key=lambda each: self._busy[each] / max(each.slots, 1))
-        if problem := self._next_problem(station.device_kind.product):
+        pool = min(free, key=lambda each: self._busy[each] / max(each.slots, 1))
+        if problem := self._next_problem(pool.device_kind.product):
             job, refusals = problem.job()
             for key, outcome in refusals.items():
                 self._record(problem, key, outcome)
-            self._busy[station] += 1
-            threading.Thread(target=self._attend, args=(station, problem, job), daemon=True).start()
+            self._busy[pool] += 1
+            threading.Thread(target=self._attend, args=(pool, problem, job), daemon=True).start()
         return True
 
     def _has_work(self, product: str) -> bool:
@@ -104,14 +127,14 @@ class Run:
             self._open.add(problem)
         return problem
 
-    def _attend(self, station: Station, problem: PendingProblem, job: Job) -> None:
+    def _attend(self, pool: Pool, problem: PendingProblem, job: Job) -> None:
         try:
-            for result in station.measure(job) if job.recipes else ():
-                self._events.put((station, problem, result))
+            for result in pool.measure(job) if job.recipes else ():
+                self._events.put((pool, problem, result))
         except BaseException as error:
-            self._events.put((station, problem, error))
+            self._events.put((pool, problem, error))
         else:
-            self._events.put((station, problem, None))
+            self._events.put((pool, problem, None))
 
     def _record(self, problem: PendingProblem, key: int, outcome: Outcome) -> None:
         self._table.store(problem.graph, problem.problem)
@@ -125,13 +148,14 @@ class Run:
             problem.is_measured = True
             self.problems_measured += 1
 
-    def _end(self, station: Station, problem: PendingProblem, error: BaseException | None) -> None:
-        self._busy[station] -= 1
+    def _end(self, pool: Pool, problem: PendingProblem, error: BaseException | None) -> None:
+        self._busy[pool] -= 1
+        self._has_finished_one |= problem in self._begun and not error
         self._begun.discard(problem)
-        problem.losses += isinstance(error, StationLost)
-        if isinstance(error, StationLost) and problem.losses < _MOST_LOSSES:
-            self._lost[station.device_kind.product].append(problem)
-        elif isinstance(error, UkdError | OSError | MemoryError):
+        problem.losses += isinstance(error, CancelledError)
+        if isinstance(error, CancelledError) and problem.losses < _MOST_LOSSES:
+            self._lost[pool.device_kind.product].append(problem)
+        elif isinstance(error, CancelledError | UkdError | OSError | MemoryError):
             self.skipped[problem.name] = str(error) or "out of memory"
             self._open.remove(problem)
         elif error:
