@@ -31,6 +31,7 @@ COMMANDS = (
     "ops",
     "schema",
     "convert",
+    "expand",
 )
 
 # These start processes, and wait for them in Python, where a signal's handler can run.

@@ -13,6 +13,7 @@ from ingestor.loading.files import Entry, Root
 from ingestor.loading.formats import Defines, EmbeddedSource, Flags, FlagsByBackend, HipSource, Hsaco, KernelSource, Ukd
 from ingestor.recipe import SAFE_TEXT_RULE, Flag, is_safe_text
 from umd.expr import STRING, Checker, Expr
+from umd.expr.tokens import is_infix
 from umd.expr.tree import walk
 from umd.files.diagnostics import Diagnostic, Document, Place, quoted
 
@@ -77,7 +78,10 @@ class SourceFinder:
             return self._checked[key]
         checker = self._checker.fork()
         expr = checker.check(written, place)
-        if isinstance(expr.value, str) and expr.op == "constant":
+        is_text = isinstance(expr.value, str) and expr.op == "constant"
+        if is_text and is_safe_text(expr.value):
+            return expr.value
+        if is_text:
             checker.refuse(place, f"in a define, {SAFE_TEXT_RULE}")
         elif expr.type == STRING and any(map(_is_graph_text, walk([expr]))):
             checker.refuse(place, "a define cannot take free text from the graph, which would then be code")
@@ -100,7 +104,7 @@ def _flags(written: Flags | FlagsByBackend, place: Place, faults: list[Diagnosti
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in (int, bool) or (type(value) is str and is_safe_text(value) is not None)
+    return type(value) in (int, bool) or (type(value) is str and bool(is_safe_text(value)) and not is_infix(value))
 
 
 def _is_graph_text(expr: Expr) -> bool:

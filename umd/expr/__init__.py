@@ -5,6 +5,7 @@ handles only those. What a reference names is left to a `Resolver`, so nothing h
 """
 
 from umd.expr.checker import Checker, compile_expression
+from umd.expr.expansion import expand
 from umd.expr.explain import Decline, explain
 from umd.expr.fault_log import NOWHERE
 from umd.expr.interpreter import Interpreter, Metadata
@@ -16,6 +17,6 @@ from umd.expr.types import ANY, ARRAY, BOOL, FLOAT, INT, NUMBER, SCALAR, STRING,
 __all__ = [
     "ANY", "ARRAY", "BOOL", "FLOAT", "INT", "NOWHERE", "NUMBER", "SCALAR", "STRING", "TENSOR", "VALUE",
     "Binding", "Checker", "Decline", "Expr", "Interpreter", "Metadata", "Type",
-    "compile_expression", "conjuncts", "explain", "infix", "lower_filter", "lower_predicate", "lower_rows",
-    "lower_values", "references", "show",
+    "compile_expression", "conjuncts", "expand", "explain", "infix", "lower_filter", "lower_predicate",
+    "lower_rows", "lower_values", "references", "show",
 ]  # fmt: skip

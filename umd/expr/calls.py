@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from umd.expr.errors import WHOLE_ORDERS_ONLY, Fault, cannot_compare, mixed_values, references_only
+from umd.expr.errors import TEXT_ONLY, WHOLE_ORDERS_ONLY, Fault, cannot_compare, mixed_values, references_only
 from umd.expr.fault_log import FaultLog
 from umd.expr.operators import OPERATORS, call
 from umd.expr.printing import infix
@@ -30,6 +30,8 @@ class Call:
             tensor = self._expect(args[0], TENSOR)
             order = self._like(replace(tensor, flavor="stride_order"), args[1])
             return make(name, BOOL, tensor, self._log.expect(order, ARRAY, " or a layout's name"))
+        if name == "because" and args[1].is_stand_in:
+            return self._expect(args[0], BOOL)
         leading = operator.parameters * (len(args) // 2) if name == "if" else operator.parameters
         args = [*map(self._expect, args, leading + operator.parameters[-1:] * len(args))]
         match name:
@@ -44,7 +46,10 @@ class Call:
             case "present" | "not_present":
                 return call(name, BOOL, *map(self._only_reference, args))
             case "shape":
-                return make("at", INT, make("field", ARRAY, args[0], value="dims"), args[1])
+                size = make("at", INT, make("field", ARRAY, args[0], value="dims"), args[1])
+                return replace(size, sugar=(name, tuple(args)))
+            case "because" if args[1].op != "constant" or args[1].label:
+                return self._log.refuse(args[1].place, TEXT_ONLY)
         return call(name, operator.result, *args) if operator.result else self._arithmetic(args)
 
     def membership(self, value: Expr, items: list[Expr]) -> Expr:
@@ -62,8 +67,8 @@ class Call:
         return expr if expr.type <= wanted else self._log.expect(expr, wanted, f' for "{self._name}"')
 
     def _only_reference(self, expr: Expr) -> Expr:
-        is_faulty = expr.op == "constant" and expr.value is None
-        return expr if expr.is_reference or is_faulty else self._log.refuse(expr.place, references_only(self._name))
+        is_allowed = expr.is_reference or expr.is_stand_in
+        return expr if is_allowed else self._log.refuse(expr.place, references_only(self._name))
 
     def _arithmetic(self, args: list[Expr]) -> Expr:
         keeps_precision = self._name in ("min", "max", "abs") or (self._name == "-" and len(args) == 1)
@@ -135,7 +140,7 @@ class Call:
             args = list(expr.args)
             for position in _value_positions(expr.op, len(args)):
                 args[position] = self._like(model, args[position])
-            return replace(self._choice(expr.op, args), place=expr.place)
+            return replace(self._choice(expr.op, args), place=expr.place, sugar=expr.sugar)
         if expr.op == "let" and expr.args[0].op in ("let", *_CHOICES):
             # A few names can stand for very many branches, so each counts as a value again.
             if not all(self._log.admits_value(self._place) for _ in expr.args[0].args):
@@ -143,7 +148,8 @@ class Call:
             value = self._like(model, expr.args[0])
             if value.key == expr.args[0].key:
                 return expr
-            return replace(make("let", value.type, value, flavor=value.flavor), label=expr.label, place=expr.place)
+            named = make("let", value.type, value, flavor=value.flavor)
+            return replace(named, cost=expr.cost, sugar=expr.sugar, label=expr.label, place=expr.place)
         return expr if expr.flavor else self._literal_like(model, expr)
 
     def _literal_like(self, model: Expr, expr: Expr) -> Expr:
@@ -160,7 +166,8 @@ class Call:
             return self._log.refuse(literal.place, str(fault))
         if value is literal.value:
             return expr
-        return replace(constant(value), label=expr.label if literal.type == ARRAY else infix(expr), place=expr.place)
+        read = value if isinstance(value, Expr) else constant(value)
+        return replace(read, label=expr.label if literal.type == ARRAY else infix(expr), place=expr.place)
 
 
 def listed(items: list[Expr]) -> Expr:

@@ -3,28 +3,31 @@
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from copy import copy
+from keyword import iskeyword
 from typing import Any
 
 from msgspec.structs import replace
 
 from umd.expr import errors
 from umd.expr.calls import Call, listed
-from umd.expr.core import MAX_INT, MAX_LOOP_LENGTH, MIN_INT
+from umd.expr.core import MAX_INT, MIN_INT
 from umd.expr.errors import Fault
+from umd.expr.expansion import InfixPlace, opened
 from umd.expr.fault_log import MAX_NODES, NOWHERE, FaultLog
+from umd.expr.lets import Declarations
+from umd.expr.loops import Local, Locals, Loop, arguments_of
 from umd.expr.operators import OPERATORS
 from umd.expr.resolver import Resolver, indexed, require, split_reference
-from umd.expr.tree import Expr, constant, make
-from umd.expr.types import ANY, INT, TENSOR, VALUE, Type
+from umd.expr.tokens import PREFIX, is_infix
+from umd.expr.tree import MAX_DEPTH, Expr, constant, make
+from umd.expr.types import ANY, BOOL, INT, TENSOR, VALUE, Type
 from umd.files.diagnostics import DescriptorError, Diagnostic, Place, has_errors
 from umd.files.documents import Expression
 
-MAX_DEPTH = 64
-MAX_LOOP_DEPTH = 3
 MAX_COST = 1_000_000
 
+_ESCAPES = ("$$", f"${PREFIX}")
 _STRIDE_ORDER = re.compile(r"\$(?!let\.|kernel\.)\w+\.stride_order\b")
 
 
@@ -34,39 +37,33 @@ class Checker(FaultLog):
     def __init__(self, scope: Resolver, faults: list[Diagnostic]) -> None:
         super().__init__(faults)
         self.scope = scope
-        self._written_lets: dict[str, tuple[Expression, Place]] = {}
+        self._declared = Declarations(scope)
         self._lets: dict[str, Expr] = {}
+        self._lets_called: set[str] = set()
         self._lets_under_way: list[str] = []
         self._references: dict[str, Expr] = {}
-        self._depth = self._loop_depth = self._let_cost = 0
+        self._locals = Locals()
+        self._depth = self._let_cost = 0
 
     def declare_lets(self, lets: Mapping[str, Expression], place: Place) -> None:
-        for name, written in lets.items():
-            first, first_place = self._written_lets.setdefault(name, (written, place / name))
-            if first != written:
-                self.faults.append(place.key(name).error(f"$let.{name} is already defined, at {first_place}"))
-            self.declare_shapes(written)
+        self._declared.add_lets(lets, place, self.faults)
 
     def declare_shapes(self, written: Expression) -> None:
-        """Makes axis names readable before the `shape` that gives them. Its faults are reported when it is checked."""
-        pending = [written]
-        for part in pending:
-            if type(part) is list:
-                pending += part
-            elif type(part) is dict:
-                pending += part.values()
-                match part.get("shape"):
-                    case [str(tensor), list(names)]:
-                        with suppress(Fault):
-                            self.scope.name_axes(tensor[1:], names)
-            if len(pending) > 4 * MAX_NODES:  # it will be refused for its size
-                return
+        """Makes axis names readable before the `shape` that gives them."""
+        self._declared.add_shapes(written)
 
     def lets(self) -> dict[str, Expr]:
-        """Every `let`, checked, whether or not anything reads it."""
-        return {name: self._let(name) for name in self._written_lets}
+        """Every `let` without parameters. All are checked, whether or not anything reads them."""
+        declared = self._declared.lets
+        values = {name: self._let(name) for name, let in declared.items() if not let.parameters}
+        for name, let in declared.items():
+            if let.parameters and name not in self._lets_called:
+                self._apply(name, [Local(constant(None))] * len(let.parameters))
+        return values
 
     def check(self, written: Expression, place: Place = NOWHERE, wanted: Type = VALUE) -> Expr:
+        if wanted == TENSOR and is_infix(written):  # The formats take no operation there.
+            return self.refuse(place, errors.REFERENCE_ONLY)
         expr = self.expect(self._read(written, place), wanted)
         if expr.cost + self._let_cost > MAX_COST:
             return self.refuse(place, f"this could take more than the limit of {MAX_COST:,} steps; nest fewer loops")
@@ -93,17 +90,27 @@ class Checker(FaultLog):
             return constant(None)
         self._depth += 1
         try:
+            if type(written) is str and written.startswith(PREFIX):
+                written, place = opened(written, place)
             expr = self._translate(written, place) if self._depth <= MAX_DEPTH else None
             if expr is None or expr.depth > MAX_DEPTH:
                 raise Fault(f"the expression, with the `let` names it reads, is deeper than the limit of {MAX_DEPTH}")
             is_compared_whole = is_compared and expr.flavor
             if not place.document.has_schema and not is_compared_whole and _STRIDE_ORDER.match(expr.label or ""):
                 raise Fault(errors.WHOLE_ORDERS_ONLY)
-            return replace(expr, place=place)
+            # A literal that is passed on is still read by the conventions of the file that holds it.
+            return replace(expr, place=(expr.op == "constant" and expr.place) or place)
         except Fault as fault:
-            return self.refuse(place, str(fault))
+            return self.refuse(fault.place or place, str(fault))
         finally:
             self._depth -= 1
+
+    def _read_among(self, written: Expression, place: Place, names: Locals) -> Local:
+        """An expression that can read these local names, and the number of values that it counted as."""
+        outer, self._locals, before = self._locals, names, self._nodes
+        expr = self._read(written, place)
+        self._locals = outer
+        return Local(expr, self._nodes - before)
 
     def _read_items(self, written: list[Expression], place: Place, is_compared: bool = False) -> list[Expr]:
         return [self._read(item, place / index, is_compared) for index, item in enumerate(written[:MAX_NODES])]
@@ -113,14 +120,16 @@ class Checker(FaultLog):
             case str():
                 if written[:1] != "$":
                     return constant(written)
-                return constant(written[1:]) if written[:2] == "$$" else self._reference(written)
+                return constant(written[1:]) if written.startswith(_ESCAPES) else self._reference(written, place)
             case dict() if len(written) == 1:
                 ((name, arguments),) = written.items()
+                if name in OPERATORS:
+                    return self._call(name, arguments, place / name)
                 if name == "var":
-                    raise Fault(errors.VAR)
-                if name not in OPERATORS:
-                    return self.refuse(place.key(name), errors.no_such_operator(name))
-                return self._call(name, arguments, place / name)
+                    return self._variable(arguments, place)
+                if name.startswith("$let."):
+                    return self._call_let(name.removeprefix("$let."), arguments, place / name)
+                return self.refuse(place.key(name), errors.no_such_operator(name))
             case int() if not MIN_INT <= written <= MAX_INT:
                 raise Fault(errors.HUGE_NUMBER)
             case float() if math.isnan(written):
@@ -136,71 +145,125 @@ class Checker(FaultLog):
     def _call(self, name: str, arguments: Any, place: Place) -> Expr:
         written = arguments if isinstance(arguments, list) else [arguments]
         _check_count(name, len(written), place.document.has_schema)
-        call = Call(name, place, self.scope, self)
         if OPERATORS[name].is_loop:
-            return call.typed(self._loop_arguments(name, written[0], written[1], place))
-        if name == "shape" and isinstance(written[1], list):
-            return self._shape(written[0], written[1], place)
-        if name == "in" and isinstance(written[1], list):
-            value = self._read(written[0], place / 0, is_compared=True)
-            return call.membership(value, self._read_items(written[1], place / 1, is_compared=True))
+            return Loop(name, self._locals, self, self._read_among).typed(written, place)
+        call = Call(name, place, self.scope, self)
+        if name == "shape" or name == "in":
+            items, items_place = opened(written[1], place / 1)
+            if isinstance(items, list) and name == "shape":
+                return self._shape(written[0], items, place)
+            if isinstance(items, list):
+                value = self._read(written[0], place / 0, is_compared=True)
+                return call.membership(value, self._read_items(items, items_place, is_compared=True))
+        if name == "==" and len(written) > 2:
+            return make("and", BOOL, *(self._link(call, written, index, place) for index in range(len(written) - 1)))
         if written is arguments:
             return call.typed(self._read_items(written, place, is_compared=name in ("==", "!=")))
         return call.typed([self._read(arguments, place)])
 
-    def _loop_arguments(self, name: str, items: Expression, body: Expression, place: Place) -> list[Expr]:
-        args = [self._read(items, place / 0)]
-        if isinstance(items, list) and len(items) > MAX_LOOP_LENGTH:
-            raise Fault(errors.long_loop(name))
-        if self._loop_depth == MAX_LOOP_DEPTH:
-            raise Fault(f'"all" and "map" are nested deeper than the limit of {MAX_LOOP_DEPTH}')
-        self._loop_depth += 1
-        args.append(self._read(body, place / 1))
-        self._loop_depth -= 1
-        return args
+    def _link(self, call: Call, written: list[Expression], index: int, place: Place) -> Expr:
+        """The test that one argument of a long `==` equals the next."""
+        sides = [self._read(written[each], place / each, is_compared=True) for each in (index, index + 1)]
+        return replace(call.typed(sides), place=place / index)
 
-    def _shape(self, reference: Expression, names: list[Any], place: Place) -> Expr:
-        tensor = self.expect(self._read(reference, place / 0), TENSOR, ' for "shape"')
-        if tensor.op == "constant":
-            return tensor
-        if not isinstance(reference, str) or not reference[1:].isidentifier():
+    def _shape(self, written: Expression, names: list[Any], place: Place) -> Expr:
+        tensor = self._read(written, place / 0)
+        reference = tensor.label or ""
+        if tensor.is_stand_in or self.expect(tensor, TENSOR, ' for "shape"').is_stand_in:
+            return constant(None)
+        if not reference[1:].isidentifier():
             raise Fault(errors.SHAPE_OF_FORMULA)
         try:
             test = self.scope.name_axes(reference[1:], names)
         except Fault as fault:
             return self.refuse(place / 1, str(fault))
-        return replace(test, label=f"shape({reference}, [{', '.join(names)}])")
+        spelt = (f'"{name}"' if iskeyword(name) else name for name in names)
+        return replace(test, label=f"shape({reference}, [{', '.join(spelt)}])")
 
-    def _reference(self, text: str) -> Expr:
-        if text in ("$_", "$_i"):
-            if not self._loop_depth:
-                raise Fault(errors.outside_loop(text))
-            return replace(make("item" if text == "$_" else "index", INT), label=text)
+    def _reference(self, text: str, place: Place) -> Expr:
+        if text.startswith("$_") and (name := _first_name(text)) in ("$_", "$_i"):
+            if name not in self._locals.names:
+                raise Fault(errors.outside_loop(name))
+            return self._local(name, text[len(name) :], place)
         if text not in self._references:
             self._references[text] = replace(self._resolve(text), label=text)
         return self._references[text]
+
+    def _variable(self, text: Any, place: Place) -> Expr:
+        names = self._locals.names
+        if type(text) is str and text[:1] != "$" and (name := _first_name(text)) in names:
+            return self._local(name, text[len(name) :], place)
+        named = [name for name in names if name[0] != "$"]
+        if type(text) is not str or not (named or isinstance(place, InfixPlace)):
+            raise Fault(errors.VAR)
+        raise Fault(errors.no_such_local(_first_name(text), named))
+
+    def _local(self, name: str, steps: str, place: Place) -> Expr:
+        """What a loop's variable or a parameter stands for, with the fields and indices that follow its name."""
+        expr, size = self._locals.names[name]
+        if not self.admits_value(place, size - 1):
+            return constant(None)
+        if not steps or expr.is_stand_in:
+            return expr
+        if expr.is_reference and not expr.reads_item:
+            return self._reference(f"{expr.label}{steps}", place)
+        return indexed(expr, split_reference(f"${name.removeprefix('$')}{steps}")[1:])
 
     def _resolve(self, text: str) -> Expr:
         if text.partition(".")[0] != "$let" or text[1:] in self.scope.symbols:
             return self.scope.resolve(text)
         _, name, *steps = split_reference(text) if "." in text else ("let", "")
-        if name not in self._written_lets and self.scope.is_open and self.scope.kernel is None:
-            return self.scope.resolve(text)  # a matcher on its own, whose pack may define the name
-        require(str(name), self._written_lets, "$let", "name")
+        if self._is_left_to_pack(str(name)):
+            return self.scope.resolve(text)
+        require(str(name), self._declared.lets, "$let", "name")
         return indexed(self._let(str(name)), steps)
 
+    def _is_left_to_pack(self, let: str) -> bool:
+        """Whether this is a matcher on its own, whose pack may define the name."""
+        return let not in self._declared.lets and self.scope.is_open and self.scope.kernel is None
+
     def _let(self, name: str) -> Expr:
-        if name in self._lets_under_way:
-            raise Fault(errors.let_cycle(self._lets_under_way[self._lets_under_way.index(name) :]))
         if name not in self._lets:
-            outer_loops, self._loop_depth = self._loop_depth, 0
-            self._lets_under_way.append(name)
-            value = self.check(*self._written_lets[name], ANY)
-            self._lets_under_way.pop()
-            self._loop_depth = outer_loops
+            if parameters := self._declared.lets[name].parameters:
+                raise Fault(errors.wrong_parameters(name, parameters, 0))
+            value = self._body(name, Locals())
             self._let_cost += value.cost
             self._lets[name] = replace(make("let", value.type, value, flavor=value.flavor), label=f"$let.{name}")
         return self._lets[name]
+
+    def _call_let(self, name: str, arguments: Any, place: Place) -> Expr:
+        given = [self._read_among(*each, self._locals) for each in arguments_of(arguments, place)[:MAX_NODES]]
+        if self._is_left_to_pack(name):
+            return replace(constant(None), sugar=(f"$let.{name}", tuple(each.expr for each in given)))
+        require(name, self._declared.lets, "$let", "name")
+        parameters = self._declared.lets[name].parameters
+        if not parameters or len(given) != len(parameters):
+            raise Fault(errors.wrong_parameters(name, parameters, len(given)))
+        return self._apply(name, given)
+
+    def _apply(self, name: str, given: list[Local]) -> Expr:
+        """The body of a `let`, with each argument in the place of its parameter."""
+        self._lets_called.add(name)
+        names = dict(zip(self._declared.lets[name].parameters, given, strict=True))
+        value = self._body(name, Locals(names, self._locals.loops))
+        if not value.reads_item:
+            value = replace(make("let", value.type, value, flavor=value.flavor), cost=value.cost + 1)
+        return replace(value, label=None, sugar=(f"$let.{name}", tuple(each.expr for each in given)))
+
+    def _body(self, name: str, names: Locals) -> Expr:
+        if name in self._lets_under_way:
+            raise Fault(errors.let_cycle(self._lets_under_way[self._lets_under_way.index(name) :]))
+        let = self._declared.lets[name]
+        outer, self._locals = self._locals, names
+        self._lets_under_way.append(name)
+        value = self.check(let.written, let.place, ANY)
+        self._lets_under_way.pop()
+        self._locals = outer
+        return value
+
+
+def _first_name(text: str) -> str:
+    return text.partition(".")[0].partition("[")[0]
 
 
 def _check_count(name: str, found: int, has_schema: bool) -> None:

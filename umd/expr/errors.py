@@ -8,7 +8,7 @@ from umd.expr.operators import MANY, OPERATORS
 from umd.expr.printing import infix
 from umd.expr.tree import Expr
 from umd.expr.types import Type, type_name
-from umd.files.diagnostics import quoted, shortened
+from umd.files.diagnostics import Place, counted, quoted, shortened
 from umd.files.errors import did_you_mean
 
 _MOST_SUGGESTED = 200
@@ -18,11 +18,19 @@ NAN = "NaN equals nothing, so it cannot be a literal"
 HUGE_NUMBER = "the number does not fit 64 bits"
 VAR = '"var" is not used here; write the reference as a string, such as "$x.dtype"'
 SHAPE_OF_FORMULA = '"shape" names the axes of a pattern\'s variable, such as "$x"'
+ONE_NAME = 'expected one name for each element; only "zip" and "enumerate" give several'
+MIXED_ZIP = 'beside a list of anything but Ints, "zip" takes only lists that are written out'
+TEXT_ONLY = 'the second argument of "because" is a text that is written out'
+REFERENCE_ONLY = 'expected a reference such as "$x"; to choose between tensors, name the choice in `let`'
 WHOLE_ORDERS_ONLY = 'in a file without "schema", stride_order can only be compared whole, with a literal; add "schema"'
 
 
 class Fault(Exception):
-    """What is wrong with one value. Whoever catches it knows where the value stands."""
+    """What is wrong with one value. Unless it has a `place`, whoever catches it knows where the value stands."""
+
+    def __init__(self, message: str, place: Place | None = None) -> None:
+        super().__init__(message)
+        self.place = place
 
 
 def not_one_key(keys: list[str]) -> str:
@@ -31,6 +39,8 @@ def not_one_key(keys: list[str]) -> str:
 
 
 def no_such_operator(name: str) -> str:
+    if name in ("zip", "enumerate"):
+        return f'"{name}" stands only as what a loop runs over'
     return f"{quoted(name)} is not an operator{did_you_mean(name, OPERATORS)}"
 
 
@@ -61,11 +71,30 @@ def references_only(name: str) -> str:
 
 
 def long_loop(name: str) -> str:
-    return f'"{name}" takes an IntArray of at most {MAX_LOOP_LENGTH} elements'
+    return f'"{name}" takes a list of at most {MAX_LOOP_LENGTH} elements'
 
 
 def outside_loop(reference: str) -> str:
-    return f'{reference} has a meaning only inside "all" or "map"'
+    return f"{reference} has a meaning only inside a loop that does not name its variables"
+
+
+def wrong_names(name: str, count: int) -> str:
+    return f'the loop needs a list of {count} names for what "{name}" gives'
+
+
+def bad_local(name: object) -> str:
+    return f"{quoted(name)} cannot name a variable: it must be a word that is not repeated, and not one of Python's own"
+
+
+def no_such_local(name: str, choices: Collection[str]) -> str:
+    hint = suggest(name, choices) or "; a reference starts with $, and text stands in quotes"
+    return f"{quoted(name)} is neither a loop's variable nor a parameter{hint}"
+
+
+def wrong_parameters(name: str, parameters: Collection[str], found: int) -> str:
+    if not parameters:
+        return f'$let.{name} has no parameters; read it as "$let.{name}"'
+    return f"$let.{name} is called with ({shortened(', '.join(parameters))}), found {counted(found, 'argument')}"
 
 
 def malformed_reference(text: str) -> str:

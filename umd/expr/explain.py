@@ -7,22 +7,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from umd.expr.interpreter import Interpreter
-from umd.expr.printing import infix, show
+from umd.expr.printing import LONGEST_CLAUSE, infix, show
 from umd.expr.tree import Expr, make
 from umd.expr.types import ARRAY
-from umd.files.diagnostics import shortened
+from umd.files.diagnostics import one_line, shortened
 
-_LONGEST_CLAUSE = 400
 _MOST_VALUES = 20
 
 
 class Decline(Struct, frozen=True):
-    """A reason for declining. `where` is a file and line, and `clause`, if there is one, is in infix form."""
+    """A reason for declining. `where` is a file and line, `clause` is infix, and `because` is its author's text."""
 
     cause: str
     where: str = ""
     clause: str = ""
     values: tuple[tuple[str, str], ...] = ()
+    because: str = ""
 
     @property
     def is_unknown(self) -> bool:
@@ -31,7 +31,8 @@ class Decline(Struct, frozen=True):
     @property
     def detail(self) -> str:
         values = ", ".join(f"{reference} = {value}" for reference, value in self.values)
-        return "   ".join(filter(None, [f"{self.clause} {self.cause}".strip(), values]))
+        detail = "   ".join(filter(None, [f"{self.clause} {self.cause}".strip(), values]))
+        return f"{self.because}: {detail}" if self.because else detail
 
     def __str__(self) -> str:
         return f"{self.where}: {self.detail}" if self.where else self.detail
@@ -39,16 +40,19 @@ class Decline(Struct, frozen=True):
 
 def explain(clause: Expr, evaluate: Interpreter) -> Decline:
     """The reason why a clause is not true. It follows `let` names, conjunctions and guards to the deciding part."""
-    verdict, names = evaluate(clause), []
+    verdict, names, texts = evaluate(clause), [], []
     while parts := _deciding_parts(clause):
-        if clause.label:
-            names.append(clause.label)
+        if clause.label or clause.op == "let":
+            names.append(shortened(infix(clause), LONGEST_CLAUSE))
+        elif clause.as_written[0] == "because":
+            texts.append(one_line(shortened(clause.as_written[1][1].value, LONGEST_CLAUSE)))
         clause = next(part for part in parts if evaluate(part) is verdict)
     cause = "is false" if verdict is False else "is unknown"
     read = {expr.label: expr for expr in _shown_values(clause) if expr.label and expr is not clause}
     values = tuple((label, show(evaluate(read[label]))) for label in islice(read, _MOST_VALUES))
     within = f" (in {', '.join(names)})" if names else ""
-    return Decline(cause + within, str(clause.place or ""), shortened(infix(clause), _LONGEST_CLAUSE), values)
+    text = shortened(infix(clause), LONGEST_CLAUSE)
+    return Decline(cause + within, str(clause.place or ""), text, values, ": ".join(texts))
 
 
 def _deciding_parts(clause: Expr) -> Sequence[Expr]:
@@ -56,11 +60,13 @@ def _deciding_parts(clause: Expr) -> Sequence[Expr]:
     if op == "or":  # "absent, or else ..." fails for the reason that the rest does
         rest = [arg for arg in args if arg.as_written[0] != "not_present"]
         return rest if len(rest) == 1 else ()
-    return args if op in ("let", "and") else ()
+    return clause.args if op in ("and", "because") or (clause.op == "let") else ()
 
 
 def _shown_values(expr: Expr) -> Iterator[Expr]:
     if not expr.is_reference:
+        if expr.op == "let" and expr.sugar:
+            yield replace(expr, label=shortened(infix(expr), LONGEST_CLAUSE))
         for index, arg in enumerate(expr.as_written[1]):
             if expr.op == "has_layout" and index == 0 and arg.is_reference:
                 for name in ("dims", "strides"):

@@ -22,8 +22,9 @@ class FaultLog:
     def refuse(self, place: Place | None, cause: str) -> Expr:
         """Records a fault, and gives an unknown of any type to stand in for the faulty expression."""
         self._refusals += 1
-        if self._refusals <= MAX_FAULTS:
-            self.faults.append((place or NOWHERE).error(cause))
+        # The body of a loop or of a `let` with parameters is checked once for each use.
+        if self._refusals <= MAX_FAULTS and (fault := (place or NOWHERE).error(cause)) not in self.faults[-MAX_FAULTS:]:
+            self.faults.append(fault)
         if self._refusals == MAX_FAULTS:
             self.faults.append((place or NOWHERE).report("note", f"checking stopped after {MAX_FAULTS} faults"))
         return constant(None)
@@ -36,9 +37,9 @@ class FaultLog:
             return replace(narrowed(expr, expr.type & wanted), place=expr.place)
         return self.refuse(expr.place, wrong_type(expr, wanted, role))
 
-    def admits_value(self, place: Place) -> bool:
-        """Counts one more value. False once checking has reached a limit."""
-        self._nodes += 1
-        if self._nodes == MAX_NODES + 1:
+    def admits_value(self, place: Place, count: int = 1) -> bool:
+        """Counts more values. False once checking has reached a limit."""
+        self._nodes += count
+        if MAX_NODES < self._nodes <= MAX_NODES + count:
             self.refuse(place, f"the expressions hold more than the limit of {MAX_NODES:,} values")
         return self._nodes <= MAX_NODES and self._refusals < MAX_FAULTS

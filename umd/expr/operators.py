@@ -5,11 +5,12 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from umd.expr.core import MAX_LOOP_LENGTH
-from umd.expr.tree import Expr, constant, make
-from umd.expr.types import ANY, ARRAY, BOOL, FLOAT, INT, NUMBER, TENSOR, VALUE, Type
+from umd.expr.tree import Expr, because, constant, make
+from umd.expr.types import ANY, ARRAY, BOOL, FLOAT, INT, NUMBER, STRING, TENSOR, VALUE, Type
 
 MANY = 4096
+# How tightly each kind of operator binds in infix, which is as in Python.
+CONDITIONAL, OR, AND, NOT, COMPARISON, SUM, PRODUCT, NEGATION, POWER, TIGHTEST = range(1, 11)
 
 
 class Operator(Struct, frozen=True):
@@ -28,7 +29,7 @@ class Operator(Struct, frozen=True):
     sugar: Callable[..., Expr] | None = None
     # The parameters in words, where their types alone do not say enough.
     usage: str = ""
-    # Whether the second argument reads `$_` and `$_i`.
+    # Whether it is a loop, which `loops` turns into the core.
     is_loop: bool = False
 
 
@@ -38,7 +39,7 @@ def call(name: str, type: Type, *args: Expr, flavor: str | None = None) -> Expr:
     if not operator.sugar:
         return make(name, type, *args, flavor=flavor)
     depth = 1 + max(arg.depth for arg in args)
-    cost = 1 + sum(arg.cost for arg in args) + (MAX_LOOP_LENGTH * args[1].cost if operator.is_loop else 0)
+    cost = 1 + sum(arg.cost for arg in args)
     return replace(operator.sugar(*args), type=type, depth=depth, cost=cost, flavor=flavor, sugar=(name, args))
 
 
@@ -50,47 +51,55 @@ def _every(*conditions: Expr) -> Expr:
     return make("and", BOOL, *conditions) if len(conditions) > 1 else conditions[0]
 
 
+_LOOP = "a list, Bool, names"
+
 # fmt: off
 OPERATORS = {
-    "and": Operator(2, MANY, (BOOL,), BOOL, "False if any argument is, even beside an unknown", 2),
-    "or": Operator(2, MANY, (BOOL,), BOOL, "True if any argument is, even beside an unknown", 1),
+    "and": Operator(2, MANY, (BOOL,), BOOL, "False if any argument is, even beside an unknown", AND),
+    "or": Operator(2, MANY, (BOOL,), BOOL, "True if any argument is, even beside an unknown", OR),
     "!": Operator(1, 1, (BOOL,), BOOL, "Not"),
     "!!": Operator(1, 1, (BOOL,), BOOL, "The argument itself", sugar=lambda a: make("and", BOOL, a)),
-    "==": Operator(2, 2, (VALUE | TENSOR,), BOOL, "Equal", 3, usage="any one type"),
-    "!=": Operator(2, 2, (VALUE | TENSOR,), BOOL, "Not equal", 3, usage="any one type",
+    "==": Operator(2, MANY, (VALUE | TENSOR,), BOOL, "Equal; with more arguments, the `and` of each one and the next",
+                   COMPARISON, usage="any one type"),
+    "!=": Operator(2, 2, (VALUE | TENSOR,), BOOL, "Not equal", COMPARISON, usage="any one type",
                    sugar=lambda a, b: _not(make("==", BOOL, a, b))),
-    "<": Operator(2, 3, (NUMBER,), BOOL, "Less; with three arguments, strictly between", 3),
-    "<=": Operator(2, 3, (NUMBER,), BOOL, "Less or equal; with three arguments, between", 3),
-    ">": Operator(2, 2, (NUMBER,), BOOL, "Greater", 3, sugar=lambda a, b: make("<", BOOL, b, a)),
-    ">=": Operator(2, 2, (NUMBER,), BOOL, "Greater or equal", 3, sugar=lambda a, b: make("<=", BOOL, b, a)),
-    "in": Operator(2, 2, (VALUE, ARRAY), BOOL, "The value is in the list", 3, usage="a value, a list of its type"),
-    "all": Operator(2, 2, (ARRAY, BOOL), BOOL, "The condition holds for each element `$_`, at index `$_i`",
-                    is_loop=True),
-    "map": Operator(2, 2, (ARRAY, INT), ARRAY, "The formula's value for each element `$_`, at index `$_i`",
+    "<": Operator(2, 3, (NUMBER,), BOOL, "Less; with three arguments, strictly between", COMPARISON),
+    "<=": Operator(2, 3, (NUMBER,), BOOL, "Less or equal; with three arguments, between", COMPARISON),
+    ">": Operator(2, 2, (NUMBER,), BOOL, "Greater", COMPARISON, sugar=lambda a, b: make("<", BOOL, b, a)),
+    ">=": Operator(2, 2, (NUMBER,), BOOL, "Greater or equal", COMPARISON,
+                   sugar=lambda a, b: make("<=", BOOL, b, a)),
+    "in": Operator(2, 2, (VALUE, ARRAY), BOOL, "The value is in the list", COMPARISON,
+                   usage="a value, a list of its type"),
+    "all": Operator(2, 3, (ARRAY, BOOL), BOOL, "The condition holds for each element", usage=_LOOP, is_loop=True),
+    "some": Operator(2, 3, (ARRAY, BOOL), BOOL, "It holds for at least one", usage=_LOOP, is_loop=True),
+    "none": Operator(2, 3, (ARRAY, BOOL), BOOL, "It holds for none", usage=_LOOP, is_loop=True),
+    "map": Operator(2, 3, (ARRAY, INT), ARRAY, "The formula's value for each element", usage="a list, Int, names",
                     is_loop=True),
     "at": Operator(2, 2, (ARRAY, INT), INT, "An element; negative counts from the end"),
     "slice": Operator(2, 3, (ARRAY, INT), ARRAY, "The elements from a start, and before a stop if there is one",
                       sugar=lambda *args: make("tail" if len(args) == 2 else "slice", ARRAY, *args)),
     "len": Operator(1, 1, (ARRAY,), INT, "The number of elements", sugar=lambda items: make("length", INT, items)),
-    "+": Operator(1, MANY, (NUMBER,), None, "Sum, also of one IntArray", 4),
-    "-": Operator(1, 2, (NUMBER,), None, "Difference, or negation", 4,
+    "+": Operator(1, MANY, (NUMBER,), None, "Sum, also of one IntArray", SUM),
+    "-": Operator(1, 2, (NUMBER,), None, "Difference, or negation", SUM,
                   sugar=lambda a, b=None: make("-", NUMBER, a, b) if b else make("*", NUMBER, constant(-1), a)),
-    "*": Operator(1, MANY, (NUMBER,), None, "Product, also of one IntArray", 5),
-    "/": Operator(2, 2, (NUMBER,), FLOAT, "True division", 5),
+    "*": Operator(1, MANY, (NUMBER,), None, "Product, also of one IntArray", PRODUCT),
+    "/": Operator(2, 2, (NUMBER,), FLOAT, "True division", PRODUCT),
     "min": Operator(1, MANY, (NUMBER,), None, "Smallest, also of one IntArray"),
     "max": Operator(1, MANY, (NUMBER,), None, "Largest, also of one IntArray"),
-    "%": Operator(2, 2, (INT,), INT, "Remainder, with the sign of the dividend as in C", 5),
+    "%": Operator(2, 2, (INT,), INT, "Remainder, with the sign of the dividend as in C", PRODUCT),
     "ceil_div": Operator(2, 2, (INT,), INT, "Quotient, rounded up"),
-    "floor_div": Operator(2, 2, (INT,), INT, "Quotient, rounded down"),
+    "floor_div": Operator(2, 2, (INT,), INT, "Quotient, rounded down", PRODUCT),
     "gcd": Operator(2, 2, (INT,), INT, "Greatest common divisor"),
     "divisible": Operator(2, 2, (INT,), BOOL, "The second divides the first; false when it is zero"),
     "abs": Operator(1, 1, (NUMBER,), None, "Magnitude"),
-    "pow": Operator(2, 2, (NUMBER,), None, "Power; Int for two Ints, unless the exponent is negative"),
+    "pow": Operator(2, 2, (NUMBER,), None, "Power; Int for two Ints, unless the exponent is negative", POWER),
     "log2": Operator(1, 1, (NUMBER,), FLOAT, "Logarithm to base 2"),
     "rsqrt": Operator(1, 1, (NUMBER,), FLOAT, "Reciprocal of the square root",
                       sugar=lambda a: make("/", FLOAT, constant(1), make("sqrt", FLOAT, a))),
     "if": Operator(3, MANY, (BOOL, VALUE | TENSOR), ANY, "The value after the first true condition, or the last",
                    usage="pairs of a Bool and a value, then a value, all of one type"),
+    "because": Operator(2, 2, (BOOL, STRING), BOOL, "The condition. If it declines, the text leads the reason",
+                        usage="Bool, a text", sugar=because),
     "present": Operator(1, MANY, (ANY,), BOOL, "Every one has a value", usage="a reference",
                         sugar=lambda *args: _every(*(make("present", BOOL, arg) for arg in args))),
     "not_present": Operator(1, MANY, (ANY,), BOOL, "None has a value", usage="a reference",

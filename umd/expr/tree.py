@@ -5,14 +5,17 @@ from hashlib import blake2b
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from umd.expr.core import CORE, LOOPS, MAX_LOOP_LENGTH
-from umd.expr.types import ANY, Type, type_name
+from umd.expr.types import ANY, BOOL, Type, type_name
 from umd.files.diagnostics import Place
 
 # What expressions read: the graph, the device, a map of named symbols, then the pattern's nodes and tensors.
 Binding = list[Any]
 GRAPH_SLOT, DEVICE_SLOT, SYMBOLS_SLOT, FIRST_PATTERN_SLOT = range(4)
+
+MAX_DEPTH = 64
 
 _NO_FIELDS = frozenset[str]()
 _NUMBERED = frozenset({*LOOPS, "item", "index"})
@@ -46,6 +49,11 @@ class Expr(Struct, eq=False, gc=False):
     @property
     def as_written(self) -> tuple[str, tuple["Expr", ...]]:
         return self.sugar or (self.op, self.args)
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether it stands in for what cannot be checked: a faulty expression, or a parameter with no argument."""
+        return self.op == "constant" and self.value is None
 
     @property
     def is_reference(self) -> bool:
@@ -96,8 +104,16 @@ def narrowed(expr: Expr, type: Type) -> Expr:
     return make("narrowed", type, expr, value=type_name(type), flavor=expr.flavor)
 
 
+def because(condition: Expr, text: Expr) -> Expr:
+    """The condition, with the text that leads its decline."""
+    return replace(make("and", BOOL, condition), sugar=("because", (condition, text)))
+
+
 def conjuncts(expr: Expr) -> list[Expr]:
     """The clauses that must all be true for `expr` to be."""
+    if expr.sugar and expr.sugar[0] == "because":
+        condition, text = expr.sugar[1]
+        return [replace(because(clause, text), place=clause.place) for clause in conjuncts(condition)]
     if expr.op != "and" or expr.label or expr.sugar:
         return [expr]
     return [clause for arg in expr.args for clause in conjuncts(arg)]

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from umd.files import jsonc
 from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, one_line, quoted
 from umd.files.disk import read_past
+from umd.files.jsonc import EXTENSION_KEY
 
 Expression = Any
 Version = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$(?!\n)", description='a string "major.minor"')]
@@ -19,7 +20,6 @@ Identifier = Annotated[
     Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$(?!\n)", description="a name of letters, digits and underscores"),
 ]
 
-EXTENSION_KEY = re.compile(r"^(x-|_|\$schema$|provenance$)")
 _MAY_HAVE_EXTENSIONS = re.compile(rb'"(?:x-|_|\$schema"|provenance"|\x00)')
 # Maps whose keys are the user's own text: a macro may well start with an underscore.
 _VERBATIM = ("defines", "categorical_encoding")
@@ -114,13 +114,18 @@ def _check_header(header: Header, place: Place, faults: list[Diagnostic]) -> Non
     header.check(place, faults)
 
 
+def is_extension(key: str, owner: str | int = "") -> bool:
+    """Whether loading ignores this key of the object that stands under `owner`."""
+    return key.startswith("x-") if owner in _VERBATIM else EXTENSION_KEY.match(key) is not None
+
+
 def _without_extensions(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_extensions(item) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: {name: item for name, item in member.items() if not name.startswith("x-")}
+        key: {name: item for name, item in member.items() if not is_extension(name, key)}
         if key in _VERBATIM and isinstance(member, dict)
         else _without_extensions(member)
         for key, member in value.items()

@@ -17,6 +17,9 @@ MAX_DEPTH = 200
 MAX_VALUES = 8_000_000
 MAX_CONTAINERS = 2_000_000
 
+# Keys that descriptors may have anywhere, and that mean nothing.
+EXTENSION_KEY = re.compile(r"^(x-|_|\$schema$|provenance$)")
+
 JsonPath = tuple[str | int, ...]
 
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|//[^\n]*|/\*.*?\*/|[][{}:,]|[^][{}:,"/\s]+', re.DOTALL)

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 import msgspec
 from jsonschema import Draft202012Validator, ValidationError, validators
 
 from umd.files.diagnostics import MAX_FAULTS, Diagnostic, Place, quoted
-from umd.files.documents import EXTENSION_KEY, Descriptor, Header
 from umd.files.errors import did_you_mean, nearest
+from umd.files.jsonc import EXTENSION_KEY
+
+Descriptor = TypeVar("Descriptor", bound=msgspec.Struct)
 
 # Stand-ins for members that nothing else depends on, so that a fault in one does not hide the faults of the rest.
 _SOUND_HEADER = {"id": UUID(int=0), "name": "not:named"}
@@ -39,7 +41,7 @@ _Validator = validators.extend(  # type: ignore[no-untyped-call]
 
 
 @cache
-def json_schema(kind: type[Header]) -> dict[str, Any]:
+def json_schema(kind: type[msgspec.Struct]) -> dict[str, Any]:
     schema = msgspec.json.schema(kind)
     for definition in schema["$defs"].values():
         if definition.get("additionalProperties") is False:

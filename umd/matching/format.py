@@ -5,13 +5,21 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import UNSET, Meta
 
 from umd.files.diagnostics import Diagnostic, Place
-from umd.files.documents import Expression, Header, Identifier, Version, check_ceiling
+from umd.files.documents import Expression, Header, Version, check_ceiling
 from umd.matching.pattern import PatternNodes
 
 SDK_VERSION = "1.4"
 MAX_LETS = 1024
 
-Lets = Annotated[dict[Identifier, Expression], Meta(max_length=MAX_LETS)]
+_NAME = "[A-Za-z_][A-Za-z0-9_]*"
+LetName = Annotated[
+    str,
+    Meta(
+        pattern=rf"^{_NAME}(\( *{_NAME}( *, *{_NAME}){{0,15}} *\))?$(?!\n)",
+        description='a name of letters, digits and underscores, or one with up to 16 parameters, such as "f(a, b)"',
+    ),
+]
+Lets = Annotated[dict[LetName, Expression], Meta(max_length=MAX_LETS)]
 
 
 class Umd(Header, kw_only=True):

@@ -147,7 +147,7 @@ def conditions_in(exprs: Sequence[Expr]) -> list[Expr]:
 def _edges_of(expr: Expr) -> Iterator[Expr]:
     """The conditions at the edges of one operator, taken as its author wrote it."""
     op, args = expr.as_written
-    if expr.type == BOOL and op not in ("let", "!", "!!", "and", "or"):
+    if expr.type == BOOL and op not in ("let", "!", "!!", "because", "and", "or"):
         yield from (expr, make("!", BOOL, expr))
     if op in ("<", "<=", ">", ">=", "!=") and all(arg.type <= NUMBER for arg in args):
         for left, right in pairwise(args):

@@ -13,6 +13,7 @@ from umd.matching.device import DeviceFacts
 
 NODE = node("op", "pointwise", {"in_0": "$x", "in_1": "$b?"})
 PRESENCE = ("present", "not_present", "value_or_default")
+LOOPS = ("all", "some", "none", "map")
 INTS = [0, 0, 1, 1, 2, 2, 3, 4, -1, -2, 7, 64, 2**31, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, 0.5, -1.5, 2.0, 0.1, 1e308]
 DTYPES = ["HALF", "FLOAT"]
@@ -31,7 +32,8 @@ FORMS = {
         *((op, *["bool"] * count) for op in ("and", "or") for count in (2, 2, 3)), ("!", "bool"), ("!!", "bool"),
         ("==", "T", "T"), ("!=", "T", "T"), ("in", "T", ["T", "T"]), ("in", "number", "array"),
         *((op, "number", "number") for op in ("<", "<=", ">", ">=")), *((op, *["number"] * 3) for op in ("<", "<=")),
-        ("divisible", "int", "int"), ("all", "array", "bool body"), ("all", "array", "bool body"),
+        ("divisible", "int", "int"), *((op, "array", "bool body") for op in ("all", "all", "some", "none")),
+        ("==", "T", "T", "T"), ("because", "bool", "text"),
         ("has_layout", "tensor", "order"), ("present", "reference", "reference"), ("not_present", "reference"),
     ],
     "int": [
@@ -59,6 +61,12 @@ class Writer:
         self.lets = {"shape": {"shape": ["$x", ["n", "c", "$rest"]]}}
         self.references = {kind: list(names) for kind, names in REFERENCES.items()}
         self.references["bool"].append("$let.shape")
+        self.locals, self.functions = {}, {}
+        for kind in random.sample(list(FORMS), 2):
+            self.locals = {"p": "int", "t": "tensor"}
+            self.lets[f"{kind}_of(p, t)"] = self.expression(kind, 1)
+            self.functions[kind] = [(f"$let.{kind}_of", "int", "tensor")]
+        self.locals = {}
         for index in range(random.randrange(4)):
             kind = random.choice(list(FORMS))
             self.lets[f"value{index}"] = self.expression(kind, 2)
@@ -84,28 +92,52 @@ class Writer:
                 return [self.expression(each, depth, loops) for each in kind]
             case "tensor":
                 return choose(["$x", "$b"])
+            case "text":
+                return choose(["a reason", 'it\'s "odd" \\ \n \u00e9\U0001f600', "$$5", "$= 1"])
             case "order":
                 return choose([[0, 1], [1, 0], {"map": ["$x.dims", "$_i"]}])
             case "reference":
                 return choose(["$b", *choose(list(self.references.values()))])
             case "number":
                 return self.expression(choose(["int", "int", "float"]), depth, loops)
-            case "bool body" | "int body":
-                return self.expression(kind.split()[0], depth + (not loops), loops + 1)
         if depth <= 0 or self.random.random() < 0.1:
-            return choose(choose([LITERALS[kind], self.references[kind] + ["$_", "$_i"] * 4 * loops * (kind == "int")]))
+            return choose(choose([LITERALS[kind], self.references[kind] + self._locals_of(kind) * 4]))
         choices = [("if", *["bool", kind] * choose([1, 1, 2, 7]), kind), ("value_or_default", kind, kind)]
+        choices += self.functions.get(kind, []) * 2
         op, *parameters = choose(
             [form for form in FORMS[kind] + choices if form[0] not in self.omitted and (loops < 2 or _is_flat(form))]
         )
+        if op in LOOPS:
+            return self._loop(op, depth - 1, loops)
         same = choose(list(FORMS))
         parameters = [same if each == "T" else [same] * 2 if each == ["T", "T"] else each for each in parameters]
         arguments = self.expression(parameters, depth - 1 - (len(parameters) > 3), loops)
         return {op: arguments} if op else arguments
 
+    def _loop(self, op, depth, loops):
+        a, b = f"a{loops}", f"b{loops}"
+        first, second = (self.expression("array", depth, loops) for _ in range(2))
+        items, target, names = self.random.choice([
+            (first, [], {"$_": "int", "$_i": "int"}),
+            (first, [a], {a: "int"}),
+            ({"enumerate": [first]}, [[a, b]], {a: "int", b: "int"}),
+            ({"zip": [first, second]}, [[a, b]], {a: "int", b: "int"}),
+            (["$x", "$b"], [a], {a: "tensor"}),
+        ])  # fmt: skip
+        outer, self.locals = self.locals, self.locals | names
+        body = self.expression("int" if op == "map" else "bool", depth + (not loops), loops + 1)
+        self.locals = outer
+        return {op: [items, body, *target]}
+
+    def _locals_of(self, kind):
+        fields = {"bool": ".packed", "int": ".dims[0]", "float": ".value_f32", "string": ".dtype", "array": ".dims"}
+        read = [name + fields[kind] if type == "tensor" else name for name, type in self.locals.items()
+                if type in ("tensor", kind)]  # fmt: skip
+        return [name if name[0] == "$" else {"var": name} for name in read]
+
 
 def _is_flat(form):
-    return form[0] not in ("all", "map")
+    return form[0] not in LOOPS
 
 
 def random_binding(random):

@@ -48,7 +48,7 @@ CRITERIA = [
     ({"in": ["$x.rank", 4]}, 'expected IntArray for "in", but 4 is Int'),
     ({"==": ["$x.dims", [1, 2.5]]}, "expected Int in an IntArray, but 2.5 is Float"),
     ({"all": ["$x.dims", "$_"]}, 'expected Bool for "all", but $_ is Int'),
-    ({"==": ["$_i", 0]}, '$_i has a meaning only inside "all" or "map"'),
+    ({"==": ["$_i", 0]}, '$_i has a meaning only inside a loop that does not name its variables'),
     ({"present": 1}, '"present" takes references, such as "$bias"'),
     ({"<": [2**63, 0]}, "the number does not fit 64 bits"),
     ({"<": [float("nan"), 0]}, "NaN equals nothing, so it cannot be a literal"),
@@ -109,11 +109,13 @@ LETS = [
     ({"a": "$let.a"}, "`let` names form a cycle: a -> a"),
     ({"a": "$let.b", "b": {"!": "$let.c"}, "c": "$let.b"}, "`let` names form a cycle: b -> c -> b"),
     ({"unread": {"!": 1}}, 'expected Bool for "!", but 1 is Int'),
-    ({"a": {"all": ["$x.dims", "$let.b"]}, "b": {">": ["$_", 0]}}, '$_ has a meaning only inside "all" or "map"'),
+    ({"a": {"all": ["$x.dims", "$let.b"]}, "b": {">": ["$_", 0]}},
+     '$_ has a meaning only inside a loop that does not name its variables'),
     ({"type": "FLOAT16", "fits": {"==": ["$x.dtype", "$let.type"]}}, NOT_HALF),
     ({"type": "$x.dtype", "fits": {"==": ["$let.type", "FLOAT16"]}}, NOT_HALF),
     ({"type": {"if": [True, "$x.dtype", "FLOAT16"]}, "fits": {"==": ["$let.type", "HALF"]}}, NOT_HALF),
-    ({"a b": 1}, 'expected a name of letters, digits and underscores, found "a b"'),
+    ({"a b": 1}, 'expected a name of letters, digits and underscores, or one with up to 16 parameters, '
+                 'such as "f(a, b)", found "a b"'),
 ]
 PATTERNS = [
     ([], "expected at least 1 entry, found 0"),

@@ -107,11 +107,11 @@ def test_loops_nest_three_deep():
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"criteria": loops(4, True)}, '"all" and "map" are nested deeper than the limit of 3'),
+        ({"criteria": loops(4, True)}, "loops over IntArrays are nested deeper than the limit of 3"),
         ({"criteria": loops(3, {"and": [True] * 4})}, TOO_COSTLY),
         ({"criteria": loops(2, {"in": ["$_", [0] * 4000]})}, TOO_COSTLY),
         ({"let": {"a": loops(3, True), "b": loops(3, False), "c": loops(3, True), "d": loops(3, True)}}, TOO_COSTLY),
-        ({"criteria": {"all": [[0] * 65, True]}}, '"all" takes an IntArray of at most 64 elements'),
+        ({"criteria": {"all": [[0] * 65, True]}}, '"all" takes a list of at most 64 elements'),
         ({"criteria": {"and": [True] * 4097}}, '"and" takes 2 to 4096 arguments, found 4097'),
         ({"criteria": {"in": [1, [0] * (MAX_NODES + 9)]}}, TOO_MANY),
         ({"criteria": {"shape": ["$x", ["_"] * 65]}}, "a tensor has at most 64 axes, and there are 65 names"),

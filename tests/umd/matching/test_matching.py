@@ -118,9 +118,9 @@ LETS = {"area": {"*": ["$x.dims[2]", "$x.dims[3]"]}, "small": {"and": [True, {"<
 
 # fmt: off
 DECLINES = [
-    (False, "false is false"),
+    (False, "False is false"),
     ("$x.virtual", "$x.virtual is false"),
-    ({"!": "$mask.packed"}, "!$mask.packed is unknown   $mask.packed = unknown"),
+    ({"!": "$mask.packed"}, "not $mask.packed is unknown   $mask.packed = unknown"),
     ({"and": [True, {"==": ["$x.dtype", "FLOAT"]}, False]}, '$x.dtype == "FLOAT" is false   $x.dtype = "HALF"'),
     ({"divisible": ["$y.dims[1]", "$kernel.tile"]},
      "divisible($y.dims[1], $kernel.tile) is false   $y.dims[1] = 24, $kernel.tile = 64"),

@@ -1,0 +1,120 @@
+"""The `let` names of a pack as they are written, and the `shape` tests that they and the criteria hold."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from umd.expr.errors import Fault, bad_local
+from umd.expr.expansion import expand
+from umd.expr.fault_log import MAX_NODES
+from umd.expr.loops import is_local_name
+from umd.expr.operators import OPERATORS
+from umd.expr.parsing import parse
+from umd.expr.resolver import Resolver
+from umd.expr.tokens import PREFIX
+from umd.files.diagnostics import Diagnostic, Place
+from umd.files.documents import Expression
+
+# For each loop's variable or parameter, the references that it stands for in turn.
+_Meanings = Mapping[str, list[str]]
+_LOOPS = frozenset(name for name, operator in OPERATORS.items() if operator.is_loop)
+
+
+class Let(NamedTuple):
+    written: Expression
+    place: Place
+    parameters: tuple[str, ...]
+
+
+class Declarations:
+    """The names that are readable before the expression that gives them is checked: `let` names, and axes."""
+
+    def __init__(self, scope: Resolver) -> None:
+        self.lets: dict[str, Let] = {}
+        self._scope = scope
+        # Expressions that need more steps than this will be refused for their size.
+        self._steps_left = 8 * MAX_NODES
+
+    def add_lets(self, lets: Mapping[str, Expression], place: Place, faults: list[Diagnostic]) -> None:
+        for key, written in lets.items():
+            name, _, rest = key.removesuffix(")").partition("(")
+            let = Let(written, place / key, tuple(rest.replace(",", " ").split()))
+            for index, parameter in enumerate(let.parameters):
+                if not is_local_name(parameter) or parameter in let.parameters[:index]:
+                    faults.append(place.key(key).error(bad_local(parameter)))
+            first = self.lets.setdefault(name, let)
+            if first is not let and (first.parameters, expand(first.written)) != (let.parameters, expand(written)):
+                faults.append(place.key(key).error(f"$let.{name} is already defined, at {first.place}"))
+        for written in lets.values():
+            self.add_shapes(written)
+
+    def add_shapes(self, written: Expression) -> None:
+        """Names the axes of each `shape`. Its faults are reported when it is checked."""
+        groups: list[tuple[list[Expression], _Meanings]] = [([written], {})]
+        for pending, meanings in groups:
+            for part in pending:
+                self._steps_left -= 1
+                if self._steps_left < 0:
+                    return
+                if type(part) is str:
+                    if part.startswith(PREFIX) and ("shape" in part or "$let." in part):
+                        pending.append(self._plain(part))
+                elif type(part) is list:
+                    pending += part
+                elif type(part) is dict:
+                    for name, arguments in part.items():
+                        if name == "shape" or name in _LOOPS or name[:1] == "$":
+                            groups += self._follow(name, arguments, meanings)
+                        else:
+                            pending.append(arguments)
+
+    def _follow(self, name: str, written: Expression, meanings: _Meanings) -> list[tuple[list[Expression], _Meanings]]:
+        """The expressions to search next, each group with what its local names stand for."""
+        arguments = [*map(self._plain, written if type(written) is list else [written])]
+        match arguments:
+            case [tensor, list(names)] if name == "shape":
+                for reference in self._references([tensor], meanings):
+                    with suppress(Fault):
+                        self._scope.name_axes(reference[1:], names)
+                return []
+            case [items, body, *target] if name in _LOOPS:
+                return [
+                    ([items], meanings),
+                    ([body], {**meanings, **self._bound(items, *target[:1], meanings=meanings)}),
+                ]
+        if let := self.lets.get(name.removeprefix("$let.")) if name[:1] == "$" else None:
+            given = (self._references([argument], meanings) for argument in arguments)
+            return [(arguments, meanings), ([let.written], dict(zip(let.parameters, given, strict=False)))]
+        return [(arguments, meanings)]
+
+    def _bound(self, items: Expression, target: Expression = "$_", *, meanings: _Meanings) -> dict[str, list[str]]:
+        match self._plain(items), target:
+            case list(references), str():
+                return {target: self._references(references, meanings)}
+            case _, str():
+                return {target: []}
+            case {"enumerate": [inner] | inner}, [_, name]:
+                return self._bound(inner, name, meanings=meanings)
+            case {"zip": list(parts)}, list():
+                bound = (self._bound(*pair, meanings=meanings) for pair in zip(parts, target, strict=False))
+                return {name: references for each in bound for name, references in each.items()}
+        return {}
+
+    def _references(self, items: list[Expression], meanings: _Meanings) -> list[str]:
+        found = []
+        for item in map(self._plain, items):
+            match item:
+                case {"var": str(name)}:
+                    found += meanings.get(name, [])
+                case str():
+                    found += meanings.get(item, [item])
+        self._steps_left -= len(items) + len(found)
+        return list(dict.fromkeys(found))
+
+    def _plain(self, written: Expression) -> Expression:
+        if type(written) is not str or not written.startswith(PREFIX):
+            return written
+        self._steps_left -= len(written) // 16
+        with suppress(Fault):
+            return parse(written) if self._steps_left >= 0 else None
+        return None
