@@ -13,7 +13,6 @@ from ingestor.loading.linker import Linked, link
 from ingestor.selection import natives
 from ingestor.selection.catalog import EngineOrder, PackIndex, Selection
 from ingestor.selection.filtering import Query
-from ingestor.selection.sharing import structure_key
 from umd.files.diagnostics import Diagnostic, quoted
 from umd.files.errors import UkdError, did_you_mean
 from umd.graph import Graph
@@ -169,11 +168,12 @@ class Library:
         graph = graph if isinstance(graph, Graph) else Graph.from_bytes(graph)
         query = Query(graph, target, knobs, max_workspace, allow)
         preferred = None if engine is None else self.engine(engine).name
-        if not self._cache_size:
-            return indexes[target.arch].select(query, preferred, order or "estimate")
-        by_structure = self._by_structure
-        key = linked, structure_key(graph), device or self.device, repr(knobs), max_workspace, allow
-        earlier = by_structure.get(key)
+        by_structure, shapes = self._by_structure, frozenset([tensor.dims for tensor in graph.tensors.values()])
+        key: tuple[Any, ...] = linked, shapes, device or self.device, repr(knobs), max_workspace, allow
+        # The whole structure takes long to compare, so that waits until the same shapes come again.
+        if (earlier := by_structure.get(key)) is not None and earlier.query.structure != query.structure:
+            key += (query.structure,)
+            earlier = by_structure.get(key)
         selection = indexes[target.arch].select(query, preferred, order or "estimate", earlier)
         if earlier is None:
             remember(by_structure, key, selection, self._cache_size)

@@ -152,7 +152,7 @@ class Selection:
     def __init__(self, query: Query, catalogs: list[Catalog], index: "PackIndex") -> None:
         self.graph, self.target = query.graph, query.target
         self.catalogs = [catalog for catalog in catalogs if catalog.best] if query.knobs else catalogs
-        self._query, self._unfiltered, self._index = query, catalogs, index
+        self.query, self._unfiltered, self._index = query, catalogs, index
 
     def __bool__(self) -> bool:
         return bool(self.catalogs)
@@ -185,12 +185,12 @@ class Selection:
         """Why each other pack, or group of kernels, does not apply. It is worked out only when asked for."""
         from ingestor.selection.declines import explain_declines, knob_decline
 
-        declined = list(explain_declines(self._query, self._index.engines, self._index))
-        for catalog in self._unfiltered if self._query.knobs else ():
+        declined = list(explain_declines(self.query, self._index.engines, self._index))
+        for catalog in self._unfiltered if self.query.knobs else ():
             admitted = set(catalog.candidates)
             if left_out := tuple(each.definition for each in catalog.unfiltered if each not in admitted):
                 choices = {name: knob.values for name, knob in catalog.knobs.items()}
-                declined.append(knob_decline(catalog.engine, self._query.knobs, choices, left_out))
+                declined.append(knob_decline(catalog.engine, self.query.knobs, choices, left_out))
         return tuple(declined)
 
 

@@ -15,6 +15,7 @@ from ingestor.loading.pack import Pack
 from ingestor.selection import natives
 from ingestor.selection.bitsets import BitsetFilter, KernelClasses, bitset, bitset_filter, members
 from ingestor.selection.plan_builders import unfit_launches
+from ingestor.selection.sharing import structure_key
 from ingestor.selection.specialising import built_natively
 from umd.expr import Binding, Expr, lower_predicate, lower_rows
 from umd.expr.lowering import Predicate
@@ -38,6 +39,10 @@ class Query:
     ) -> None:
         self.graph, self.target, self.knobs, self.max_workspace, self.allow = graph, target, knobs, max_workspace, allow
         self.shared: dict[Any, Any] = {}
+
+    @lazy
+    def structure(self) -> bytes:
+        return structure_key(self.graph)
 
     def not_allowed(self, pack: Pack) -> list[str]:
         """The pack's relaxations that the caller has neither allowed nor named as the value of a knob."""

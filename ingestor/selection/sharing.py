@@ -20,7 +20,7 @@ Dependence = Literal["structure", "uids", "names"]
 
 def structure_key(graph: Graph) -> bytes:
     """Everything in the graph but its names and its id, with each uid replaced by its place in `uids_in_order`."""
-    # Every selection that is not remembered pays for this, so it is one flat list that plain loops fill.
+    # Every graph whose shapes were seen before pays for this, so it is one flat list that plain loops fill.
     places: dict[int, int] = {}
     row: list[Any] = [astuple(graph)[3:-1], len(graph.nodes)]
     for node in graph.nodes:
