@@ -55,25 +55,17 @@ class KernelClasses:
 
 def bitset_filter(groups: Sequence[tuple[Sequence[Expr], KernelClasses]]) -> BitsetFilter:
     """A function that clears the bits of the kernels that fail a clause. A group's clauses read the same fields."""
-    coarse = [(clauses, classes.blocks[0]) for clauses, classes in groups if len(classes.blocks) == 1]
-    fine = [(clauses, classes) for clauses, classes in groups if len(classes.blocks) > 1]
-    lowered, whole = lower_filter([clauses for clauses, _ in coarse]), [block for _, block in coarse]
-    if not fine:
+    lowered = lower_filter([clauses for clauses, classes in groups if len(classes.blocks) == 1])
+    whole = [classes.blocks[0] for _, classes in groups if len(classes.blocks) == 1]
+    divided = [(clauses, classes.blocks) for clauses, classes in groups if len(classes.blocks) > 1]
+    if not divided:
         return lambda binding, alive: lowered(binding, whole, alive)
-    by_block = _filter_by_block(*zip(*fine, strict=True))
-    return lambda binding, alive: by_block(binding, lowered(binding, whole, alive))
-
-
-def _filter_by_block(groups: Sequence[Sequence[Expr]], classes: Sequence[KernelClasses]) -> BitsetFilter:
-    lowered, size = lower_filter(groups), _BLOCK // 8
-    blocks = list(zip(*(each.blocks.values() for each in classes), strict=True))
+    in_block, everyone = lower_filter([clauses for clauses, _ in divided]), (1 << _BLOCK) - 1
+    by_start = {start: [blocks[start] for _, blocks in divided] for start in divided[0][1]}
 
     def apply(binding: Binding, alive: int) -> int:
-        flags = bytearray(alive.to_bytes(size * len(blocks), "little"))
-        for start, block in zip(range(0, len(flags), size), blocks, strict=True):
-            if bits := int.from_bytes(flags[start : start + size], "little"):
-                flags[start : start + size] = lowered(binding, block, bits).to_bytes(size, "little")
-        return int.from_bytes(flags, "little")
+        alive = lowered(binding, whole, alive)
+        return sum(in_block(binding, block, alive >> start & everyone) << start for start, block in by_start.items())
 
     return apply
 

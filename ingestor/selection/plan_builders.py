@@ -26,10 +26,6 @@ def unfit_launches(pack: Pack, binding: Binding, kernel: Kernel) -> str | None:
     if not all(isinstance(each, Launch) and len(each.grid) == len(each.block) == 3 for each in built.launches):
         symbol = pack.udd.descriptor.dispatch_symbol
         raise UkdError(f'the plan builder "{symbol}" must make each launch a Launch whose grid and block have 3 sizes')
-    return _unfit_tensor(pack, binding, built) or _broken_limit(pack, binding, built)
-
-
-def _unfit_tensor(pack: Pack, binding: Binding, built: Launches) -> str | None:
     graph: Graph = binding[GRAPH_SLOT]
     bound = {name: binding[variable.slot] for name, variable in pack.scope.tensors.items()}
     labels = {each.uid: f"${name}" for name, each in {**binding[SYMBOLS_SLOT], **bound}.items() if type(each) is Tensor}
@@ -44,10 +40,11 @@ def _unfit_tensor(pack: Pack, binding: Binding, built: Launches) -> str | None:
             return f'the argument "{argument.name}" is a RuntimeScalar, but {tensor.label} is not passed by value'
         uses.append(TensorUse(replace(tensor_with(constant(tensor.uid)), label=labels.get(tensor.uid)), scalar_type))
     decline = tensor_conditions(uses, pack.criteria_read, pack.dispatch.place).first_unmet(binding)
+    decline = decline or _limits(pack, built).first_unmet(binding)
     return decline.cause if decline else None
 
 
-def _broken_limit(pack: Pack, binding: Binding, built: Launches) -> str | None:
+def _limits(pack: Pack, built: Launches) -> Limits:
     limits, place = Limits(pack.scope), pack.dispatch.place
     limits.add_workspace(_whole(built.workspace_bytes), place)
     for launch in built.launches:
@@ -56,8 +53,7 @@ def _broken_limit(pack: Pack, binding: Binding, built: Launches) -> str | None:
         for scalar in (argument for argument in launch.arguments if isinstance(argument, Scalar)):
             for value in scalar.value if isinstance(scalar.value, tuple) else [scalar.value]:
                 limits.add_scalar(scalar.name, scalar.type, (_number if scalar.type == "f32" else _whole)(value), place)
-    decline = limits.first_unmet(binding)
-    return decline.cause if decline else None
+    return limits
 
 
 def _number(value: object) -> Expr:

@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ingestor.backends.targets import Target
 from ingestor.bounded import remember
@@ -16,12 +16,14 @@ from ingestor.loading.pack import Pack
 from ingestor.selection import natives
 from uhd.errors import ModelError
 from uhd.models.format import Dependency, StaticOrder, TrainedAgainst, Uhd
-from uhd.models.heuristic import Heuristic, PackScorer
+from uhd.models.heuristic import Heuristic
 from umd.expr import Binding, Checker, Metadata
 from umd.expr.tree import GRAPH_SLOT
 from umd.files.diagnostics import Diagnostic, counted
 from umd.files.errors import UkdError
 from umd.lazy import lazy
+
+Kept = TypeVar("Kept")
 
 _SORT, _PREDICT = "sort_kernel_catalog", "predict_engine"
 _MOST_CATALOGS = 256
@@ -72,11 +74,12 @@ class Ranking(NamedTuple):
 
 
 class Ranker:
+    """The heuristics of one engine, with what they have worked out for the sets of kernels that they ranked last."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._chains: dict[tuple[str, str], list[Heuristic]] = {}
-        self._scorers: dict[tuple[Heuristic, Pack, str, int], tuple[PackScorer, tuple[str, ...]]] = {}
-        self._demotions: dict[tuple[Heuristic, Pack, str, int], list[tuple[float, ...]]] = {}
+        self._by_kernels: dict[tuple[Any, ...], Any] = {}
         self._orders: dict[tuple[Any, ...], Sequence[int]] = {}
         self._logged: set[Heuristic] = set()
 
@@ -152,7 +155,7 @@ class Ranker:
         skipped_for: tuple[str, ...] = ()
         for match in matches:
             try:
-                scorer, causes = self._scorers.get((by, match.pack, arch, match.alive)) or self._scorer(by, match, arch)
+                scorer, causes = self._kept(by.scorer_of_known, match, arch)
                 scores += scorer(match.binding)
             except ModelError as error:
                 if not by.may_skip_kernels:
@@ -170,7 +173,7 @@ class Ranker:
         """
         model, raw = own.by, own.raw
         assert model and raw
-        demotions = [key for match in own.matches for key in self._demotions_in(model, match, arch)]
+        demotions = [key for match in own.matches for key in self._kept(model.demotions, match, arch)]
         places = sorted(following.order, key=demotions.__getitem__)
         is_skipped = list(map(math.isinf, raw))
         if all(is_skipped):
@@ -183,12 +186,6 @@ class Ranker:
         note = f'{placer} places {counted(sum(is_skipped), "kernel")} that "{own.heuristic}" cannot score: {why}'
         return own._replace(order=order, fallbacks=(*own.fallbacks, note, *following.fallbacks))
 
-    def _demotions_in(self, model: Heuristic, match: PackMatch, arch: str) -> list[tuple[float, ...]]:
-        key = (model, match.pack, arch, match.alive)
-        if found := self._demotions.get(key):
-            return found
-        return remember(self._demotions, key, model.demotions(match.pack.checker, _metadata(match)), _MOST_CATALOGS)
-
     def _tflops(self, role: str, matches: Sequence[PackMatch], position: int, arch: str) -> float | None:
         chain = [each for each in self._chain(role, arch) if each.uhd.score.calibrated]
         if not chain:
@@ -200,9 +197,14 @@ class Ranker:
             return None
         return ranking.by.tflops(ranking.raw[0], match.binding[GRAPH_SLOT].flops)
 
-    def _scorer(self, heuristic: Heuristic, match: PackMatch, arch: str) -> tuple[PackScorer, tuple[str, ...]]:
-        scorer = heuristic.scorer_of_known(match.pack.checker, _metadata(match))
-        return remember(self._scorers, (heuristic, match.pack, arch, match.alive), scorer, _MOST_CATALOGS)
+    def _kept(self, make: Callable[[Checker, Sequence[Metadata]], Kept], match: PackMatch, arch: str) -> Kept:
+        """What a method of a heuristic makes of a match's kernels. It is kept for the next graph that they fit."""
+        key = make, match.pack, arch, match.alive
+        found: Kept | None = self._by_kernels.get(key)
+        if found is None:
+            found = make(match.pack.checker, [kernel.metadata for kernel in match.kernels])
+            remember(self._by_kernels, key, found, _MOST_CATALOGS)
+        return found
 
     def _static_order(self, matches: Sequence[PackMatch], arch: str, by: Heuristic | None = None) -> Sequence[int]:
         if len(matches) == 1 and not by:
@@ -247,10 +249,6 @@ def _native_score(symbol: str, pack: Checker, binding: Binding, kernel: Metadata
         return natives.call(symbol, natives.Problem(pack, binding, kernel))
     except UkdError as error:
         raise ModelError(str(error)) from error
-
-
-def _metadata(match: PackMatch) -> list[Metadata]:
-    return [kernel.metadata for kernel in match.kernels]
 
 
 def _dependency(entry: Entry[Any]) -> Dependency:

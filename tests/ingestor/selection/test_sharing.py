@@ -48,6 +48,13 @@ def test_an_equal_layer_gets_what_it_would_alone_without_being_filtered(filtered
     assert codes[0] == codes[1]
 
 
+def test_layers_of_equal_shapes_share_only_with_their_own_kind(engine, filtered):
+    library, graphs = engine.library(), [negation(), negation(operation="ABS"), negation(dtype="HALF")]
+    verdicts = [bool(library.select(graph)) for graph in (*graphs, *map(renamed, graphs))]
+    assert verdicts == [True, False, False] * 2
+    assert filtered == {"negation"}
+
+
 def test_a_plan_takes_the_callers_own_names_and_uids(engine):
     library, graph, x = engine.library(), renamed(negation()), np.ones((4, 6), np.float32)
     library.plan(negation())
