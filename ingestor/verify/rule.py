@@ -14,7 +14,7 @@ from umd.expr import Binding, Expr, Interpreter, references
 from umd.expr.tree import DEVICE_SLOT, FIRST_PATTERN_SLOT
 from umd.graph import Graph
 from umd.testing.choices import Constants
-from umd.testing.distance import Gap, Miss, Ruler, all_of
+from umd.testing.distance import Gap, GapMeter, Miss, all_of
 from umd.testing.rule import Rule
 from umd.testing.space import Case, Setting, Space
 
@@ -76,8 +76,8 @@ class PackRule(Rule):
         declines = pack_declines(self._filter, self._query(graph))
         return next((str(decline) for decline, kernels in declines if kernel in kernels or not kernels), "")
 
-    def _refusal(self, case: Case, ruler: Ruler) -> Gap:
-        misses = all_of(map(ruler.to, self.pack.dispatch.limits.tests)).misses
+    def _refusal(self, case: Case, meter: GapMeter) -> Gap:
+        misses = all_of(map(meter.to, self.pack.dispatch.limits.tests)).misses
         # A launch may want a tensor by value, or in memory.
         return Gap(0.25, (*misses, Miss(), Miss(["kind"])))
 

@@ -23,7 +23,10 @@ from umd.expr import (
     references,
     show,
 )
+from umd.expr.expansion import expand
 from umd.expr.lowering import Rows, Values
+from umd.expr.parsing import escaped
+from umd.expr.tokens import is_infix
 from umd.expr.tree import constant, make, walk
 from umd.files.diagnostics import Place
 from umd.files.documents import Expression
@@ -35,16 +38,16 @@ Lowered = dict[tuple[str, ...], Any]
 
 def check_feature(checker: Checker, written: Expression, place: Place, encoding: Encoding) -> Expr:
     """A number or a Bool. A string becomes its code, and is unknown if it has none."""
-    if isinstance(written, str) and written in encoding:
-        return make("at", INT, constant(encoding[written]), checker.check(written, place, STRING))
+    if isinstance(reference := expand(written) if is_infix(written) else written, str) and reference in encoding:
+        return make("at", INT, constant(encoding[reference]), checker.check(written, place, STRING))
     return checker.check(written, place, NUMBER | BOOL)
 
 
 def literal(value: Any) -> Expression:
-    """A value as an expression writes it, so that text is never read as a reference."""
+    """A value as an expression writes it, so that text is never read as a reference or as infix."""
     if isinstance(value, tuple):
         return list(value)
-    return "$" + value if isinstance(value, str) and value.startswith("$") else value
+    return escaped(value) if isinstance(value, str) else value
 
 
 def default_of(written: Expression) -> float | None:

@@ -8,6 +8,7 @@ from uuid import UUID, uuid5
 
 from msgspec import Meta, field
 
+from umd.expr import expand
 from umd.files.diagnostics import Diagnostic, Place
 from umd.files.documents import Expression, Header, Strict, Version, version_pair
 
@@ -214,8 +215,10 @@ def trained_id(model: Artifact) -> UUID:
 
 
 def features_hash(signature: list[Expression], encoding: Encoding) -> str:
+    """The hash covers the plain JsonLogic, so that a model outlasts `ukd expand`."""
     import hashlib
 
-    parts = [signature, encoding] if encoding else [signature]
+    plain = [*map(expand, signature)]
+    parts = [plain, encoding] if encoding else [plain]
     text = "|".join(json.dumps(part, separators=(",", ":"), sort_keys=True, ensure_ascii=False) for part in parts)
     return f"sha256:{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from uhd.errors import MissingModel, ModelError
 from uhd.models.features import Features, FeatureSet, Lowered, check_feature, default_of, marks_kernels
 from uhd.models.format import TrainedAgainst, Uhd, ValueRange
-from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, show
+from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, expand, show
 from umd.expr.tree import constant
 from umd.files.diagnostics import DescriptorError, Diagnostic, Place, errors_in, has_errors
+from umd.files.documents import Expression
 
 if TYPE_CHECKING:
     from uhd.models.adapters import Model
@@ -53,7 +54,7 @@ class Heuristic:
         self._features: dict[Checker, Features | str] = {}
         self._lowered: Lowered = {}
         self._checked: dict[tuple[object, ...], tuple[Expr, list[Diagnostic]]] = {}
-        self._lets = cache(Checker.lets)
+        self._lets = cache(Checker.let_keys)
         self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))
 
     def scorer(self, pack: Checker, kernels: Sequence[Metadata]) -> PackScorer:
@@ -94,7 +95,7 @@ class Heuristic:
 
     def demotions(self, pack: Checker, kernels: Sequence[Metadata]) -> list[tuple[float, ...]]:
         """A key for each kernel, by which those that training found unverified, and then failed, sort last."""
-        marks = [index for index, written in enumerate(self.uhd.features_signature) if marks_kernels(written)]
+        marks = [index for index, written in enumerate(self._signature) if marks_kernels(written)]
         checked = [self._checked_in(pack, index) for index in reversed(marks)]
         exprs = [constant(False) if has_errors(faults) or expr.reads_problem else expr for expr, faults in checked]
         return FeatureSet(exprs, lambda expr: True, self._lowered).rows([], kernels) if exprs else [()] * len(kernels)
@@ -200,7 +201,7 @@ class Heuristic:
 
     def _check_feature(self, pack: Checker, index: int, faults: list[Diagnostic]) -> Expr:
         """A feature in one pack. It is its default where the pack lacks its names, if another pack has them."""
-        default = default_of(self.uhd.features_signature[index])
+        default = default_of(self._signature[index])
         lacks_lets = not self._lets_read[index] <= self._lets(pack).keys()
         if default is not None and (lacks_lets or has_errors(self._checked_in(pack, index)[1])):
             having_lets = (each for each in self._packs if self._lets_read[index] <= self._lets(each).keys())
@@ -213,7 +214,7 @@ class Heuristic:
     def _checked_in(self, pack: Checker, index: int) -> tuple[Expr, list[Diagnostic]]:
         """A feature and its faults. Packs that agree on the pattern and on its `let` names share one check."""
         lets = self._lets(pack)
-        key = (index, self._first_alike(pack), *(name in lets and lets[name].key for name in self._lets_read[index]))
+        key = (index, self._first_alike(pack), *map(lets.get, self._lets_read[index]))
         if key not in self._checked:
             checker, place = pack.fork(), self.place / "features_signature" / index
             expr = check_feature(checker, self.uhd.features_signature[index], place, self.uhd.categorical_encoding)
@@ -221,8 +222,12 @@ class Heuristic:
         return self._checked[key]
 
     @cached_property
+    def _signature(self) -> list[Expression]:
+        return [*map(expand, self.uhd.features_signature)]
+
+    @cached_property
     def _lets_read(self) -> list[set[str]]:
-        return [set(re.findall(r"'\$let\.(\w+)", repr(written))) for written in self.uhd.features_signature]
+        return [set(re.findall(r"'\$let\.(\w+)", repr(written))) for written in self._signature]
 
 
 def _as_score(value: object) -> float:

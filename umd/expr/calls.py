@@ -2,7 +2,15 @@
 
 from msgspec.structs import replace
 
-from umd.expr.errors import TEXT_ONLY, WHOLE_ORDERS_ONLY, Fault, cannot_compare, mixed_values, references_only
+from umd.expr.errors import (
+    RANK_UNKNOWN,
+    TEXT_ONLY,
+    WHOLE_ORDERS_ONLY,
+    Fault,
+    cannot_compare,
+    mixed_values,
+    references_only,
+)
 from umd.expr.fault_log import FaultLog
 from umd.expr.operators import OPERATORS, call
 from umd.expr.printing import infix
@@ -20,6 +28,8 @@ class Call:
 
     def __init__(self, name: str, place: Place, scope: Resolver, log: FaultLog) -> None:
         self._name, self._place, self._scope, self._log = name, place, scope, log
+        # Whether a literal is compared with just the one value that it is read beside.
+        self._has_one_model = name in ("==", "!=", "has_layout")
 
     def typed(self, args: list[Expr]) -> Expr:
         name, operator = self._name, OPERATORS[self._name]
@@ -54,6 +64,7 @@ class Call:
 
     def membership(self, value: Expr, items: list[Expr]) -> Expr:
         """The rule of `in` with a list that is written out, whose items may have any one type."""
+        self._has_one_model = bool(value.flavor)
         value, *items = self._compared([self._expect(value, VALUE), *items])
         for index, item in enumerate(items):
             value, items[index] = self._comparable(value, item)
@@ -166,8 +177,16 @@ class Call:
             return self._log.refuse(literal.place, str(fault))
         if value is literal.value:
             return expr
-        read = value if isinstance(value, Expr) else constant(value)
+        read = self._axes_in_order(model, literal) if value is None else constant(value)
         return replace(read, label=expr.label if literal.type == ARRAY else infix(expr), place=expr.place)
+
+    def _axes_in_order(self, model: Expr, literal: Expr) -> Expr:
+        """The order 0, 1, ... at the rank of a tensor or of its `stride_order`, which is read a second time."""
+        read = model.args[0] if model.op == "narrowed" else model
+        if not self._has_one_model or not (read.is_reference or read.is_stand_in):
+            return self._log.refuse(literal.place, RANK_UNKNOWN)
+        axes = make("field", ARRAY, model, value="dims") if model.type == TENSOR else self._expect(model, ARRAY)
+        return make("map", ARRAY, axes, make("index", INT))
 
 
 def listed(items: list[Expr]) -> Expr:

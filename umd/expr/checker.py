@@ -61,6 +61,11 @@ class Checker(FaultLog):
                 self._apply(name, [Local(constant(None))] * len(let.parameters))
         return values
 
+    def let_keys(self) -> dict[str, object]:
+        """For each `let`, a key that another checker shares only if the name means the same there."""
+        values = self.lets()
+        return {name: values[name].key if name in values else self for name in self._declared.lets}
+
     def check(self, written: Expression, place: Place = NOWHERE, wanted: Type = VALUE) -> Expr:
         if wanted == TENSOR and is_infix(written):  # The formats take no operation there.
             return self.refuse(place, errors.REFERENCE_ONLY)

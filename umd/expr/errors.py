@@ -20,6 +20,7 @@ VAR = '"var" is not used here; write the reference as a string, such as "$x.dtyp
 SHAPE_OF_FORMULA = '"shape" names the axes of a pattern\'s variable, such as "$x"'
 ONE_NAME = 'expected one name for each element; only "zip" and "enumerate" give several'
 MIXED_ZIP = 'beside a list of anything but Ints, "zip" takes only lists that are written out'
+RANK_UNKNOWN = '"contiguous" takes its rank from one reference, as in has_layout($x, "contiguous")'
 TEXT_ONLY = 'the second argument of "because" is a text that is written out'
 REFERENCE_ONLY = 'expected a reference such as "$x"; to choose between tensors, name the choice in `let`'
 WHOLE_ORDERS_ONLY = 'in a file without "schema", stride_order can only be compared whole, with a literal; add "schema"'

@@ -55,7 +55,7 @@ def locate(text: str, path: JsonPath) -> Columns:
     return columns
 
 
-def literal(text: str) -> str:
+def escaped(text: str) -> str:
     """A text as JsonLogic writes it, so that it is read as neither a reference nor infix."""
     return f"${text}" if text.startswith(("$", PREFIX)) else text
 
@@ -138,7 +138,7 @@ class _Parser:
     def _name(self, node: ast.Name) -> Any:
         name = self._written(node)
         if _STRING_LITERAL.fullmatch(name):
-            return literal(unquoted(name, self._indent + node.col_offset))
+            return escaped(unquoted(name, self._indent + node.col_offset))
         if not _NAME.fullmatch(name):
             raise self._fault(node, f"{quoted(name)} is not one name, reference or string")
         return name if name[0] == "$" else CONSTANTS.get(name, {"var": name})

@@ -37,7 +37,7 @@ class Resolver(ABC):
         raise Fault(SHAPE_OF_FORMULA)
 
     def read_literal(self, literal: Expr, beside: Expr, faults: list[Diagnostic]) -> Any:
-        """The value that a literal stands for beside an expression with a flavor. It may be an expression too."""
+        """The value that a literal stands for beside an expression with a flavor. None is "every axis in order"."""
         return literal.value
 
 

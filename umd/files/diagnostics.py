@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
+from unicodedata import combining, east_asian_width
 
 from msgspec import Struct
 
@@ -188,10 +189,15 @@ def shortened(text: str, longest: int = 60) -> str:
     return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
+def _width(text: str) -> int:
+    """The cells that printable text takes in a terminal."""
+    return sum(0 if combining(each) else 2 if east_asian_width(each) in "WF" else 1 for each in text)
+
+
 def _excerpt(text: str, line: int, start: int, end: int) -> str:
     room = _EXCERPT_WIDTH - min(end - start, _EXCERPT_WIDTH // 3)
     before = text[max(0, start - room) : start].rpartition("\n")[2]
     shown = (before + text[start : start + _EXCERPT_WIDTH].partition("\n")[0])[:_EXCERPT_WIDTH]
     shown = "".join(character if character.isprintable() else " " for character in shown).rstrip()
-    marker = " " * len(before) + "^" * min(end - start, len(shown) - len(before))
+    marker = " " * _width(shown[: len(before)].ljust(len(before))) + "^" * _width(shown[len(before) :][: end - start])
     return f"{line:>4} | {shown}\n{'':>{len(f'{line:>4}')}} | {marker}"

@@ -27,13 +27,11 @@ def check_enum_value(value: str, enum: str) -> None:
     raise Fault(f"{quoted(value)} is not a {'data type' if enum == 'DataType' else enum}{hint}")
 
 
-def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...]:
-    """The axis order that an alias names. `ranks` are those that `shape` allows the tensor, if any."""
+def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...] | None:
+    """The axis order that an alias names, or None if that depends on the rank. `ranks` are what `shape` allows."""
     if alias == "contiguous":
         exact = [rank.axes for rank in ranks if not rank.is_minimum]
-        if len(exact) != 1:
-            raise Fault('"contiguous" needs the tensor\'s rank to be pinned by one `shape`')
-        return tuple(range(exact[0]))
+        return tuple(range(exact[0])) if len(exact) == 1 else None
     if alias not in LAYOUTS:
         hint = did_you_mean(alias, [*LAYOUTS, "contiguous"]) or f"; the aliases are {', '.join(LAYOUTS)}, contiguous"
         raise Fault(f"{quoted(alias)} is not a layout{hint}")

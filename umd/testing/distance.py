@@ -76,7 +76,7 @@ def to_at_most(amount: int, limit: int, topics: Collection[str]) -> Gap:
     return Gap(apart(amount / max(limit, 1)), (Miss(topics, (), amount, limit // 2),)) if amount > limit else Gap()
 
 
-class Ruler:
+class GapMeter:
     """A measure of the gaps of conditions, under one binding and kernel."""
 
     def __init__(self, binding: Binding, kernel: Metadata) -> None:

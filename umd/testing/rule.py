@@ -15,7 +15,7 @@ from umd.matching.device import DeviceFacts
 from umd.matching.matcher import Matcher
 from umd.matching.pattern import Pattern
 from umd.matching.search import Search
-from umd.testing.distance import Gap, Miss, Ruler, all_of, any_of
+from umd.testing.distance import Gap, GapMeter, Miss, all_of, any_of
 from umd.testing.space import Case, Setting
 
 _MOST_BINDINGS = 8
@@ -62,11 +62,11 @@ class Rule:
 
     def to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
         """The gap to being accepted, with `condition` holding too."""
-        return self._nearest(case, lambda ruler: ruler.to(condition) if condition else Gap())
+        return self._nearest(case, lambda meter: meter.to(condition) if condition else Gap())
 
     def to_miss_only(self, case: Case, clause: Expr) -> Gap:
         """The gap to being declined because of this clause, while every other holds."""
-        gap = self._nearest(case, lambda ruler: ruler.to_fail(clause), spared=clause)
+        gap = self._nearest(case, lambda meter: meter.to_fail(clause), spared=clause)
         return gap or (_REFUSED if not self.graph_conditions.hold([case.graph], {}) or self.accepts(case) else Gap())
 
     def sole_failure(self, case: Case) -> Expr | None:
@@ -80,12 +80,12 @@ class Rule:
 
     def to_hold(self, case: Case, clause: Expr, condition: Expr) -> Gap:
         """The gap to a condition's holding, along with every clause but this one, which may go either way."""
-        return self._nearest(case, lambda ruler: ruler.to(condition), spared=clause)
+        return self._nearest(case, lambda meter: meter.to(condition), spared=clause)
 
     def to_decline(self, case: Case, clauses: Sequence[Expr]) -> Gap:
         """The gap to being declined for any reason, though these clauses show the way."""
         binding = self.accepted_binding(case)
-        return any_of(map(Ruler(binding, case.kernel).to_fail, clauses)) if binding else Gap()
+        return any_of(map(GapMeter(binding, case.kernel).to_fail, clauses)) if binding else Gap()
 
     def clauses_beyond(self, other: "Rule") -> list[Expr]:
         """The clauses that could decline a graph which the other accepts."""
@@ -103,20 +103,20 @@ class Rule:
     def _condition_values(self) -> Values:
         return lower_values(self.conditions)
 
-    def _refusal(self, case: Case, ruler: Ruler) -> Gap:
+    def _refusal(self, case: Case, meter: GapMeter) -> Gap:
         """What stands in the way when every clause holds."""
         return _REFUSED
 
-    def _nearest(self, case: Case, to_aim: Callable[[Ruler], Gap], spared: Expr | None = None) -> Gap:
+    def _nearest(self, case: Case, to_aim: Callable[[GapMeter], Gap], spared: Expr | None = None) -> Gap:
         """The least gap, among the first assignments, to meeting an aim and every clause but the spared one."""
         gaps = []
         for binding in islice(self.bindings(case), _MOST_BINDINGS):
-            ruler = Ruler(binding, case.kernel)
+            meter = GapMeter(binding, case.kernel)
             verdicts = zip(self.clauses, self._verdicts(binding, case.kernel), strict=True)
-            gap = all_of(ruler.to(clause) for clause, holds in verdicts if not holds and clause is not spared)
+            gap = all_of(meter.to(clause) for clause, holds in verdicts if not holds and clause is not spared)
             if not gap and not spared and not self.accepts(case):
-                gap = self._refusal(case, ruler)
-            gaps.append(all_of([gap, to_aim(ruler)]))
+                gap = self._refusal(case, meter)
+            gaps.append(all_of([gap, to_aim(meter)]))
             if not gaps[-1]:
                 break
         unbound = Gap(100.0 * (1 + len(self.clauses)), (Miss(), Miss(["presence", "operation", "op"])))

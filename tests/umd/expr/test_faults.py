@@ -99,9 +99,11 @@ CRITERIA = [
     ({"==": ["$x.stride_order", [0, 1, 1]]}, "an axis order holds each of 0 to 2 once, and [0, 1, 1] does not"),
     ({"has_layout": ["$x", [1, 2]]}, "an axis order holds each of 0 to 1 once, and [1, 2] does not"),
     ({"has_layout": ["$x", 4]}, "expected IntArray or a layout's name, but 4 is Int"),
-    ({"==": ["$x.stride_order", "contiguous"]}, "\"contiguous\" needs the tensor's rank to be pinned by one `shape`"),
-    ({"and": [{"has_layout": ["$x", "contiguous"]}, shape("n", "$rest")]},
-     "\"contiguous\" needs the tensor's rank to be pinned by one `shape`"),
+    *((test, '"contiguous" takes its rank from one reference, as in has_layout($x, "contiguous")') for test in [
+        {"in": ["contiguous", ["$x.stride_order", "$w.stride_order"]]},
+        {"has_layout": [{"if": [True, "$x", "$w"]}, "contiguous"]},
+        {"has_layout": ["$x", {"if": [True, "$w.stride_order", "contiguous"]}]},
+    ]),
     ({"and": [{"in": ["$x.stride_order", ["nhwc"]]}, shape("n", "c", "w")]},
      '"nhwc" has rank 4, but `shape` gives the tensor rank 3'),
 ]

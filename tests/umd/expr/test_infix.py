@@ -7,8 +7,8 @@ from random import Random
 import pytest
 
 from tests.umd.expr.generating import FORMS, Writer, random_binding, random_kernel
-from tests.umd.matching.writing import conv_relu, descriptor, faults, matcher, messages, nested
-from umd import DescriptorError, Matcher
+from tests.umd.matching.writing import conv_relu, descriptor, faults, matcher, messages, nested, node
+from umd import DescriptorError, GraphBuilder, Matcher
 from umd.expr import BOOL, Interpreter, compile_expression, expand, explain, infix
 from umd.expr.tokens import MAX_BRACKETS, MAX_LENGTH
 from umd.matching.scope import Scope
@@ -49,7 +49,7 @@ MEANINGS = {
 # The criteria, the characters that are marked, and the start of the message.
 FAULTS = [
     ("$x.rank == 4 and $x.dtype == 'FLOAT16'", "'FLOAT16'", '"FLOAT16" is not a data type'),
-    ("because($x.packed, \"é\\\\😀\") and $x.paked", "$x.paked", '$x has no field "paked"'),
+    ("because($x.packed, \"ée\u0301\\\\😀\") and $x.paked", "$x.paked", '$x has no field "paked"'),
     ("$x.dtype == HALF", "HALF", '"HALF" is neither a loop\'s variable nor a parameter; a reference starts with $'),
     ("all(dim > 0 for dims in $x.dims)", "dim", '"dim" is neither a loop\'s variable nor a parameter; did you mean'),
     ("all(t.paked for t in [$x, $w][0:])", "$x", "expected Int in an IntArray"),
@@ -132,6 +132,18 @@ def test_infix_stands_inside_json_logic(criteria):
     assert matcher(expand(criteria)).match(GRAPH)
 
 
+@pytest.mark.parametrize("test", ["has_layout($x, 'contiguous')", "$x.stride_order == 'contiguous'", "$let.plain($x)"])
+def test_contiguous_holds_at_any_rank(test):
+    def accepts(dims, strides):
+        builder = GraphBuilder()
+        builder.output(builder.relu(builder.tensor("x", dims, strides=strides)))
+        return bool(subject.match(builder.build()))
+
+    lets = {"plain(t)": "= has_layout(t, 'contiguous')"}
+    subject = matcher(f"= {test}", [node("n", "pointwise", {"in_0": "$x"})], let=lets)
+    assert [accepts((5,), (1,)), accepts((2, 3, 4), (12, 4, 1)), accepts((2, 3), (1, 2))] == [True, True, False]
+
+
 def test_a_matcher_without_a_pattern_may_loop_over_what_its_pack_binds():
     criteria = "= all(t.packed for t in [$q, $k]) and all([$q], has_layout($_, 'nhwc')) and $let.of_the_pack($q)"
     assert Matcher.from_json({**descriptor(criteria), "nodes": None}).symbols == {"$q.packed", "$k.packed", "$q"}
@@ -145,6 +157,7 @@ def test_a_fault_is_marked_at_its_column(text, marked, message, is_ascii):
     line, marker = fault.excerpt.split("\n")
     assert fault.message.startswith(message)
     assert fault.path == "criteria"
+    line = line.replace("😀", "..").replace("\u0301", "")  # They take two cells of a terminal, and none.
     assert line[marker.index("^") : len(marker)] == json.dumps(marked, ensure_ascii=is_ascii)[1:-1]
 
 

@@ -23,6 +23,14 @@ def matcher_of(*clauses):
 
 
 TILED = Matcher.from_json(matcher_of({"==": ["$a.dtype", "HALF"]}, {"divisible": ["$a.dims[-1]", 64]}))
+INFIX = Matcher.from_json(
+    matcher_of(
+        "= because(all($let.is_tiled(t) for t in [$a, $b]) and $a.rank == $b.rank == 3, 'whole tiles')",
+        "= any(d == 37 for d in $c.dims[:-2]) and none(p < q for p, q in zip($a.dims[1:], $b.dims[1:]))",
+        "= all(any(d == e for e in $b.dims) for d in $a.dims[:1]) and has_layout($c, 'contiguous')",
+    )
+    | {"let": {"is_tiled(t)": "= t.dtype == 'HALF' and t.dims[-1] % 24 == 0 < t.numel"}}
+)
 
 
 def result_of(graph):
@@ -51,6 +59,14 @@ def test_graphs_are_well_formed(graph):
     assert sum(tensor.numel for tensor in graph.tensors.values()) <= 5000
     if all(tensor.element_bytes for tensor in graph.tensors.values()):
         TrialProblem.prepare(graph)
+
+
+@settings(max_examples=3)
+@given(accepted(INFIX), near_misses(INFIX))
+def test_the_search_sees_through_loops_and_parameters(graph, miss):
+    assert INFIX.match(graph)
+    assert 37 in result_of(graph).dims
+    assert not INFIX.match(miss)
 
 
 @settings(max_examples=20)
