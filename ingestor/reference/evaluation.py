@@ -24,6 +24,8 @@ FLOAT32_SMALLEST_NORMAL = 2.0**-126
 _FLOAT32_LARGEST = float(np.finfo(np.float32).max)
 # What is allowed for a reference that states no error, in roundings of its largest result.
 _UNSTATED_ROUNDINGS = 256
+# A negative error marks an element that is no part of a result. A kernel may write it or not, or else must not.
+UNSPECIFIED, UNTOUCHED = -1e30, -np.inf
 
 
 class Uncovered(UkdError):
@@ -52,6 +54,8 @@ class Estimate(NamedTuple):
 ReferenceFunction = Callable[..., Mapping[str, Estimate | Array]]
 Reference = TypeVar("Reference", bound=ReferenceFunction)
 _references: dict[tuple[str, str | None], ReferenceFunction] = {}
+# The references that take ragged tensors, as they lie in memory, along with the edges of `ragged_offsets`.
+READS_RAGGED: set[ReferenceFunction] = set()
 
 
 def reference(op: str, operation: str | None = None) -> Callable[[Reference], Reference]:
@@ -75,8 +79,6 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
 
     `is_hard` says that the inputs are hard data, which is `Uncovered` wherever a sound kernel might miss the bound.
     """
-    if ragged := [tensor.name for tensor in graph.tensors.values() if tensor.ragged]:
-        raise Uncovered(f'the reference does not cover ragged tensors, such as "{ragged[0]}"')
     steps = [(node, _reference_for(node, graph)) for node in graph.ordered_nodes]
     last_reader = {uid: node for node, _ in steps for uid in node.inputs.values()}
     known: dict[int, Estimate] = {}
@@ -84,7 +86,7 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
         for node, compute in steps:
             operands = {
                 edge: known[uid] if uid in known else _given(graph.tensors[uid], inputs)
-                for edge, uid in node.inputs.items()
+                for edge, uid in (node.inputs | ragged_offsets(graph, node)).items()
             }
             try:
                 results = compute(node, **operands)
@@ -115,6 +117,12 @@ def output_dims(node: Node, tensors: Tensors) -> shapes.EdgeDims:
         raise Malformed(f'{node.op} "{node.name}": {error}') from None
 
 
+def ragged_offsets(graph: Graph, node: Node) -> dict[str, int]:
+    """The uid of the offsets of each ragged edge, under a name such as `q.offsets`."""
+    uids = {edge: graph.tensors[uid].ragged_offset_tensor_uid for edge, uid in (node.inputs | node.outputs).items()}
+    return {f"{edge}.offsets": uid for edge, uid in uids.items() if uid is not None}
+
+
 def scaled_size(values: Array, scale: float) -> Array:
     """`scale * abs(values)` in float32, which is enough for a bound, and with no temporary array."""
     scaled = np.multiply(values, scale, out=np.empty_like(values, np.float32), casting="same_kind")
@@ -127,8 +135,11 @@ def _reference_for(node: Node, graph: Graph) -> ReferenceFunction:
     found = _references.get((node.op, operation)) or _references.get((node.op, None))
     if found is None:
         raise Uncovered(f"the reference does not cover {node.op} {operation or ''}".rstrip())
+    offsets = ragged_offsets(graph, node)
+    if offsets and found not in READS_RAGGED:
+        raise Uncovered(f"the reference for {node.op} does not cover ragged tensors")
     if "tensors" in signature(found).parameters:
-        edges = {**node.inputs, **node.outputs}
+        edges = {**node.inputs, **node.outputs, **offsets}
         return partial(found, tensors={edge: graph.tensors[uid] for edge, uid in edges.items()})
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ingestor.backends import Device, DeviceError
 from ingestor.recipe import Recipe
-from ingestor.reference.evaluation import Array
+from ingestor.reference.evaluation import UNTOUCHED, Array
 from ingestor.runtime.operands import WORKSPACE_ALIGNMENT, may_coincide
 from ingestor.runtime.plan import Plan
 from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, GuardedBuffer
@@ -52,7 +52,7 @@ class Harness:
         self._expectations = {
             tensor.uid: Expectation(device, tensor.dtype, problem.expected.get(tensor.uid))
             for tensor in graph.outputs
-            if not tensor.ragged  # Parts of it are rightly left unwritten.
+            if not (tensor.ragged and problem.uncovered)  # Only a reference knows which parts are to be written.
         }
         # What `Plan.launch` takes: an address for each buffer, and a number for each pass-by-value tensor.
         self._arguments = {
@@ -185,6 +185,8 @@ class Harness:
             float(flat[tally.first_wrong]) for flat in (buffer.read(), *self.problem.expected[tensor.uid])
         )
         where = _which(tensor, tally.wrong, "are wrong", tally.first_wrong)
+        if bound == UNTOUCHED:
+            return Outcome("out_of_bounds", f"{where} was written, though it lies outside the result")
         message = f"{where} is {found:.8g}, expected {value:.8g} within {bound:.2g}"
         if math.isnan(found):
             message += "; reading outside an input, or unwritten workspace or shared memory, gives NaN"

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 from ingestor.reference import Uncovered, expected
 from ingestor.reference.evaluation import Array
 from ingestor.reference.inputs import Data, random_values
+from ingestor.reference.tying import agreeing, tie_inputs
 from ingestor.runtime.arrays import numpy_dtype
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
-from umd.graph.layout import may_overlap_itself
 
 # The reference holds several float64 copies of a tensor.
 MAX_ELEMENTS = 1 << 28
@@ -50,9 +50,11 @@ class TrialProblem(Struct, frozen=True, eq=False):
             if inputs and tensor.uid in inputs:
                 stored[tensor.uid] = supplied(tensor, np.asarray(inputs[tensor.uid]))
             else:
-                stored[tensor.uid] = _agreeing(tensor, random_values(graph, tensor, seed, data))
+                drawn = logical(tensor, random_values(graph, tensor, seed, data))
+                stored[tensor.uid] = _flat(tensor, agreeing(tensor, drawn), tensor.dtype)
+        values = {uid: logical(graph.tensors[uid], flat) for uid, flat in stored.items()}
+        tie_inputs(graph, values, inputs or (), seed, data)
         try:
-            values = {uid: logical(graph.tensors[uid], flat) for uid, flat in stored.items()}
             results = expected(graph, values, is_hard=data not in ("ordinary", "special"))
         except Uncovered as error:
             return cls(graph, stored, {}, str(error))
@@ -85,9 +87,9 @@ class TrialProblem(Struct, frozen=True, eq=False):
             return None
         worst = 0.0
         with np.errstate(all="ignore"):
-            for uid, (values, _) in self.expected.items():
+            for uid, (values, bounds) in self.expected.items():
                 errors = np.abs(_flat(self.graph.tensors[uid], outputs[uid], "FLOAT") - values)
-                worst = max(worst, float(errors.max(where=np.isfinite(errors), initial=0)))
+                worst = max(worst, float(errors.max(where=np.isfinite(errors) & ~(bounds < 0), initial=0)))
         return worst
 
 
@@ -135,19 +137,7 @@ def supplied(tensor: Tensor, values: Array) -> Array:
     flat = _flat(tensor, values.reshape(tensor.dims), tensor.dtype)
     if flat.dtype.kind in "biu" and not np.array_equal(logical(tensor, flat), values.reshape(tensor.dims)):
         raise UkdError(f"{label(tensor)} is {tensor.dtype}, which cannot hold the values of its array")
-    if (agreeing := _agreeing(tensor, flat)) is not flat and agreeing.tobytes() != flat.tobytes():
+    stored = logical(tensor, flat)
+    if (shared := agreeing(tensor, stored)) is not stored and shared.tobytes() != stored.tobytes():
         raise UkdError(f"elements of {label(tensor)} share memory, but their values differ")
     return flat
-
-
-def _agreeing(tensor: Tensor, flat: Array) -> Array:
-    """Gives elements that share an address, as in a broadcast view, one value."""
-    if tensor.is_runtime_pass_by_value:
-        return flat[:1].repeat(flat.size)
-    if not may_overlap_itself(tensor.dims, tensor.strides):
-        return flat
-    offsets = np.zeros(1, np.int64)
-    for axis in tensor.stride_order:
-        offsets = np.add.outer(offsets, np.arange(tensor.dims[axis]) * tensor.strides[axis]).reshape(-1)
-    _, first, shared = np.unique(offsets, return_index=True, return_inverse=True)
-    return flat[first[shared]]

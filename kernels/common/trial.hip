@@ -108,6 +108,11 @@ extern "C" __global__ __launch_bounds__(BLOCK) void trial_inspect(const Inspecti
             digest += unsigned((mixed ^ mixed >> 32) * 0x94d049bb133111ebull >> 32) | 1;
         }
         if (!job.scale) return;
+        // A negative bound marks an element that is no part of the result. If it is infinite, a write is wrong.
+        if (job.values && job.bounds[index] < 0) {
+            if (job.bounds[index] == __uint_as_float(0xff800000) && bits != job.poison && !wrong++) first_wrong = ~unsigned(index);
+            return;
+        }
         const bool right = !job.values || agrees(decode(job, bits), job.values[index], job.bounds[index], job.scale[0]);
         // Any byte may be a true result, so there poison counts only where it is also wrong.
         if (bits == job.poison && (job.format != BYTE || !right)) {
