@@ -1,6 +1,6 @@
 """Finding a kernel's code without leaving its root, and checking its defines and flags."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -113,16 +113,14 @@ def _is_graph_text(expr: Expr) -> bool:
 
 def _find(name: str, is_embedded: bool, document: Document, root: Root) -> Path | None:
     """A source's file. An embedded one is in a `kernels` folder beside the descriptor or above it, or is built in."""
-    top = root.folder.resolve()
-    folder = document.folder.resolve()
-    places = [folder / name]
+    places: Iterable[Path] = [document.folder / name]
     if is_embedded:
-        name = name.removeprefix("kernels/")
-        places = [above / "kernels" / name for above in (folder, *folder.parents)]
+        name, folder = name.removeprefix("kernels/"), document.folder.resolve()
+        places = (above / "kernels" / name for above in (folder, *folder.parents))
     for path in places:
         try:
-            if path.resolve().is_relative_to(top) and path.is_file():
-                return path.resolve()
+            if path.is_file() and (found := path.resolve()).is_relative_to(root.folder.resolve()):
+                return found
         except (OSError, ValueError, RuntimeError):  # a name that is too long, holds a NUL or loops
             continue
     return built_in_files().get(name) if is_embedded else None

@@ -95,7 +95,7 @@ class Checker(FaultLog):
             return constant(None)
         self._depth += 1
         try:
-            if type(written) is str and written.startswith(PREFIX):
+            if type(written) is str and written[:2] == PREFIX:
                 written, place = opened(written, place)
             expr = self._translate(written, place) if self._depth <= MAX_DEPTH else None
             if expr is None or expr.depth > MAX_DEPTH:
@@ -125,6 +125,8 @@ class Checker(FaultLog):
             case str():
                 if written[:1] != "$":
                     return constant(written)
+                if known := self._references.get(written):
+                    return known
                 return constant(written[1:]) if written.startswith(_ESCAPES) else self._reference(written, place)
             case dict() if len(written) == 1:
                 ((name, arguments),) = written.items()
@@ -149,8 +151,10 @@ class Checker(FaultLog):
 
     def _call(self, name: str, arguments: Any, place: Place) -> Expr:
         written = arguments if isinstance(arguments, list) else [arguments]
-        _check_count(name, len(written), place.document.has_schema)
-        if OPERATORS[name].is_loop:
+        operator = OPERATORS[name]
+        if name == "if" or not operator.fewest <= len(written) <= operator.most:
+            _check_count(name, len(written), place.document.has_schema)
+        if operator.is_loop:
             return Loop(name, self._locals, self, self._read_among).typed(written, place)
         call = Call(name, place, self.scope, self)
         if name == "shape" or name == "in":
@@ -212,7 +216,7 @@ class Checker(FaultLog):
             return expr
         if expr.is_reference and not expr.reads_item:
             return self._reference(f"{expr.label}{steps}", place)
-        return indexed(expr, split_reference(f"${name.removeprefix('$')}{steps}")[1:])
+        return indexed(expr, [*split_reference(f"${name.removeprefix('$')}{steps}")[1:]])
 
     def _resolve(self, text: str) -> Expr:
         if text.partition(".")[0] != "$let" or text[1:] in self.scope.symbols:

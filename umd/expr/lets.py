@@ -32,6 +32,7 @@ class Declarations:
     def __init__(self, scope: Resolver) -> None:
         self.lets: dict[str, Let] = {}
         self._scope = scope
+        self._may_call_shape = False
         # Expressions that need more steps than this will be refused for their size.
         self._steps_left = 8 * MAX_NODES
 
@@ -42,6 +43,7 @@ class Declarations:
             for index, parameter in enumerate(let.parameters):
                 if not is_local_name(parameter) or parameter in let.parameters[:index]:
                     faults.append(place.key(key).error(bad_local(parameter)))
+            self._may_call_shape |= bool(let.parameters) and "shape" in repr(written)
             first = self.lets.setdefault(name, let)
             if first is not let and (first.parameters, expand(first.written)) != (let.parameters, expand(written)):
                 faults.append(place.key(key).error(f"$let.{name} is already defined, at {first.place}"))
@@ -50,6 +52,8 @@ class Declarations:
 
     def add_shapes(self, written: Expression) -> None:
         """Names the axes of each `shape`. Its faults are reported when it is checked."""
+        if not self._may_reach_shape(repr(written)):
+            return
         groups: list[tuple[list[Expression], _Meanings]] = [([written], {})]
         for pending, meanings in groups:
             for part in pending:
@@ -57,7 +61,7 @@ class Declarations:
                 if self._steps_left < 0:
                     return
                 if type(part) is str:
-                    if part.startswith(PREFIX) and ("shape" in part or "$let." in part):
+                    if part.startswith(PREFIX) and self._may_reach_shape(part):
                         pending.append(self._plain(part))
                 elif type(part) is list:
                     pending += part
@@ -67,6 +71,10 @@ class Declarations:
                             groups += self._follow(name, arguments, meanings)
                         else:
                             pending.append(arguments)
+
+    def _may_reach_shape(self, text: str) -> bool:
+        """A quick test, since most expressions hold no `shape`."""
+        return "shape" in text or (self._may_call_shape and "$let." in text)
 
     def _follow(self, name: str, written: Expression, meanings: _Meanings) -> list[tuple[list[Expression], _Meanings]]:
         """The expressions to search next, each group with what its local names stand for."""

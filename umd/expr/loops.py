@@ -1,6 +1,6 @@
 """Loops. One over IntArrays becomes a loop of the core; one over a written list of anything else is unrolled."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from keyword import iskeyword
 from typing import Any, NamedTuple
 
@@ -15,11 +15,13 @@ from umd.expr.fault_log import FaultLog
 from umd.expr.operators import OPERATORS
 from umd.expr.parsing import CONSTANTS
 from umd.expr.tree import Expr, constant, make
-from umd.expr.types import ARRAY, BOOL, INT, TENSOR
+from umd.expr.types import ARRAY, BOOL, INT
 from umd.files.diagnostics import Place
 from umd.files.documents import Expression
 
 MAX_LOOP_DEPTH = 3
+MAX_NAMES = 16
+MAX_NAMES_DEPTH = 3
 
 _TAKING_TENSORS = ("has_layout", "rank", "shape")
 
@@ -63,14 +65,20 @@ class Loop:
         shown = self._add_source(written[0], place / 0, written[2] if is_named else "$_", place / 2)
         if not is_named:
             self._sources.append(_Source("$_i"))
-        types = [item.expr.type for source in self._sources for item in source.items or ()]
-        # What native code binds may be anything, and then the body shows what is meant.
-        may_be_tensors = any(type & TENSOR for type in types) and (is_named or _reads_tensor(expand(written[1])))
-        if may_be_tensors or not all(type & INT for type in types):
+        if not self._runs_over_ints(written[1], is_named):
             return self._unrolled(written[1], place)
         loop, body = self._rolled(written[1], place / 1)
         target = [replace(constant(None), label=_spelt(written[2]))] if is_named else []
         return replace(loop, sugar=(self._name, (shown, body, *target)))
+
+    def _runs_over_ints(self, body: Expression, is_named: bool) -> bool:
+        types = {item.expr.type for source in self._sources for item in source.items or ()}
+        if not all(type & INT for type in types):
+            return False
+        if types <= {INT} or any(source.array for source in self._sources):
+            return True
+        # The items' type is open, as that of a native symbol is. `$_` is then an Int unless the body says otherwise.
+        return not is_named and not _reads_tensor(expand(body))
 
     def _add_source(self, written: Expression, place: Place, target: Any, target_place: Place) -> Expr:
         """Notes what each name in the target runs over, and gives the whole for printing."""
@@ -88,9 +96,10 @@ class Loop:
                     if type(target[0]) is not str:
                         raise Fault(errors.ONE_NAME, target_place)
                     self._sources.append(_Source(target[0]))
-                named = zip(parts, target[-len(parts) :], strict=True)
-                shown = tuple(self._add_source(*part, each, target_place) for part, each in named)
-                return replace(constant(None), sugar=(name, shown))
+                shown = []
+                for (part, part_place), names in zip(parts, target[-len(parts) :], strict=True):
+                    shown.append(self._add_source(part, part_place, names, target_place))
+                return replace(constant(None), sugar=(name, tuple(shown)))
             case _ if type(target) is not str:
                 raise Fault(errors.ONE_NAME, target_place)
             case list():
@@ -157,20 +166,14 @@ def is_local_name(name: object) -> bool:
 
 
 def _check_names(target: Any, place: Place) -> None:
-    seen = set()
-    for name in _leaves(target):
-        if not is_local_name(name) or name in seen:
+    names = [target]
+    for _ in range(MAX_NAMES_DEPTH):
+        names = [name for part in names for name in (part[: MAX_NAMES + 1] if type(part) is list else [part])]
+    if len(names) > MAX_NAMES or list in map(type, names):
+        raise Fault(f"a loop has at most {MAX_NAMES} names, in lists that nest {MAX_NAMES_DEPTH} deep", place)
+    for index, name in enumerate(names):
+        if not is_local_name(name) or (name != "_" and name in names[:index]):
             raise Fault(errors.bad_local(name), place)
-        if name != "_":
-            seen.add(name)
-
-
-def _leaves(target: Any) -> Iterator[Any]:
-    if type(target) is list:
-        for part in target:
-            yield from _leaves(part)
-    else:
-        yield target
 
 
 def _spelt(target: Any) -> str:
@@ -190,8 +193,8 @@ def arguments_of(written: Expression, place: Place) -> list[tuple[Expression, Pl
 def _reads_tensor(body: Expression) -> bool:
     """Whether a loop's body treats `$_` as a tensor or a node."""
     if type(body) is dict:
-        return any(
-            ((name in _TAKING_TENSORS or name.startswith("$let.")) and "$_" in _leaves(each)) or _reads_tensor(each)
-            for name, each in body.items()
-        )
+        for name, each in body.items():
+            takes_tensors = name in _TAKING_TENSORS or name.startswith("$let.")
+            if (takes_tensors and "$_" in (each if type(each) is list else [each])) or _reads_tensor(each):
+                return True
     return any(map(_reads_tensor, body)) if type(body) is list else type(body) is str and body.startswith("$_.")

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from umd.expr.errors import SHAPE_OF_FORMULA, Fault, bad_step, malformed_reference, no_such_member
@@ -41,10 +42,11 @@ class Resolver(ABC):
         return literal.value
 
 
-def split_reference(reference: str) -> Steps:
+@lru_cache(maxsize=1024)
+def split_reference(reference: str) -> tuple[str | int, ...]:
     if not _REFERENCE.fullmatch(reference):
         raise Fault(malformed_reference(reference))
-    return [name or int(index) for name, index in re.findall(r"([A-Za-z_]\w*)|\[(-?\d+)", reference)]
+    return tuple(name or int(index) for name, index in re.findall(r"([A-Za-z_]\w*)|\[(-?\d+)", reference))
 
 
 def indexed(expr: Expr, steps: Steps) -> Expr:

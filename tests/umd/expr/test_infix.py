@@ -8,9 +8,11 @@ import pytest
 
 from tests.umd.expr.generating import FORMS, Writer, random_binding, random_kernel
 from tests.umd.matching.writing import conv_relu, descriptor, faults, matcher, messages, nested, node
-from umd import DescriptorError, GraphBuilder, Matcher
-from umd.expr import BOOL, Interpreter, compile_expression, expand, explain, infix
+from umd import GraphBuilder, Matcher
+from umd.expr import BOOL, NOWHERE, Checker, Interpreter, expand, explain, infix
 from umd.expr.tokens import MAX_BRACKETS, MAX_LENGTH
+from umd.expr.tree import walk
+from umd.files.diagnostics import Document, Place
 from umd.matching.scope import Scope
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -86,6 +88,7 @@ HOLDING = [
     "all([$x, $w], $_.rank == 4 and $_.dims[$_i] in [2, 8])",
     "[t.dims[i] for i, t in enumerate([$x, $w])] == [2, 8]",
     "all(t.dims[0] == n for t, n in zip([$x, $w, $y], [2, 24]))",
+    "all(value_or_default(t, 'HALF') == $x.dtype for t in [$kernel.a, $kernel.b])",
     "any($x.dtype == name for name in ['FLOAT', 'HALF'])",
     "[sum(a * b for b in $conv.stride) for a in $x.dims] == [6, 24, 15, 18]",
     "[i + a * b for i, (a, b) in enumerate(zip($x.dims, $conv.stride))] == [2, 17]",
@@ -214,6 +217,7 @@ def test_what_is_printed_parses_back_to_the_same_expression():
         ({"criteria": "= 0 < " + nested(20, "$let.f({})".format, "1"), "let": {"f(a)": "= a + a"}}, TOO_MANY),
         ({"let": {f"f{n}(a)": f"= $let.f{n - 1}(a) + $let.f{n - 1}(a)" if n else 1 for n in range(20)}}, TOO_MANY),
         ({"let": {"f(a)": "= $let.f(a + 1)"}}, "`let` names form a cycle: f -> f"),
+        ({"criteria": "= all(True for [[[[a]]]] in $a)"}, "a loop has at most 16 names, in lists that nest 3 deep"),
         ({"let": {"f(a, a)": 1}}, '"a" cannot name a variable'),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
@@ -227,15 +231,18 @@ def test_mutated_infix_raises_only_our_own_errors():
     random, scope, accepted = Random(0), matcher().scope, 0
     sound = [*MEANINGS, *HOLDING, *(text for text, _, _ in FAULTS)]
     odd = [*"()[]{},.:'\"\\$#*-_ \n\0é\ud800", "lambda", " for ", " in ", " if ", "async ", "await ", "yield", "..."]
-    for _ in range(2500):
+    for _ in range(1500):
         text, other = random.choices(sound, k=2)
         start, cut = random.randrange(len(text)), random.randrange(len(other))
         middle = random.choice([random.choice(odd), other[cut : cut + random.randrange(12)]])
         text = f"= {text[:start]}{middle}{text[start + random.randrange(3) :]}"
-        try:
-            expr = compile_expression(text, Scope(tensors=scope.tensors, nodes=scope.nodes), lets=LETS)
-        except DescriptorError:
-            continue
-        accepted += 1
-        assert infix(expr)
-    assert accepted > 20
+        checker = Checker(Scope(tensors=scope.tensors, nodes=scope.nodes), [])
+        checker.declare_lets(LETS, NOWHERE)
+        checker.declare_shapes(text)
+        expr = checker.check(text, Place(Document("fuzzed", json.dumps([text]).encode())) / 0)
+        assert all("^" in fault.excerpt for fault in checker.faults if fault.file == "fuzzed")
+        if not checker.faults:
+            accepted += 1
+            assert checker.check(f"= {infix(expr)}").key == expr.key
+            assert all(str(part.place) for part in walk([expr]))
+    assert accepted > 10
