@@ -168,6 +168,8 @@ class Library:
         graph = graph if isinstance(graph, Graph) else Graph.from_bytes(graph)
         query = Query(graph, target, knobs, max_workspace, allow)
         preferred = None if engine is None else self.engine(engine).name
+        if not self._cache_size:
+            return indexes[target.arch].select(query, preferred, order or "estimate")
         by_structure, shapes = self._by_structure, frozenset([tensor.dims for tensor in graph.tensors.values()])
         key: tuple[Any, ...] = linked, shapes, device or self.device, repr(knobs), max_workspace, allow
         # The whole structure takes long to compare, so that waits until the same shapes come again.
