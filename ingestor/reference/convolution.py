@@ -1,16 +1,19 @@
-"""Convolution, as a matrix product of the filters and the windows of the input."""
+"""Convolution and its gradients, as matrix products of the filters and the windows of the input."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ingestor.reference.evaluation import Array, Estimate, Tensors, output_dims, reference
+from ingestor.reference.arithmetic import drift
+from ingestor.reference.evaluation import Array, Estimate, Tensors, Uncovered, output_dims, reference
 from ingestor.reference.matmul import sum_of_products
+from ingestor.reference.windows import PADDING, flattened, window_positions, with_spare_slot
 from umd.graph import Node, shapes
+from umd.graph.layout import Ints
 
 # Windows are copied out for BLAS about this many elements at a time, which keeps them in cache.
 _PATCH_ELEMENTS = 1 << 19
@@ -21,6 +24,62 @@ _LEAST_POSITIONS = 256
 def convolution(node: Node, tensors: Tensors, x: Estimate, w: Estimate) -> dict[str, Estimate]:
     convolve = partial(_convolve, node, output_dims(node, tensors)["y"])
     return {"y": sum_of_products(convolve, x, w, terms=math.prod(w.values.shape[1:]))}
+
+
+@reference("convolution_bwd_data")
+def data_gradient(node: Node, tensors: Tensors, dy: Estimate, w: Estimate) -> dict[str, Estimate]:
+    dims = output_dims(node, tensors)["dx"]
+    groups, positions = _groups_and_positions(node, dims, w.values.shape, dy.values.shape)
+    batch, (filters, channels) = dims[0], w.values.shape[:2]
+
+    def scatter(dy: Array, w: Array) -> Array:
+        rows = _as_rows(_by_group(flattened(dy), groups))
+        weights = w.reshape(groups, filters // groups, channels, len(positions))
+        dx = np.zeros((groups, math.prod(dims[2:]) + 1, batch, channels), np.result_type(dy, w))
+        for tap, targets in enumerate(positions):
+            products = rows @ np.ascontiguousarray(weights[..., tap])
+            dx[:, targets] += products.reshape(groups, len(targets), batch, channels)
+        return dx[:, :PADDING].transpose(2, 0, 3, 1).reshape(dims)
+
+    return {"dx": _gradient(scatter, dy, w, terms=filters // groups * len(positions))}
+
+
+@reference("convolution_bwd_filter")
+def filter_gradient(node: Node, tensors: Tensors, x: Estimate, dy: Estimate) -> dict[str, Estimate]:
+    dims = output_dims(node, tensors)["dw"]
+    groups, positions = _groups_and_positions(node, x.values.shape, dims, dy.values.shape)
+    if (positions == PADDING).any() and not np.isfinite(dy.values).all():
+        raise Uncovered("the reference does not cover NaN or an infinity in a dy that may be multiplied by padding")
+
+    def gather(x: Array, dy: Array) -> Array:
+        columns = _as_rows(_by_group(flattened(dy), groups)).swapaxes(1, 2)
+        padded = _by_group(with_spare_slot(x), groups)
+        return np.stack([columns @ _as_rows(padded[:, sources]) for sources in positions], -1).reshape(dims)
+
+    return {"dw": _gradient(gather, x, dy, terms=len(dy.values) * positions.shape[1])}
+
+
+def _gradient(product: Callable[[Array, Array], Array], a: Estimate, b: Estimate, terms: int) -> Estimate:
+    # Both operands may lie far from zero, where the weights of a forward pass would cancel that.
+    values, error = sum_of_products(product, a, b, terms)
+    return Estimate(values, error + drift(values, terms))
+
+
+def _groups_and_positions(node: Node, x: Ints, w: Ints, y: Ints) -> tuple[int, Array]:
+    positions = window_positions(node, x, y, w[2:])
+    # Reversing the taps in row-major order flips the filter along every axis.
+    return shapes.convolution_groups(x, w), positions[:: -1 if node.attributes["conv_mode"] == "CONVOLUTION" else 1]
+
+
+def _by_group(array: Array, groups: int) -> Array:
+    """An array of batch, channel and position, as one of group, position, batch and channel."""
+    batch, channels, positions = array.shape
+    return np.ascontiguousarray(array.reshape(batch, groups, channels // groups, positions).transpose(1, 3, 0, 2))
+
+
+def _as_rows(array: Array) -> Array:
+    groups, positions, batch, channels = array.shape
+    return array.reshape(groups, positions * batch, channels)
 
 
 def _convolve(node: Node, dims: tuple[int, ...], x: Array, w: Array) -> Array:

@@ -1,15 +1,14 @@
 """Runs each node's reference in turn, carrying a bound on the error along with the values."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, partial, reduce
 from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ingestor.runtime.arrays import numpy_dtype
+from ingestor.reference.number_types import INTEGERS, VALUE_TYPES, float_limits, value_range
 from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph, Node, Tensor, shapes
 from umd.graph.registry import require_op
@@ -21,7 +20,6 @@ Tensors = Mapping[str, Tensor]
 FLOAT32_ROUNDING = 2.0**-24
 # Devices may flush what lies below this to zero.
 FLOAT32_SMALLEST_NORMAL = 2.0**-126
-_FLOAT32_LARGEST = float(np.finfo(np.float32).max)
 # What is allowed for a reference that states no error, in roundings of its largest result.
 _UNSTATED_ROUNDINGS = 256
 # A negative error marks an element that is no part of a result. A kernel may write it or not, or else must not.
@@ -82,6 +80,7 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
     steps = [(node, _reference_for(node, graph)) for node in graph.ordered_nodes]
     last_reader = {uid: node for node, _ in steps for uid in node.inputs.values()}
     known: dict[int, Estimate] = {}
+    outputs: dict[int, Estimate] = {}
     with np.errstate(all="ignore"):
         for node, compute in steps:
             operands = {
@@ -93,9 +92,15 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
                 for edge, uid in node.outputs.items():
                     if edge not in results:
                         raise Uncovered(f'the reference for {node.op} does not give "{edge}"')
-                    known[uid] = _checked(results[edge], graph.tensors[uid], node)
+                    tensor = graph.tensors[uid]
+                    result = _checked(results[edge], tensor, node)
                     if is_hard:
                         _require_firm_bound(results[edge], node, is_read_again=uid in last_reader)
+                    if uid in last_reader:
+                        known[uid] = _as_read(result, tensor.dtype)
+                    if not tensor.virtual:
+                        outputs[uid] = result
+                    del result
             except (Uncovered, Malformed, MemoryError):
                 raise
             except (Exception, SystemExit) as error:  # An author's function may raise anything.
@@ -103,9 +108,9 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
                 raise BrokenReference(f"the reference for {node.op} failed: {cause}") from error
             del operands, results
             for uid in node.inputs.values():
-                if last_reader[uid] is node and graph.tensors[uid].virtual:
+                if last_reader[uid] is node:
                     known.pop(uid, None)
-        return {tensor.uid: _stored(known[tensor.uid], tensor) for tensor in graph.outputs}
+        return {tensor.uid: _stored(outputs[tensor.uid], tensor) for tensor in graph.outputs}
 
 
 def output_dims(node: Node, tensors: Tensors) -> shapes.EdgeDims:
@@ -121,6 +126,14 @@ def ragged_offsets(graph: Graph, node: Node) -> dict[str, int]:
     """The uid of the offsets of each ragged edge, under a name such as `q.offsets`."""
     uids = {edge: graph.tensors[uid].ragged_offset_tensor_uid for edge, uid in (node.inputs | node.outputs).items()}
     return {f"{edge}.offsets": uid for edge, uid in uids.items() if uid is not None}
+
+
+def require_range(values: Array, dtype: str) -> None:
+    """Raises `Uncovered` if a finite value is beyond the type, since kernels differ in what they then go on with."""
+    lowest, highest = value_range(dtype)
+    is_finite = np.isfinite(values)
+    if values.min(where=is_finite, initial=highest) < lowest or values.max(where=is_finite, initial=lowest) > highest:
+        raise Uncovered(f"an intermediate result overflows {VALUE_TYPES[dtype]}")
 
 
 def scaled_size(values: Array, scale: float) -> Array:
@@ -184,18 +197,51 @@ def _require_firm_bound(result: Estimate | Array, node: Node, is_read_again: boo
     """Raises `Uncovered` unless the result's bound holds on hard data."""
     if not isinstance(result, Estimate):
         raise Uncovered(f"the reference for {node.op} gives a plain array, whose bound holds only on ordinary data")
-    if is_read_again and np.abs(result.values).max(where=np.isfinite(result.values), initial=0) > _FLOAT32_LARGEST:
-        raise Uncovered("an intermediate result overflows float32")
+    if is_read_again:
+        require_range(np.asarray(result.values, np.float64), "FLOAT")
+
+
+def _as_read(result: Estimate, dtype: str) -> Estimate:
+    """A result as a later node reads it, from a tensor of this type."""
+    values, error = result
+    if dtype in ("FLOAT", "DOUBLE", "UNSET"):
+        return result
+    if dtype == "BOOLEAN":
+        is_uncertain = (np.abs(values) <= error) & (error > FLOAT32_SMALLEST_NORMAL)
+        return Estimate(np.asarray(values != 0, np.float64), is_uncertain * 1.0 if is_uncertain.any() else 0.0)
+    require_range(values, dtype)
+    may_stay_float = dtype in ("HALF", "BFLOAT16")
+    if not (may_stay_float or np.isfinite(values).all()):
+        raise Uncovered(f"the reference does not cover NaN or an infinity in an intermediate result of type {dtype}")
+    if dtype in INTEGERS:
+        # A cast may truncate or round. Arithmetic on whole numbers is exact, whatever a float's error would be.
+        error = np.where((values == np.rint(values)) & (error < 0.5), 0, error)
+        ends = [cast(values + sign * error) for cast in (np.trunc, np.rint) for sign in (-1, 1)]
+        values = np.trunc(values)
+    else:
+        ends = [_nearest(values + sign * error, dtype) for sign in (-1, 1)]
+        # A fused kernel may keep a 16-bit result in float32. A narrower type quantizes, which is part of the meaning.
+        values = values if may_stay_float else _nearest(values, dtype)
+    moved = reduce(np.fmax, (np.abs(end - values) for end in ends), np.asarray(error if may_stay_float else 0.0))
+    # A kernel that rounds lies at the very end of this range, and later bounds are computed in float32.
+    return Estimate(values, moved * 1.001 if moved.any() else 0.0)
+
+
+def _nearest(values: Array, dtype: str) -> Array:
+    """The nearest value of the type to each finite value."""
+    nearest = np.asarray(np.clip(values, *value_range(dtype))).astype(VALUE_TYPES[dtype]).astype(np.float64)
+    return np.where(np.isfinite(values), nearest, values)
 
 
 def _stored(result: Estimate, tensor: Tensor) -> Estimate:
     """Adds one unit in the last place of the output's type, which is two of its roundings."""
-    dtype = numpy_dtype(tensor.dtype)
-    if dtype.kind in "biu":
+    if tensor.dtype not in VALUE_TYPES:
+        raise UkdError(f'"{tensor.name}" has no type')
+    if tensor.dtype in (*INTEGERS, "BOOLEAN"):
         # A cast to an integer may truncate or round.
         relative, absolute = 0.0, np.where(result.values == np.rint(result.values), 0.0, 1.0)
     else:
-        limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        limits = float_limits(tensor.dtype)
         relative, absolute = float(limits.eps), np.array(float(limits.smallest_subnormal))
     bound = scaled_size(result.values, relative + FLOAT32_ROUNDING)
     bound += absolute + FLOAT32_SMALLEST_NORMAL

@@ -1,11 +1,11 @@
 """Matrix multiplication, and the bound on the error of any sum of products."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from ingestor.reference.evaluation import FLOAT32_ROUNDING, Array, Estimate, Tensors, output_dims, reference
+from ingestor.reference.arithmetic import walk
+from ingestor.reference.evaluation import Array, Estimate, Tensors, output_dims, reference
 from umd.graph import Node
 
 
@@ -17,8 +17,7 @@ def matmul(node: Node, tensors: Tensors, a: Estimate, b: Estimate) -> dict[str, 
 
 def sum_of_products(product: Callable[[Array, Array], Array], a: Estimate, b: Estimate, terms: int) -> Estimate:
     """`product(a, b)`, each of whose elements is a sum of `terms` products."""
-    # Roundings add up like a random walk. The worst case, one per term, would hide a dropped term.
-    rounding = (8 + 2 * math.sqrt(terms)) * FLOAT32_ROUNDING
+    rounding = walk(terms)
     values = product(a.values, b.values)
     size_a, size_b = np.abs(a.values, dtype=np.float32), np.abs(b.values, dtype=np.float32)
     if b.is_exact:

@@ -1,4 +1,4 @@
-"""The pointwise op's forward modes, with operands broadcast as NumPy does."""
+"""The pointwise op's modes, with operands broadcast as NumPy does."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ingestor.reference.arithmetic import times
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
     FLOAT32_SMALLEST_NORMAL,
@@ -29,6 +30,16 @@ def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
+def _gelu_tanh(x: Array) -> Any:
+    return np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+
+
+def _gelu_tanh_slope(x: Array) -> Any:
+    tanh = _gelu_tanh(x)
+    return (1 + tanh) / 2 + x / 2 * (1 - tanh**2) * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x**2)
+
+
+# For a backward mode, this table and the next hold the slope of the forward one.
 _FUNCTIONS: dict[str, Function] = {
     "ADD": np.add,
     "SUB": np.subtract,
@@ -62,16 +73,24 @@ _FUNCTIONS: dict[str, Function] = {
     "TANH_FWD": np.tanh,
     "SIGMOID_FWD": _sigmoid,
     "GELU_FWD": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
-    "GELU_APPROX_TANH_FWD": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "GELU_APPROX_TANH_FWD": lambda x: x / 2 * (1 + _gelu_tanh(x)),
+    "BINARY_SELECT": lambda a, b, mask: np.where(mask != 0, a, b),
+    "TANH_BWD": lambda x: 1 - np.tanh(x) ** 2,
+    "SIGMOID_BWD": lambda x: _sigmoid(x) * _sigmoid(-x),
+    "GELU_BWD": lambda x: (1 + _erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    "GELU_APPROX_TANH_BWD": _gelu_tanh_slope,
 }
 # Each takes the named attribute first, which is 1 when unset.
 _PARAMETRIC: dict[str, tuple[str, Function]] = {
     "ELU_FWD": ("elu_alpha", lambda alpha, x: np.where(x > 0, x, alpha * np.expm1(x))),
     "SWISH_FWD": ("swish_beta", lambda beta, x: x * _sigmoid(beta * x)),
     "SOFTPLUS_FWD": ("softplus_beta", lambda beta, x: np.logaddexp(0, beta * x) / beta),
+    "ELU_BWD": ("elu_alpha", lambda alpha, x: np.where(x > 0, 1, alpha * np.exp(x))),
+    "SWISH_BWD": ("swish_beta", lambda beta, x: _sigmoid(beta * x) * (1 + beta * x * _sigmoid(-beta * x))),
+    "SOFTPLUS_BWD": ("softplus_beta", lambda beta, x: _sigmoid(beta * x)),
 }
 # Their results are exact, unless an operand's error carries it over a step.
-_STEPPED = ("CMP_", "LOGICAL_", "CEIL", "FLOOR")
+_STEPPED = ("LOGICAL_", "CEIL", "FLOOR", "BINARY_SELECT")
 # Their usual float32 formulas cancel near zero, so the error there does not shrink with the result.
 _CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")
 
@@ -79,17 +98,18 @@ _CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")
 @reference("pointwise")
 def pointwise(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
     mode = node.attributes["operation"]
-    function = _FUNCTIONS.get(mode)
-    if mode in _PARAMETRIC:
-        attribute, general = _PARAMETRIC[mode]
-        function = partial(general, _attribute(node, attribute, 1.0))
-    if function is None:
-        raise Uncovered(f"the reference does not cover pointwise {mode}")
     operands = _operands(node, tensors, edges)
+    if mode.endswith("_BWD"):
+        return {"out_0": _backward(node, *operands)}
+    function = _function(node)
+    if mode.startswith("CMP_"):
+        a, b = operands
+        margin = a.error + b.error
+        is_uncertain = (np.abs(a.values - b.values) <= margin) & (margin > 0)
+        return {"out_0": Estimate(function(a.values, b.values), is_uncertain * 1.0 if is_uncertain.any() else 0.0)}
     if mode.startswith(_STEPPED):
         return {"out_0": _propagate(function, operands)}
-    rounded = [Estimate(x.values, x.error + 4 * FLOAT32_ROUNDING * np.abs(x.values)) for x in operands]
-    values, error = _propagate(function, rounded)
+    values, error = _propagate(function, [_rounded(x) for x in operands])
     scale = np.abs(values) + (1 + np.abs(operands[0].values) if mode.endswith(_CANCELLING) else 0)
     # A result that is flushed to zero may be scaled up again by a later node.
     own_error = 8 * FLOAT32_ROUNDING * np.nan_to_num(scale, posinf=0) + FLOAT32_SMALLEST_NORMAL
@@ -110,9 +130,7 @@ def add(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
 @reference("pointwise", "RELU_FWD")
 def relu(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
     (x,) = _operands(node, tensors, edges)
-    lower = _attribute(node, "relu_lower_clip", 0.0)
-    upper = _attribute(node, "relu_upper_clip", math.inf)
-    slope = _attribute(node, "relu_lower_clip_slope", 0.0)
+    lower, upper, slope = _relu_attributes(node)
     if slope == 0 and lower <= upper:
         return {"out_0": Estimate(np.clip(x.values, lower, upper), x.error)}
 
@@ -122,6 +140,44 @@ def relu(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]
     values, error = _propagate(activate, [x])
     terms = np.where(x.values <= lower, np.abs(slope * (x.values - lower)) + abs(lower), 0) if slope else 0.0
     return {"out_0": Estimate(values, error + 4 * FLOAT32_ROUNDING * terms)}
+
+
+@reference("pointwise", "GEN_INDEX")
+def index(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
+    dims, axis = output_dims(node, tensors)["out_0"], node.attributes["axis_tensor_uid"]
+    if axis is None:
+        raise Uncovered("the reference does not cover pointwise GEN_INDEX without an axis")
+    return {"out_0": Estimate(np.broadcast_to(np.indices(dims, np.float64, sparse=True)[axis], dims))}
+
+
+def _backward(node: Node, dy: Estimate, x: Estimate) -> Estimate:
+    """The gradient dy, times the slope of the forward mode at its input x."""
+    if not (np.isfinite(dy.values).all() and np.isfinite(x.values).all()):
+        raise Uncovered("the reference does not cover NaN or an infinity in a backward pointwise mode")
+    if node.attributes["operation"] == "RELU_BWD":
+        lower, upper, slope = _relu_attributes(node)
+        return times(dy, _propagate(lambda v: np.where(v <= lower, slope, v <= upper), [x]))
+    slopes, error = _propagate(_function(node), [_rounded(x)])
+    # The usual formulas take a tanh or a sigmoid from 1, and may then multiply what is left by 10 or so.
+    return times(dy, Estimate(slopes, error + FLOAT32_ROUNDING * (64 + 8 * np.abs(slopes))))
+
+
+def _function(node: Node) -> Function:
+    mode = node.attributes["operation"]
+    if mode in _PARAMETRIC:
+        attribute, general = _PARAMETRIC[mode]
+        return partial(general, _attribute(node, attribute, 1.0))
+    return _FUNCTIONS[mode]
+
+
+def _rounded(x: Estimate) -> Estimate:
+    """The operand as a float32 formula sees it, after scaling it a few times."""
+    return Estimate(x.values, x.error + 4 * FLOAT32_ROUNDING * np.abs(x.values))
+
+
+def _relu_attributes(node: Node) -> tuple[float, ...]:
+    defaults = {"relu_lower_clip": 0.0, "relu_upper_clip": math.inf, "relu_lower_clip_slope": 0.0}
+    return tuple(_attribute(node, name, default) for name, default in defaults.items())
 
 
 def _attribute(node: Node, name: str, default: float) -> float:

@@ -212,15 +212,15 @@ def test_an_author_registers_a_reference():
 
     def sum_rows(builder, x):
         y = builder.tensor("y", (2, 1))
-        builder.node("reduction", {"in": x}, {"out": y}, mode="ADD")
+        builder.node("custom_op", {"inputs": [x]}, {"outputs": [y]})
         return y
 
-    with pytest.raises(Uncovered, match="does not cover reduction"):
+    with pytest.raises(Uncovered, match="does not cover custom_op"):
         evaluate(sum_rows, [[1, 2], [3, 4]])
 
-    @reference("reduction")
+    @reference("custom_op")
     def plain(node, **edges):
-        return {"out": edges["in"].values.sum(1, keepdims=True)}
+        return {"outputs[0]": edges["inputs[0]"].values.sum(1, keepdims=True)}
 
     estimate = evaluate(sum_rows, [[1, 2], [3, 4]])
     assert passes([[3.00001], [7]], estimate)

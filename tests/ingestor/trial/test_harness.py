@@ -92,7 +92,8 @@ def test_without_a_reference_memory_is_still_watched():
     harness = Harness(TrialProblem.prepare(graph), CPU)
     outcome = harness.check(recipe(graph, "WRONG_VALUE"))
     assert outcome
-    assert (outcome.status, outcome.message) == ("unverified", "the reference does not cover pointwise GEN_INDEX")
+    assert outcome.status == "unverified"
+    assert outcome.message == "the reference does not cover pointwise GEN_INDEX without an axis"
     assert harness.check(recipe(graph, "HALF_WRITTEN")).status == "unwritten"
     assert harness.check(recipe(graph, "INTO_A_GAP")).status == "out_of_bounds"
     assert harness.problem.max_error(harness.outputs()) is None

@@ -4,7 +4,15 @@ Each family of ops has a module. The parts of its rules are public too, for call
 generators, which must also give dims to a malformed one.
 """
 
-from umd.graph.shapes import convolution, matmul, pointwise  # noqa: F401  (they register their ops)
+from umd.graph.shapes import (  # noqa: F401  (they register their ops)
+    block_scale,
+    convolution,
+    matmul,
+    norms,
+    pointwise,
+    reduction,
+    resampling,
+)
 from umd.graph.shapes.common import RULES, EdgeDims, broadcast, can_broadcast
 from umd.graph.shapes.convolution import WINDOW, convolution_groups, output_extent, output_extents
 

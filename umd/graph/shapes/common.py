@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from umd.files.errors import GraphError
 from umd.graph.layout import Ints
 
 EdgeDims = Mapping[str, Ints]
@@ -40,3 +41,8 @@ def broadcast(*shapes: Ints) -> Ints:
 def can_broadcast(*shapes: Ints) -> bool:
     dims = broadcast(*shapes)
     return all(shape[axis] in (1, dims[axis]) for shape in shapes for axis in range(-len(shape), 0))
+
+
+def require_dims(edges: EdgeDims, edge: str, dims: Ints) -> None:
+    if edges[edge] != dims:
+        raise GraphError(f"{edge} needs dims {list(dims)}, found {list(edges[edge])}")

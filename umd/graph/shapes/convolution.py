@@ -1,10 +1,10 @@
 """The rules of convolutions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from umd.files.errors import GraphError
 from umd.graph.layout import Ints
-from umd.graph.shapes.common import Attributes, EdgeDims, rule
+from umd.graph.shapes.common import Attributes, EdgeDims, require_dims, rule
 
 # A convolution's attributes that have a value for each spatial axis, and the least that each may be.
 WINDOW = {"pre_padding": 0, "post_padding": 0, "stride": 1, "dilation": 1}
@@ -33,16 +33,32 @@ def output_extents(sizes: Ints, taps: Ints, *window: Sequence[int], least: int =
     return extents
 
 
-@rule("convolution_fwd")
-def convolution_fwd(inputs: EdgeDims, attributes: Attributes, declared: EdgeDims) -> EdgeDims:
-    x, w = inputs["x"], inputs["w"]
-    convolution_groups(x, w)
-    for name, least in WINDOW.items():
+def per_axis(attributes: Attributes, minima: Mapping[str, int], axes: int) -> list[Ints]:
+    """These attributes, each of which needs a value for every spatial axis, and none below its minimum."""
+    for name, least in minima.items():
         found = list(attributes[name] or ())
-        if len(found) != len(x) - 2 or min(found) < least:
-            raise GraphError(f"{name} needs {len(x) - 2} values of {least} or more, found {found}")
+        if len(found) != axes or min(found) < least:
+            raise GraphError(f"{name} needs {axes} values of {least} or more, found {found}")
+    return [attributes[name] for name in minima]
+
+
+def _convolved_dims(x: Ints, w: Ints, attributes: Attributes) -> Ints:
+    convolution_groups(x, w)
+    window = per_axis(attributes, WINDOW, len(x) - 2)
     if attributes["conv_mode"] == "UNSET":
         raise GraphError("conv_mode is not set")
     # A graph may hold an empty result, though the builder makes none.
-    extents = output_extents(x[2:], w[2:], *(attributes[name] for name in WINDOW), least=0)
-    return {"y": (x[0], w[0], *extents)}
+    return (x[0], w[0], *output_extents(x[2:], w[2:], *window, least=0))
+
+
+@rule("convolution_fwd")
+def convolution_fwd(inputs: EdgeDims, attributes: Attributes, declared: EdgeDims) -> EdgeDims:
+    return {"y": _convolved_dims(inputs["x"], inputs["w"], attributes)}
+
+
+@rule("convolution_bwd_data", "convolution_bwd_filter")
+def convolution_bwd(inputs: EdgeDims, attributes: Attributes, declared: EdgeDims) -> EdgeDims:
+    """Strides and groups let several results fit, so the declared one stands if its forward pass gives dy."""
+    x, w = (declared["dx"], inputs["w"]) if "dx" in declared else (inputs["x"], declared["dw"])
+    require_dims(inputs, "dy", _convolved_dims(x, w, attributes))
+    return declared

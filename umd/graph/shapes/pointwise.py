@@ -15,9 +15,15 @@ def pointwise_operands(operation: str) -> tuple[str, ...]:
 
 @rule("pointwise")
 def pointwise(inputs: EdgeDims, attributes: Attributes, declared: EdgeDims) -> EdgeDims:
+    if attributes["operation"] == "UNSET":
+        raise GraphError("operation is not set")
     edges = pointwise_operands(attributes["operation"])
     if inputs.keys() != set(edges):
         raise GraphError(f"{attributes['operation']} takes {' and '.join(edges)}, found {', '.join(inputs)}")
     if not can_broadcast(*inputs.values()):
         raise GraphError("cannot broadcast dims " + " and ".join(str(list(inputs[edge])) for edge in edges))
+    # Despite its name, this attribute holds the number of an axis.
+    axis = attributes["axis_tensor_uid"] if attributes["operation"] == "GEN_INDEX" else None
+    if axis is not None and not 0 <= axis < len(inputs["in_0"]):
+        raise GraphError(f"dims {list(inputs['in_0'])} have no axis {axis}")
     return {"out_0": broadcast(*inputs.values())}

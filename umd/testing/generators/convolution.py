@@ -19,18 +19,21 @@ _WINDOW_OPTIONS = {
 @generator("convolution_fwd", "convolution_bwd_data", "convolution_bwd_filter")
 def convolution(node: Sketch) -> Shapes:
     given = given_dims(node, "x", least_rank=3)
-    axes = len(given) - 2 if given else node.count("rank", (3, 4, 4, 4, 4, 5, 6), most=MOST_AXES) - 2
+    dy = None if given else given_dims(node, "dy", least_rank=3)
+    settled = given or dy
+    axes = len(settled) - 2 if settled else node.count("rank", (3, 4, 4, 4, 4, 5, 6), most=MOST_AXES) - 2
     groups = node.count("groups", (1, 2, 3, 4, 8, 17), odds=OFTEN)
     is_depthwise = node.pick("depthwise", (False, True), odds=SOMETIMES)
     if given:
         groups = math.gcd(groups, given[1] or 1)
         channels, batch = given[1] // groups, given[0]
     else:
-        channels, batch = 1 if is_depthwise else node.size("channels"), node.size("batch")
+        groups = math.gcd(groups, dy[1] or 1) if dy else groups
+        channels, batch = 1 if is_depthwise else node.size("channels"), dy[0] if dy else node.size("batch")
     groups = groups if channels else 1
-    filters = groups * node.size("filters") + node.defect("spare_filters", [1])
+    filters = (dy[1] if dy else groups * node.size("filters")) + node.defect("spare_filters", [1])
 
-    extents, taps, results = zip(*(_window(node, axis, given) for axis in range(axes)), strict=True)
+    extents, taps, results = zip(*(_window(node, axis, given, dy) for axis in range(axes)), strict=True)
     padding = zip(extents, node.attributes["pre_padding"], node.attributes["post_padding"], strict=True)
     node.scratch = batch * groups * channels * math.prod(map(sum, padding))
     if node.defect("no_axes", [1]):
@@ -44,7 +47,7 @@ def convolution(node: Sketch) -> Shapes:
     return {edge: shapes[edge] for edge in (*node.op.inputs, *node.op.outputs)}
 
 
-def _window(node: Sketch, axis: int, given: Dims | None) -> tuple[int, int, int]:
+def _window(node: Sketch, axis: int, given: Dims | None, dy: Dims | None) -> tuple[int, int, int]:
     """The extents of the input, the filter and the result along one axis, whose attributes it appends."""
     found: list[int] = []
     for name, least in WINDOW.items():
@@ -61,6 +64,12 @@ def _window(node: Sketch, axis: int, given: Dims | None) -> tuple[int, int, int]
     if given:
         extent = given[2 + axis]
         taps = min(taps, 1 + max(extent + pre + post - 1, 0) // max(dilation, 1))
+    elif dy:
+        spare = node.count(f"spare{axis}", (0, 1, 2), odds=OFTEN, most=max(stride - 1, 0))
+        extent = (dy[2 + axis] - 1) * stride + spare + dilation * (taps - 1) + 1 - pre - post
+        # The filter grows until the input has room for the padding.
+        more_taps = max(-((extent - 1) // max(dilation, 1)), 0)
+        taps, extent = taps + more_taps, max(extent + more_taps * dilation, 0)
     else:
         extent = node.size(f"extent{axis}")
         # An empty input may give an empty result. Any other grows until the filter fits.

@@ -11,7 +11,7 @@ from umd.testing.sketch import Shapes, Sketch, generator
 def pointwise(node: Sketch) -> Shapes:
     mode = node.attribute("operation")
     for name in node.op.attributes:
-        if mode.endswith("_FWD") and name.startswith(mode.removesuffix("FWD").lower()):
+        if mode.endswith(("_FWD", "_BWD")) and name.startswith(mode[:-3].lower()):
             node.attribute(name, odds=OFTEN)
     edges = pointwise_operands(mode)
     full = common_dims(node, edges)
@@ -19,4 +19,8 @@ def pointwise(node: Sketch) -> Shapes:
     for edge in edges:
         if len(edges) > 1 and operands[edge] is full and not node.given(edge):
             operands[edge] = broadcast_from(node, edge, full)
+    if mode == "GEN_INDEX":
+        rank = len(operands["in_0"])
+        axis = node.count("axis", range(max(rank, 1)), most=rank - 1, topic="axis_tensor_uid")
+        node.attributes["axis_tensor_uid"] = axis + rank * node.defect("no_axis", [1]) if rank else None
     return {**operands, "out_0": broadcast(*operands.values())}
