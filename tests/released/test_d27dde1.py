@@ -79,7 +79,7 @@ def test_that_model_outlives_a_new_family(tmp_path):
 def test_autotune_resumes(ukd, tmp_path):
     tuned = shutil.copytree(STORED / "tuned", tmp_path / "tuned")
     options = ["-d", STORED / "mul", "-o", tuned, "--device", "cpu", "-j", 1, "--json"]
-    status, printed = ukd("autotune", STORED / "mul" / "graph.json", *options)
+    status, printed = ukd("autotune", STORED / "mul" / "graph.json", STORED / "tuned" / "graphs", *options)
     assert status == 0, printed
     before, after = rows_of(STORED / "tuned" / "timings.csv"), rows_of(tuned / "timings.csv")
     assert {(row["problem"], row["kernel_id"]) for row in before} < {
