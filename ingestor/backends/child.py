@@ -50,23 +50,77 @@ class Lost(DeviceError):
 
 
 class Child:
-    """A child process. One thread at a time may call it, and any may `kill` it.
+    """A child process that is started when it is needed, and again once it is lost. One thread at a time may call it.
 
-    It imports `module` at once, while the parent does something else. `prologue` is Python that runs before that,
-    and before ukd loads any native library.
+    It imports `module` as it starts. `prologue` is Python that runs before that, and before ukd loads any native
+    library.
     """
 
     def __init__(self, module: str, prologue: str = "") -> None:
-        self._folder = ""
-        environment = dict(os.environ)
+        self._module, self._program = module, _PROGRAM.format(prologue=prologue)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_closed = False
+        self._in_use = threading.RLock()
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """Starts the process unless it is running, and does not wait for it."""
+        if self._process is None and not self._is_closed:
+            self._process = self._spawn()
+        if self._process is None or self._is_closed:
+            raise CancelledError
+        return self._process
+
+    def call(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+        """Calls the function in the child. Raises its own `UkdError`, `OSError` or `MemoryError`, or else `Lost`."""
+        with self._in_use:
+            process = self.start()
+            requests, replies = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
+            try:
+                _send(requests, (function, arguments))
+                readable = select.poll()
+                readable.register(replies, select.POLLIN)
+                if not readable.poll(min(seconds * 1000, 2**31 - 1)):
+                    raise Lost("hang", f"did not finish in {seconds:.3g} s")
+                result = pickle.load(replies)
+            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+                if self._is_closed:
+                    raise CancelledError from None
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_DYING_SECONDS)
+                output = self._captured_output()
+                self.stop()
+                raise Lost("crash", _cause_of_death(process.returncode), output) from None
+            except BaseException:
+                # Its reply would be taken for the answer to the next call.
+                self.stop()
+                raise
+        if isinstance(result, Exception):
+            raise result
+        return cast(Result, result)
+
+    def stop(self) -> None:
+        """Ends the process and all that it started. The next call starts another."""
+        with self._in_use:
+            if self._process:
+                self._process = None
+                self._end()
+
+    def close(self) -> None:
+        """Ends it for good, from any thread. A call that is under way, and any later one, raises `CancelledError`."""
+        self._is_closed = True
+        if process := self._process:
+            _kill(process)
+        self.stop()
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        self._folder, environment = "", dict(os.environ)
         # NVRTC works without a temporary folder, and whatever needs one says so itself.
         with suppress(OSError):
             self._folder = environment["TMPDIR"] = tempfile.mkdtemp(prefix="ukd-")
-        program = _PROGRAM.format(prologue=prologue)
         try:
             # Not multiprocessing: forking is unsafe once a GPU is open, and spawning runs the caller's script again.
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", program, str(os.getpid()), self._folder, module, *sys.path],
+            process = subprocess.Popen(
+                [sys.executable, "-c", self._program, str(os.getpid()), self._folder, self._module, *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=environment,
@@ -76,45 +130,9 @@ class Child:
         except BaseException:
             _remove(self._folder)
             raise
-        self.pid = self._process.pid
-        self.is_closed = False
         # This also runs at exit, and when the child is dropped without being closed.
-        self._end = weakref.finalize(self, _end, self._process, self._folder, os.getpid())
-
-    def call(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
-        """Calls the function in the child. Raises its own `UkdError`, `OSError` or `MemoryError`, or else `Lost`."""
-        process = self._process
-        if self.is_closed or not (process.stdin and process.stdout):
-            raise DeviceError("the worker process has ended")
-        try:
-            _send(process.stdin, (function, arguments))
-            replies = select.poll()
-            replies.register(process.stdout, select.POLLIN)
-            if not replies.poll(min(seconds * 1000, 2**31 - 1)):
-                raise Lost("hang", f"did not finish in {seconds:.3g} s")
-            result = pickle.load(process.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_DYING_SECONDS)
-            output = self._captured_output()
-            self.close()
-            raise Lost("crash", _cause_of_death(process.returncode), output) from None
-        except BaseException:
-            # Its reply would be taken for the answer to the next call.
-            self.close()
-            raise
-        if isinstance(result, Exception):
-            raise result
-        return cast(Result, result)
-
-    def kill(self) -> None:
-        """Kills the child and all that it started. A call that is under way raises `Lost`."""
-        if not self.is_closed:
-            _kill(self._process)
-
-    def close(self) -> None:
-        self.is_closed = True
-        self._end()
+        self._end = weakref.finalize(self, _end, process, self._folder, os.getpid())
+        return process
 
     def _captured_output(self) -> str:
         with suppress(OSError):
@@ -123,56 +141,13 @@ class Child:
         return ""
 
 
-class RestartingChild:
-    """A child that is started when it is needed, and again once it is lost. One thread at a time may call it."""
-
-    def __init__(self, module: str, prologue: str = "") -> None:
-        self._module, self._prologue = module, prologue
-        self._child: Child | None = None
-        self._is_closed = False
-        self._in_use = threading.RLock()
-
-    def start(self) -> Child:
-        with self._in_use:
-            if not self._is_closed and (self._child is None or self._child.is_closed):
-                self._child = Child(self._module, self._prologue)
-            if self._is_closed or self._child is None:
-                raise CancelledError
-            return self._child
-
-    def call(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
-        with self._in_use:
-            try:
-                return self.start().call(seconds, function, *arguments)
-            except Lost:
-                if self._is_closed:
-                    raise CancelledError from None
-                raise
-
-    def stop(self) -> None:
-        """Ends the process. The next call starts another."""
-        with self._in_use:
-            if self._child:
-                self._child.close()
-
-    def close(self) -> None:
-        """Ends it for good, from any thread. A call that is under way, and any later one, raises `CancelledError`."""
-        self._is_closed = True
-        if self._child:
-            self._child.kill()
-        self.stop()
-
-
 @contextmanager
 def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
     """A folder that is removed even if this process is killed. A shell does that, once its input ends."""
     folder = Path(tempfile.mkdtemp(prefix="ukd-", dir=parent)).absolute()
     # The second try removes what a child wrote in its last moments.
-    script = 'read line; rm -rf "$0" || { sleep 1; rm -rf "$0"; }'
-    quiet = subprocess.DEVNULL
-    remover = subprocess.Popen(
-        ["/bin/sh", "-c", script, folder], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-    )
+    script = 'exec >/dev/null 2>&1; read line; rm -rf "$0" || { sleep 1; rm -rf "$0"; }'
+    remover = subprocess.Popen(["/bin/sh", "-c", script, folder], stdin=subprocess.PIPE, process_group=0)
     try:
         yield folder
     finally:
@@ -200,10 +175,10 @@ def call_apart(
     try:
         return child.call(seconds, function, *arguments)
     finally:
-        if not reuse:
-            child.close()
-        elif not child.is_closed:
+        if reuse:
             spares.append(child)
+        else:
+            child.close()
 
 
 def capture_output() -> None:

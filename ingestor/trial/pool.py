@@ -6,14 +6,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from queue import LifoQueue
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from ingestor.backends import Target, find_device
-from ingestor.backends.child import Lost, RestartingChild, Result, usable_cores
+from ingestor.backends.child import Child, Lost, Result, usable_cores
 from ingestor.backends.targets import CPU
 from ingestor.recipe import Launch, Recipe
 from ingestor.reference.inputs import Data, hard_data_for
@@ -35,7 +34,7 @@ _IN_THE_BACKGROUND = """import os
 os.nice(5)
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")"""
 
-Process = TypeVar("Process", bound=RestartingChild)
+Process = TypeVar("Process", bound=Child)
 
 
 class Job(NamedTuple):
@@ -73,10 +72,10 @@ class WorkerPool:
         self._scratch = scratch
         memory, disk = (CPU.total_global_mem or 0) / 3, shutil.disk_usage(scratch).free / 2 if scratch else math.inf
         self._elements = _Allowance(min(memory / _MEMORY_BYTES, disk / _DISK_BYTES))
-        self._passed_hard_data: set[Hashable] = set()
+        self._tried_on_hard_data: set[Hashable] = set()
 
         workers = [Worker(device, timeout=timeout) for device in devices]
-        compilers = [RestartingChild(__name__, _IN_THE_BACKGROUND) for _ in range(self.cores)]
+        compilers = [Child(__name__, _IN_THE_BACKGROUND) for _ in range(self.cores)]
         self._processes = [*workers, *compilers]
         self._idle_workers, self._idle_compilers = _Idle(workers), _Idle(compilers)
         # Each serves in order, so that problems are ready one after another and little is wasted by a stop.
@@ -121,44 +120,36 @@ class WorkerPool:
         return _submit(self._searches, search).result()
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
-        """Each recipe's outcome, as `compare` gives it. Raises if the problem as a whole cannot be tried.
-
-        A kernel is held to hard data until it has passed once on a graph of the same ops and types.
-        """
+        """Each recipe's outcome, as `compare` gives it. Raises if the problem as a whole cannot be tried."""
         graph = next(iter(job.recipes.values())).graph
-        uses = {key: _use(recipe) for key, recipe in job.recipes.items() if key not in job.relaxed}
-        held = {key for key, use in uses.items() if use not in self._passed_hard_data}
+        held = {key for key, recipe in job.recipes.items() if key not in job.relaxed and self._is_first_use(recipe)}
         kinds = hard_data_for(graph) if held else ()
         elements = sum(tensor.numel for tensor in (*graph.inputs, *graph.outputs))
         with self._elements.taken(elements * (1 + len(kinds))), ExitStack() as cleanup:
             scratch = TemporaryDirectory(prefix="ukd-", dir=self._scratch, ignore_cleanup_errors=True)
             folder = Path(cleanup.enter_context(scratch)).absolute()
-
-            def prepare(data: Data) -> Future[Path | None]:
-                arguments = (graph, data, folder / data, job.imports)
-                return _submit(self._ahead, self._call, _REFERENCE_SECONDS, _prepare, *arguments)
-
+            prepare = partial(_submit, self._ahead, self._call, _REFERENCE_SECONDS, _prepare, graph, folder)
             with self._submitting:
-                ordinary = prepare("ordinary")
+                ordinary = prepare("ordinary", job.imports)
                 builds = {key: self.compile(recipe) for key, recipe in job.recipes.items()}
-                hard = {data: prepare(data) for data in kinds}
-            futures: list[Future[Any]] = [*builds.values(), *hard.values()]
-            for future in futures:
+                hard = {data: prepare(data, job.imports) for data in kinds}
+            for future in (*builds.values(), *hard.values()):
                 cleanup.callback(future.cancel)
-            if not ordinary.result():  # No reference covers the graph.
-                for key in job.unverified & builds.keys():
-                    builds.pop(key).cancel()
-            if not builds:
-                return
+            passed_over = () if ordinary.result() else job.unverified
             # All is ready before a device is taken, so that the kernels are timed back to back while it is warm.
-            built = {key: build.result() for key, build in builds.items()}
+            built = {key: build.result() for key, build in builds.items() if key not in passed_over}
             problems = {data: future.result() for data, future in hard.items()}
-            outcomes = {}
-            with self.worker(folder / "ordinary") as worker:
-                for key, outcome in compare(worker, built, held, problems.__getitem__, job.best_us):
-                    outcomes[key] = outcome
-                    yield key, outcome
-        self._passed_hard_data.update(uses[key] for key in held & outcomes.keys() if outcomes[key].status == "verified")
+            if built:
+                with self.worker(folder / "ordinary") as worker:
+                    yield from compare(worker, built, held, problems.get, job.best_us)
+
+    def _is_first_use(self, recipe: Recipe) -> bool:
+        """Whether the kernel is new to a graph of these ops and types. Only then is it tried on hard data."""
+        ops = tuple((node.op, node.attributes.get("operation")) for node in recipe.graph.ordered_nodes)
+        use = (recipe.engine, recipe.kernel, ops, frozenset(tensor.dtype for tensor in recipe.graph.inputs))
+        is_first = use not in self._tried_on_hard_data
+        self._tried_on_hard_data.add(use)
+        return is_first
 
     def _check(self, problem: TrialProblem, recipe: Recipe, timeout: float | None) -> Outcome:
         # With a worker for each core, none is left to compile ahead.
@@ -181,21 +172,20 @@ class WorkerPool:
             return compiler.call(seconds, function, *arguments)
 
 
-class _Idle(LifoQueue[Process]):
+class _Idle(Generic[Process]):
     """The processes that no thread is using. The last one back is the first out, so that few need to start."""
 
     def __init__(self, processes: Sequence[Process]) -> None:
-        super().__init__()
-        for process in processes:
-            self.put(process)
+        self._processes, self._free = list(processes), threading.Semaphore(len(processes))
 
     @contextmanager
     def taken(self) -> Iterator[Process]:
-        process = self.get()
-        try:
-            yield process
-        finally:
-            self.put(process)
+        with self._free:
+            process = self._processes.pop()
+            try:
+                yield process
+            finally:
+                self._processes.append(process)
 
 
 class _Allowance:
@@ -225,12 +215,6 @@ def _submit(threads: ThreadPoolExecutor, function: Callable[..., Result], *argum
         raise CancelledError from None
 
 
-def _use(recipe: Recipe) -> Hashable:
-    """A kernel with the ops and types that it is used for."""
-    ops = tuple((node.op, node.attributes.get("operation")) for node in recipe.graph.ordered_nodes)
-    return recipe.engine, recipe.kernel, ops, tuple(tensor.dtype for tensor in recipe.graph.tensors.values())
-
-
 def _compile_launches(launches: Sequence[Launch], target: Target) -> None:
     for launch in launches:
         compile_launch(launch, target)
@@ -239,9 +223,9 @@ def _compile_launches(launches: Sequence[Launch], target: Target) -> None:
 _run_imports_once = cache(run_imports)
 
 
-def _prepare(graph: Graph, data: Data, path: Path, imports: tuple[Path, ...]) -> Path | None:
+def _prepare(graph: Graph, folder: Path, data: Data, imports: tuple[Path, ...]) -> Path | None:
     """Saves the graph's inputs and expected outputs. Gives the path if a reference covers it."""
     _run_imports_once(imports)
     problem = TrialProblem.prepare(graph, data=data)
-    problem.save(path)
-    return None if problem.uncovered else path
+    problem.save(folder / data)
+    return None if problem.uncovered else folder / data

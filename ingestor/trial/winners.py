@@ -17,14 +17,6 @@ from umd.files.errors import UkdError
 _WINNERS = DiskCache("winners", max_bytes=4 << 20)
 
 
-class _Unverified(Exception):
-    """No reference covers the graph, so the fastest kernel may be a wrong one. `first` is the best ranked that ran."""
-
-    def __init__(self, reason: str, first: Recipe) -> None:
-        super().__init__(reason)
-        self.first = first
-
-
 def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Recipe:
     """The fastest of the first `count` candidates that gives the right result.
 
@@ -45,12 +37,11 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
     if (remembered := (_WINNERS.get(key) or b"").decode()) in names:
         return recipes[names.index(remembered)]
     distinct = {rank: recipe for rank, recipe in enumerate(recipes) if names.index(names[rank]) == rank}
-    try:
-        winner = _measure(distinct, [rank for rank in distinct if not candidates[rank].relaxations], device)
-    except _Unverified as unverified:
-        warnings.warn(f"the times are not used, since no result was checked: {unverified}", stacklevel=3)
-        return unverified.first
-    _WINNERS.put(key, names[winner].encode())
+    winner, uncovered = _measure(distinct, [rank for rank in distinct if not candidates[rank].relaxations], device)
+    if uncovered:
+        warnings.warn(f"the times are not used, since no result was checked: {uncovered}", stacklevel=3)
+    else:
+        _WINNERS.put(key, names[winner].encode())
     return recipes[winner]
 
 
@@ -67,8 +58,12 @@ def _renumbered(recipe: Recipe) -> Recipe:
     return replace(recipe, launches=tuple(launches))
 
 
-def _measure(recipes: dict[int, Recipe], held: Collection[int], device: Device) -> int:
-    """The rank of the fastest recipe that is right. Those in `held` must be right on hard data too."""
+def _measure(recipes: dict[int, Recipe], held: Collection[int], device: Device) -> tuple[int, str | None]:
+    """The rank of the fastest recipe that is right, and why no reference covers the graph, if none does.
+
+    Those in `held` must be right on hard data too. With no reference, the fastest may be a wrong one, so the best
+    ranked that ran is taken.
+    """
     from ingestor.trial import TrialProblem
     from ingestor.trial.comparing import compare
     from ingestor.trial.pool import WorkerPool
@@ -85,6 +80,4 @@ def _measure(recipes: dict[int, Recipe], held: Collection[int], device: Device) 
     if not times:
         reasons = "".join(f"\n  {recipes[i].kernel}: {each.status}: {each.message}" for i, each in outcomes.items())
         raise UkdError(f"every kernel that was measured failed:{reasons}")
-    if problem.uncovered:
-        raise _Unverified(problem.uncovered, recipes[min(times)])
-    return min(times, key=times.__getitem__)
+    return min(times) if problem.uncovered else min(times, key=times.__getitem__), problem.uncovered

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError, find_device
-from ingestor.backends.child import Lost, RestartingChild
+from ingestor.backends.child import Child, Lost
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
 from ingestor.trial import Harness, Outcome, Timing, TrialProblem
@@ -23,7 +23,7 @@ _SLOWEST_CPU_RATE = 2e7
 _SLOWEST_GPU_RATE = 1e10
 
 
-class Worker(RestartingChild):
+class Worker(Child):
     """A child process that tries kernels on a device, for one thread at a time.
 
     Give it a problem with `load`, then any number of recipes with `attempt`. A launch may take `timeout` seconds.

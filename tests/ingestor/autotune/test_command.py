@@ -99,7 +99,7 @@ def test_a_kernel_that_is_wrong_on_hard_data_fails_unless_it_is_relaxed(engine, 
     engine.offer("hides_nan", "right")
     engine.pose(*range(10, 15))
     (failure,) = tune("--no-train", status=1)["failures"]
-    assert (failure["kernel"], failure["problems"]) == ("hides_nan", 5)
+    assert (failure["kernel"], failure["problems"]) == ("hides_nan", 1)
     assert failure["reason"].startswith("wrong: on special data, ")
     engine.kdp["relaxations"] = ["finite"]
     assert tune("--no-train", "--retry-failed", "--allow", "finite")["failures"] == []

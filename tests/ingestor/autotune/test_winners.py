@@ -32,7 +32,7 @@ def measured(monkeypatch):
 
     def measure(recipes, held, device):
         kernels.append([recipe.kernel for recipe in recipes.values()])
-        return max(recipes)
+        return max(recipes), None
 
     monkeypatch.setattr(winners, "_measure", measure)
     return kernels

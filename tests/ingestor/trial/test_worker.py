@@ -45,13 +45,13 @@ def test_the_run_goes_on_whatever_a_kernel_does(worker, arguments, statuses, mes
 
 
 def test_a_killed_worker_is_a_crash_and_restarts(worker):
-    os.kill(worker._child.pid, signal.SIGKILL)
+    os.kill(worker.start().pid, signal.SIGKILL)
     assert worker.attempt_once(recipe(GRAPH)).message == "crashed: Killed"
     assert worker.attempt(recipe(GRAPH))
 
 
 def test_a_kernel_is_not_blamed_for_one_kill(worker):
-    os.kill(worker._child.pid, signal.SIGKILL)
+    os.kill(worker.start().pid, signal.SIGKILL)
     assert worker.attempt(recipe(GRAPH)).status == "verified"
 
 
