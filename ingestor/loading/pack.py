@@ -110,10 +110,10 @@ class Pack:
     def _knob_target(self, knob: RuntimeKnob) -> tuple[int, str]:
         place = self.engine.ued.place / "knobs" / self.engine.ued.descriptor.knobs.index(knob) / "sets"
         attribute = self.checker.check(knob.sets, place, NUMBER)
-        if attribute.op == "entry":
+        if attribute.op == "entry" and knob.sets[1:].partition(".")[0] in self.scope.nodes:
             node, name = map(str, split_reference(knob.sets))
             return self.scope.nodes[node].slot, name
-        if attribute.op != "constant":
+        if not attribute.is_stand_in:
             self.checker.refuse(place, 'expected a numeric attribute of a pattern\'s node, such as "$node.alpha"')
         return -1, ""
 

@@ -93,3 +93,9 @@ def test_expand_reports_every_string_that_it_cannot_parse(engine):
     with pytest.raises(DescriptorError) as refusal:
         expanded(engine.write() / "neg.umd.json")
     assert [fault.path for fault in refusal.value.diagnostics] == ["criteria.and[3]", "criteria.and[4]"]
+
+
+@pytest.mark.parametrize("sets", ["= $neg.elu_alpha", "= 3"])
+def test_a_knob_sets_a_reference_and_no_expression(engine, sets):
+    engine.ued["knobs"].append({"name": "alpha", "sets": sets, "range": [0, 1]})
+    assert engine.errors() == ['expected a numeric attribute of a pattern\'s node, such as "$node.alpha"']
