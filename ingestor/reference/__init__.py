@@ -1,6 +1,8 @@
 """What a graph should compute: float64 values from NumPy, and how far a float32 kernel may be from them."""
 
 from ingestor.reference import (  # noqa: F401  (they register their ops)
+    attention,
+    attention_inputs,
     block_scale,
     convolution,
     matmul,

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from ingestor.reference.evaluation import Array
+from ingestor.reference.evaluation import Array, ragged_offsets
 from ingestor.runtime.arrays import numpy_dtype
 from umd.graph import Graph, Tensor
 
@@ -17,7 +17,7 @@ _SPECIAL_VALUES = (math.nan, math.inf, -math.inf, 0.0, -0.0)
 _AMBIGUOUS_AT_INFINITY = ("GELU_FWD", "GELU_APPROX_TANH_FWD", "SWISH_FWD")
 _LARGEST_CLIP = 1e4
 # The other types are too narrow for hard data, and do not agree on what an overflow gives.
-_IEEE_TYPES = ("HALF", "BFLOAT16", "FLOAT", "DOUBLE")
+IEEE_TYPES = ("HALF", "BFLOAT16", "FLOAT", "DOUBLE")
 # The edge of each sum of products that holds the weights.
 _WEIGHTS = {"convolution_fwd": "w", "matmul": "b"}
 
@@ -25,10 +25,10 @@ _WEIGHTS = {"convolution_fwd": "w", "matmul": "b"}
 def hard_data_for(graph: Graph) -> tuple[Data, ...]:
     """The kinds of hard data that the graph's types can hold, and that change at least one of its inputs."""
     results = (graph.tensors[uid] for uid in graph.producers)
-    inputs = [tensor for tensor in graph.inputs if tensor.dtype in _IEEE_TYPES]
-    if not inputs or any(tensor.dtype not in (*_IEEE_TYPES, "BOOLEAN") for tensor in results):
+    inputs = [tensor for tensor in graph.inputs if tensor.dtype in IEEE_TYPES]
+    if not inputs or any(tensor.dtype not in (*IEEE_TYPES, "BOOLEAN") for tensor in results):
         return ()
-    has_special = any(_takes_special_values(graph, tensor) for tensor in inputs)
+    has_special = any(_takes_special_values(graph, tensor) for tensor in inputs) or _has_padding_or_bias(graph)
     return tuple(data for data in HARD_DATA if data != "special" or has_special)
 
 
@@ -43,7 +43,7 @@ def random_values(graph: Graph, tensor: Tensor, seed: int, data: Data) -> Array:
     # E8M0 holds only positive powers of two.
     values += 0.5 if tensor.dtype == "FP8_E8M0" else -0.5
     values *= 2 * _amplitude(graph, tensor)
-    if data != "ordinary" and values.size and tensor.dtype in _IEEE_TYPES:
+    if data != "ordinary" and values.size and tensor.dtype in IEEE_TYPES:
         values = _MAKE_HARD[data](values, graph, tensor, random)
     return values.astype(dtype, copy=False)
 
@@ -104,6 +104,12 @@ def _takes_special_values(graph: Graph, tensor: Tensor) -> bool:
     """Whether NaN and infinities are fair here. Not in weights, which a kernel may or may not multiply by padding."""
     is_operand = _readers(graph, tensor) <= {"pointwise", *_WEIGHTS} and not _summed_axes(graph, tensor)
     return is_operand and tensor.numel >= 3
+
+
+def _has_padding_or_bias(graph: Graph) -> bool:
+    """Whether attention has a fair place for NaN or minus infinity. A masked key is none: it is multiplied by 0."""
+    edges = (edge for node in graph.nodes for edge in node.inputs | ragged_offsets(graph, node))
+    return any(edge == "attn_mask" or "seq_len" in edge or edge.endswith(".offsets") for edge in edges)
 
 
 def _summed_axes(graph: Graph, tensor: Tensor) -> tuple[int, ...]:

@@ -37,7 +37,8 @@ def generator(*ops: str) -> Callable[[Generator], Generator]:
 class Sketch:
     """One node under construction. A generator may set `attributes`, and the usual type of an edge in `dtypes`.
 
-    `scratch` is how many elements the problem takes to compute, where its tensors do not show that.
+    `scratch` is how many elements the problem takes to compute, where its tensors do not show that. `indices` are the
+    edges that must hold integers. `sequences` are those that may be ragged, each with a name for its lengths.
     """
 
     def __init__(
@@ -46,6 +47,8 @@ class Sketch:
         self.id, self.op = id, op
         self.attributes: dict[str, Any] = {}
         self.dtypes: dict[str, str] = {}
+        self.indices: set[str] = set()
+        self.sequences: dict[str, str] = {}
         self.scratch = 0
         self._choose, self._names, self._tensors = choose, names, tensors
 
@@ -95,6 +98,11 @@ class Sketch:
         if name not in self.attributes:
             self.attributes[name] = self._decide(self.op.attributes[name], odds)
         return self.attributes[name]
+
+    def require(self, name: str, value: Any) -> None:
+        """Gives an attribute the only value that suits the node, unless a malformed one is wanted."""
+        if self.attribute(name) != value and not self.defect(f"{name}.unsuited", [1], name):
+            self.attributes[name] = value
 
     def _decide(self, attribute: Attribute, odds: float | None) -> Any:
         name, topic, default = f"{self.id}.{attribute.name}", attribute.name, attribute.default

@@ -19,7 +19,7 @@ from umd.matching.pattern import Link, Pattern, Step
 from umd.testing.choices import ALWAYS, OFTEN, RARELY, Choice, Chooser, Constants
 from umd.testing.generators import from_registry
 from umd.testing.sketch import GENERATORS, Sketch
-from umd.testing.tensors import DTYPES, choose_dims, choose_tensor
+from umd.testing.tensors import DTYPES, choose_dims, choose_ragged, choose_tensor
 
 _MOST_EXTRA_NODES = 64
 _VECTOR_EDGES = ("inputs[{}]", "outputs[{}]")
@@ -120,6 +120,7 @@ class _Draft:
         self.scratch = 0
         self._pattern, self._choose = pattern, choose
         self._tensors: dict[str, Tensor] = {}
+        self._indices: set[str] = set()
         self._nodes: list[Node] = []
         # A skipped node's operand and result are one tensor, under the result's name.
         self._renamed: dict[int, int] = {}
@@ -178,7 +179,7 @@ class _Draft:
                 is_input, is_consumed = edges is op.inputs, name in consumed
                 if name not in self._tensors:
                     dtype = sketch.dtypes.get(edge, self._intermediate if is_consumed and not is_input else self._dtype)
-                    self._add_tensor(name, dims, dtype, is_input, is_consumed, op.opcode in GENERATORS)
+                    self._add_tensor(sketch, edge, dims, dtype, is_input, is_consumed)
                 sides[-1][edge] = self._tensors[name].uid
         inputs, outputs = sides
         attributes = {name: sketch.attribute(name) for name in op.attributes}
@@ -214,22 +215,26 @@ class _Draft:
         else:
             yield edge.name
 
-    def _add_tensor(self, name: str, dims: Ints, dtype: str, is_input: bool, is_consumed: bool, is_known: bool) -> None:
-        choose = self._choose
+    def _add_tensor(self, sketch: Sketch, edge: str, dims: Ints, dtype: str, is_input: bool, is_consumed: bool) -> None:
+        choose, name, is_index = self._choose, sketch.name_of(edge), edge in sketch.indices
+        if is_index:
+            self._indices.add(name)
         twins = [other for other, tensor in self._tensors.items() if is_input and tensor.dims == dims]
+        twins = [other for other in twins if self._indices.isdisjoint((name, other))]
         if twins and (twin := choose(f"{name}.same_as", "uid", None, twins)):
             self._tensors[name] = self._tensors[twin]
             return
         uid = self._first_uid + len(self._tensors)
-        tensor = choose_tensor(choose, uid, name, choose_dims(choose, name, dims, is_known), dtype, is_input)
+        dims = choose_dims(choose, name, dims, sketch.op.opcode in GENERATORS)
+        tensor = choose_tensor(choose, uid, name, dims, dtype, is_input, is_index)
         is_between = is_consumed and not is_input
         if choose(f"{name}.virtual", "kind", is_between, (False, True), defect=not is_between):
             tensor = replace(tensor, virtual=True)
         is_in_memory = not (tensor.virtual or tensor.is_runtime_pass_by_value) and tensor.value is None
-        if is_in_memory and choose(f"{name}.ragged", "kind", False, [True], defect=True):
-            offsets = Tensor(uid + 1, f"{name} offsets", "INT32", (1 + sum(tensor.dims[:1]),), (1,))
-            self._tensors[offsets.name] = offsets
-            multiplier = choose(f"{name}.ragged_offset_multiplier", "kind", 1, (1, 2), RARELY, int)
+        if is_in_memory and (ragged := choose_ragged(choose, tensor, sketch.sequences.get(edge))):
+            offsets, multiplier = ragged
+            offsets = self._tensors.setdefault(offsets.name, offsets)
+            self._indices.add(offsets.name)
             tensor = replace(tensor, ragged_offset_tensor_uid=offsets.uid, ragged_offset_multiplier=multiplier)
         self._tensors[name] = tensor
 

@@ -1,5 +1,6 @@
 """How a generated tensor may differ from the plain one that its op asks for."""
 
+from fractions import Fraction
 from functools import cache
 from math import ceil, prod
 
@@ -17,6 +18,7 @@ DTYPES = ENUMS["DataType"][1:]
 FAR = (2**31, 2**32)
 
 _ALIGNMENTS = (1, 2, 4, 8, 32, 256)
+_INDEX_TYPES = ("INT32", "INT64")
 _GAPS = (1, 3, 8)
 _FORMS = ("channels", "last axis", "rows", "transposed", "flat", "trailing axis")
 
@@ -46,12 +48,19 @@ def choose_dims(choose: Chooser, name: str, dims: Ints, is_known: bool) -> Ints:
     )
 
 
-def choose_tensor(choose: Chooser, uid: int, name: str, dims: Ints, dtype: str, is_input: bool) -> Tensor:
+def choose_tensor(
+    choose: Chooser, uid: int, name: str, dims: Ints, dtype: str, is_input: bool, is_index: bool
+) -> Tensor:
     """A tensor of these dims. The graph's choices are its defaults, so tensors differ in only a few respects."""
-    dtype = choose(f"{name}.dtype", "dtype", dtype, DTYPES, SOMETIMES / 2, wrong=["UNSET"])
+    if is_index:
+        dtype = choose(f"{name}.dtype", "dtype", "INT32", _INDEX_TYPES, wrong=["FLOAT", "INT8"])
+    else:
+        dtype = choose(f"{name}.dtype", "dtype", dtype, DTYPES, SOMETIMES / 2, wrong=["UNSET"])
     alignment = choose("graph.alignment", "alignment", DEFAULT_ALIGNMENT, _ALIGNMENTS, RARELY, int, 1)
     alignment = min(choose(f"{name}.alignment", "alignment", alignment, _ALIGNMENTS, RARELY, int, 1), 2**20)
-    tensor = Tensor(uid, name, dtype, dims, _strides(choose, name, dims, is_input), alignment=alignment)
+    tensor = Tensor(
+        uid, name, dtype, dims, _strides(choose, name, dims, is_input and not is_index), alignment=alignment
+    )
     if not is_input:
         return tensor
     match choose(f"{name}.number", "kind", None, NUMBER_KINDS, defect=True):
@@ -64,7 +73,25 @@ def choose_tensor(choose: Chooser, uid: int, name: str, dims: Ints, dtype: str, 
     return tensor
 
 
-def _strides(choose: Chooser, name: str, dims: Ints, is_input: bool) -> Ints:
+def choose_ragged(choose: Chooser, tensor: Tensor, lengths: str | None) -> tuple[Tensor, int] | None:
+    """The tensor's offsets and their multiplier, if it is to be ragged. That is a defect unless it has `lengths`.
+
+    Tensors with the same lengths may get offsets of the same name, which are then one tensor.
+    """
+    name, row = tensor.name, sum(tensor.strides[2:3])
+    is_usual = bool(lengths) and choose("graph.ragged", "kind", False, [True], SOMETIMES / 2)
+    if not choose(f"{name}.ragged", "kind", is_usual, (False, True), defect=not lengths):
+        return None
+    usual = row if lengths and row > 0 and choose("graph.offsets_count_rows", "kind", False, [True], OFTEN) else 1
+    multiplier = choose(f"{name}.ragged_offset_multiplier", "kind", usual, (1, 2), RARELY, int, 1)
+    if lengths and choose("graph.shared_offsets", "uid", False, [True], OFTEN):
+        name = f"{lengths} {Fraction(row, multiplier)}"
+    dtype = choose("graph.offset_type", "dtype", "INT32", _INDEX_TYPES, SOMETIMES)
+    dims = (1 + sum(tensor.dims[:1]), 1, 1, 1)
+    return Tensor(tensor.uid + 1, f"{name} offsets", dtype, dims, (1, 1, 1, 1)), multiplier
+
+
+def _strides(choose: Chooser, name: str, dims: Ints, may_repeat: bool) -> Ints:
     orders = _orders(len(dims))
     shared = _fitted(choose("graph.order", "layout", orders[0], orders, OFTEN, tuple), len(dims))
     order = _fitted(choose(f"{name}.order", "layout", shared, orders, SOMETIMES / 2, tuple), len(dims))
@@ -77,7 +104,7 @@ def _strides(choose: Chooser, name: str, dims: Ints, is_input: bool) -> Ints:
     # The stride of an axis of size 1 means nothing, so frameworks leave anything there.
     if (unused := choose(f"{name}.unused_stride", "layout", None, (0, 1, 977))) is not None:
         strides = [unused if size == 1 else stride for size, stride in zip(dims, strides, strict=True)]
-    if (repeated := choose(f"{name}.repeated_axis", "layout", None, long_axes, defect=not is_input)) is not None:
+    if (repeated := choose(f"{name}.repeated_axis", "layout", None, long_axes, defect=not may_repeat)) is not None:
         strides[repeated] = 0
     if long_axes and (far := choose(f"{name}.far", "layout", 0, FAR, 0)):
         strides[long_axes[0]] += ceil(far / (dims[long_axes[0]] - 1))

@@ -5,6 +5,7 @@ generators, which must also give dims to a malformed one.
 """
 
 from umd.graph.shapes import (  # noqa: F401  (they register their ops)
+    attention,
     block_scale,
     convolution,
     matmul,

@@ -2,18 +2,19 @@
 
 import math
 
+from umd.graph.shapes.attention import ROW_STATISTICS, SIDES, edge_dims
 from umd.testing.choices import OFTEN, SOMETIMES
 from umd.testing.generators.common import broadcast_from, given_dims
 from umd.testing.sketch import Dims, Shapes, Sketch, generator
 
-_ROW_STATISTICS = ("stats", "max", "sum_exp")
+_INDICES = ("seq_len_q", "seq_len_kv", "cu_seq_len_q", "cu_seq_len_kv", "page_table_k", "page_table_v")
 
 
 @generator("sdpa_fwd", "sdpa_bwd")
 def attention(node: Sketch) -> Shapes:
     given_q, given_k = (given_dims(node, edge, least_rank=4, most_rank=4) for edge in ("q", "k"))
     kv_heads = given_k[1] if given_k else node.count("kv_heads", (1, 2, 3, 4, 8))
-    batch, heads, queries, depth = given_q or (
+    q = batch, heads, queries, depth = given_q or (
         node.size("batch"),
         kv_heads * node.count("heads_each", (1, 2, 3, 4), odds=OFTEN),
         node.size("queries"),
@@ -21,20 +22,54 @@ def attention(node: Sketch) -> Shapes:
     )
     kv_heads = 0 if node.defect("no_kv_heads", [1]) else math.gcd(kv_heads, heads)
     keys = given_k[2] if given_k else (node.size("keys") if node.pick("cross", (False, True)) else queries)
+    value_heads = 1 if node.pick("one_value_head", (False, True), odds=SOMETIMES / 2) else kv_heads
     value_depth = node.size("value_depth") if node.pick("own_depth", (False, True), odds=SOMETIMES) else depth
-    shapes: dict[str, Dims] = {
-        **dict.fromkeys(("q", "dq"), (batch, heads, queries, depth)),
-        **dict.fromkeys(("k", "dk"), (batch, kv_heads, keys, depth)),
-        **dict.fromkeys(("v", "dv"), (batch, kv_heads, keys, value_depth)),
-        **dict.fromkeys(("o", "do"), (batch, heads, queries, value_depth)),
-        **dict.fromkeys(_ROW_STATISTICS, (batch, heads, queries, 1)),
-        **dict.fromkeys(("attn_mask", "dbias", "dropout_mask", "rng_dump"), (batch, heads, queries, keys)),
-        **dict.fromkeys(("seq_len_q", "seq_len_kv"), (batch, 1, 1, 1)),
-    }
-    node.dtypes |= dict.fromkeys(_ROW_STATISTICS, "FLOAT") | dict.fromkeys(("seq_len_q", "seq_len_kv"), "INT32")
+
+    present = _present_edges(node)
+    shapes: dict[str, Dims] = {"k": (batch, kv_heads, keys, depth), "v": (batch, value_heads, keys, value_depth)}
+    if paged := [edge for edge in "kv" if f"page_table_{edge}" in present]:
+        page = node.count("page", (1, 2, 3, 4, 16, 16, 64))
+        width = -(-keys // page)
+        pages = max(batch * width, 1) + node.count("spare_pages", (0, 1, 3))
+        for edge in paged:
+            shapes[edge] = (pages, shapes[edge][1], page, shapes[edge][3])
+            shapes[f"page_table_{edge}"] = (batch, 1, width, 1)
+        if node.attribute("max_seq_len_kv", odds=OFTEN) is not None:
+            node.require("max_seq_len_kv", keys)
+        elif len(paged) == 2:
+            keys = width * page
+    shapes |= edge_dims(q, shapes["k"], shapes["v"], keys)
+    if "attn_mask" in present:
+        shapes["attn_mask"] = shapes["dbias"] = broadcast_from(node, "attn_mask", shapes["attn_mask"])
+    if "scale" in present:
+        node.is_number("scale")
+        node.require("attn_scale_value", None)
+    _choose_mask(node)
+
+    node.attribute("attn_scale_value", odds=OFTEN)
+    node.dtypes |= dict.fromkeys((*ROW_STATISTICS, "scale", "sink_token"), "FLOAT") | {"block_mask": "UINT8"}
+    node.indices.update(_INDICES)
+    node.sequences |= {edge: side for side, edges in SIDES.items() for edge in edges if edge not in paged}
     node.scratch = batch * heads * queries * keys
+    return {edge: shapes.get(edge, (1, 1, 1, 1)) for edge in present}
+
+
+def _present_edges(node: Sketch) -> list[str]:
+    is_paged = any(edge in node.op.inputs and node.has(edge) for edge in ("page_table_k", "page_table_v"))
+    # The edges whose presence follows from that of others.
+    settled = {"seq_len_kv": True} if is_paged and not node.has("cu_seq_len_kv") else {}
+    if not node.has("attn_mask"):
+        settled["dbias"] = False
     edges = {**node.op.inputs, **node.op.outputs}
-    found = {name: shapes.get(name, (1, 1, 1, 1)) for name in edges if not edges[name].optional or node.has(name)}
-    if "attn_mask" in found:
-        found["attn_mask"] = broadcast_from(node, "attn_mask", found["attn_mask"])
-    return found
+    return [
+        name for name in edges if (settled[name] if name in settled else not edges[name].optional or node.has(name))
+    ]
+
+
+def _choose_mask(node: Sketch) -> None:
+    node.attribute("causal_mask", odds=OFTEN)
+    node.attribute("diagonal_alignment", odds=OFTEN)
+    for name, least in (("left_bound", 1), ("right_bound", 0)):
+        bound = node.attribute(name, odds=SOMETIMES)
+        if bound not in (None, -1) and bound < least:
+            node.require(name, least)
