@@ -7,9 +7,10 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from ingestor.archs import ARCHS
 from ingestor.backends.device import Device
 from ingestor.backends.errors import CompileError, DeviceError
-from ingestor.backends.targets import CPU, PUBLISHED, Target, named_target
+from ingestor.backends.targets import CPU, Target, named_target
 from ingestor.locks import fork_safe_lock
 from umd.files.errors import did_you_mean
 
@@ -38,7 +39,7 @@ def find_device(name: str | None = None) -> Device:
         return _open(found[1] or "cpu", int(found[2] or 0))
     if target := named_target(name):
         return _imitation(target)
-    hint = did_you_mean(name, ["cpu", "hip", "cuda", *PUBLISHED])
+    hint = did_you_mean(name, ["cpu", "hip", "cuda", *ARCHS])
     raise DeviceError(f"{name!r} is not cpu, hip[:n], cuda[:n] or an arch such as gfx942 or sm_90{hint}")
 
 

@@ -2,8 +2,9 @@
 
 import os
 import re
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from ingestor.archs import ARCHS, GENERICS, wave_size, without_features
 from umd.matching.device import DeviceFacts
 
 Backend = Literal["cpu", "hip", "cuda"]
@@ -19,36 +20,6 @@ class Target(DeviceFacts, frozen=True, kw_only=True, cache_hash=True):
     backend: Backend
     arch: str
 
-
-# From vendors' data sheets: a typical product, its compute units, KiB of shared memory for one block,
-# GiB of memory, the bus width in bits, and GB/s. HIP counts a Radeon's compute units in pairs, and so does this.
-PUBLISHED = {
-    "gfx908": ("Instinct MI100", 120, 64, 32, 4096, 1229),
-    "gfx90a": ("Instinct MI210", 104, 64, 64, 4096, 1638),
-    "gfx942": ("Instinct MI300X", 304, 64, 192, 8192, 5325),
-    "gfx950": ("Instinct MI355X", 256, 160, 288, 8192, 8000),
-    "gfx1030": ("Radeon RX 6900 XT", 40, 64, 16, 256, 512),
-    "gfx1100": ("Radeon RX 7900 XTX", 48, 64, 24, 384, 960),
-    "gfx1101": ("Radeon RX 7800 XT", 30, 64, 16, 256, 624),
-    "gfx1102": ("Radeon RX 7600", 16, 64, 8, 128, 288),
-    "gfx1151": ("Radeon 8060S", 20, 64, 96, 256, 256),
-    "gfx1200": ("Radeon RX 9060 XT", 16, 64, 16, 128, 320),
-    "gfx1201": ("Radeon RX 9070 XT", 32, 64, 16, 256, 640),
-    "sm_75": ("T4", 40, 64, 16, 256, 320),
-    "sm_80": ("A100", 108, 163, 80, 5120, 2039),
-    "sm_86": ("A10", 72, 99, 24, 384, 600),
-    "sm_89": ("L40S", 142, 99, 48, 384, 864),
-    "sm_90": ("H100 SXM", 132, 227, 80, 5120, 3352),
-    "sm_100": ("B200", 148, 227, 180, 8192, 7700),
-    "sm_120": ("GeForce RTX 5090", 170, 99, 32, 512, 1792),
-}
-# The PCI device ids of those products, from AMD's amdgpu.ids and from pci.ids. The RX 6900 XT has no single id.
-_CHIP_IDS = {
-    "gfx908": 0x738C, "gfx90a": 0x740F, "gfx942": 0x74A1, "gfx950": 0x75A3, "gfx1100": 0x744C, "gfx1101": 0x747E,
-    "gfx1102": 0x7480, "gfx1151": 0x1586, "gfx1200": 0x7590, "gfx1201": 0x7550,
-    "sm_75": 0x1EB8, "sm_80": 0x20B2, "sm_86": 0x2236, "sm_89": 0x26B9, "sm_90": 0x2330, "sm_100": 0x2901,
-    "sm_120": 0x2B85,
-}  # fmt: skip
 
 _ARCH = re.compile(r"gfx[0-9]{2,3}[0-9a-f](:sramecc[+-])?(:xnack[+-])?|sm_[0-9]{2,3}")
 
@@ -87,7 +58,17 @@ def make_target(
         max_grid_y=65535,
         max_grid_z=65535,
         max_grid_threads=2**32 - 1 if amd else None,
+        **_arithmetic(arch),
     )
+
+
+def _arithmetic(arch: str) -> dict[str, Any]:
+    """The facts that no driver reports, so that a live device has them from the table too."""
+    if (known := ARCHS.get(without_features(arch))) is None:
+        return {}
+    rates = {"cu_flops": known.unit.flops, "cu_matrix_flops": known.unit.matrix_flops}
+    per_second = {name: rate * known.megahertz * 1e6 for name, rate in rates.items() if rate and known.megahertz}
+    return {"matrix_instruction": known.unit.matrix_instruction, **per_second}
 
 
 def named_target(arch: str) -> Target | None:
@@ -95,21 +76,19 @@ def named_target(arch: str) -> Target | None:
     if not _ARCH.fullmatch(arch):
         return None
     backend: Backend = "hip" if arch.startswith("gfx") else "cuda"
-    warp_size = 64 if arch.startswith("gfx9") else 32
-    published = PUBLISHED.get(name := arch.partition(":")[0])
-    if published is None:
-        return make_target(backend, arch, warp_size=warp_size, lds_size=(64 if backend == "hip" else 48) * KIB)
-    _, cu_count, lds_kib, memory_gib, bus_width, gigabytes_per_second = published
+    known = ARCHS.get(without_features(arch))
+    if known is None or (product := known.product) is None:
+        return make_target(backend, arch, warp_size=wave_size(arch), lds_size=(64 if backend == "hip" else 48) * KIB)
     return make_target(
         backend,
         arch,
-        cu_count=cu_count,
-        warp_size=warp_size,
-        lds_size=lds_kib * KIB,
-        total_global_mem=memory_gib * GIB,
-        memory_bus_width=bus_width,
-        memory_clock_rate=round(gigabytes_per_second * 1e6 * 8 / bus_width / 2),
-        pci_chip_id=_CHIP_IDS.get(name),
+        cu_count=product.cu_count,
+        warp_size=wave_size(arch),
+        lds_size=known.unit.block_kib * KIB,
+        total_global_mem=product.memory_gib * GIB,
+        memory_bus_width=product.bus_bits,
+        memory_clock_rate=round(product.gigabytes_per_second * 1e6 * 8 / product.bus_bits / 2),
+        pci_chip_id=product.pci_chip_id,
     )
 
 
@@ -119,7 +98,7 @@ CPU = make_target(
     "cpu",
     "cpu",
     cu_count=1,
-    lds_size=max(lds_kib for _, _, lds_kib, *_ in PUBLISHED.values()) * KIB,
+    lds_size=max(arch.unit.block_kib for arch in ARCHS.values()) * KIB,
     total_global_mem=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
 )
 
@@ -128,6 +107,4 @@ def arch_runs(built_for: str, arch: str) -> bool:
     """Whether an AMD code object can run on `arch`. A feature that either leaves out may be on or off."""
     (family, *needed), (name, *present) = built_for.split(":"), arch.split(":")
     opposites = {feature[:-1] + ("-" if feature.endswith("+") else "+") for feature in needed}
-    # gfx11-generic is gfx11xx, and gfx10-3-generic is gfx103x.
-    generic = family.endswith("-generic") and name.startswith(family.removesuffix("-generic").replace("-", ""))
-    return (family == name or generic) and opposites.isdisjoint(present)
+    return name in GENERICS.get(family, [family]) and opposites.isdisjoint(present)

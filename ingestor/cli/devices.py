@@ -1,8 +1,9 @@
 import click
 from msgspec.structs import asdict
 
+from ingestor.archs import PRODUCTS
 from ingestor.backends import GPU_DRIVER_FILES, DeviceError, default_device_name, find_device, find_target, list_gpus
-from ingestor.backends.targets import GIB, KIB, PUBLISHED, Target
+from ingestor.backends.targets import GIB, KIB, Target
 from ingestor.cli.common import json_option, say, say_json, say_table
 
 _COLUMNS = ("product", "arch", "compute units", "shared memory", "memory")
@@ -26,7 +27,7 @@ def command(as_json: bool) -> None:
                 "default": default,
                 "devices": [{"name": each.name, "product": each.product, **asdict(each.target)} for each in devices],
                 "unavailable": unavailable,
-                "targets": [{"product": row[0], **asdict(find_target(arch))} for arch, row in PUBLISHED.items()],
+                "targets": [{"product": each.name, **asdict(find_target(arch))} for arch, each in PRODUCTS.items()],
             }
         )
         return
@@ -35,7 +36,7 @@ def command(as_json: bool) -> None:
     for reason in unavailable.values():
         say(f"Not available: {reason}")
     say("\nTo select and compile for with no hardware, as in --device gfx942:\n")
-    say_table(_COLUMNS, [_cells(row[0], find_target(arch)) for arch, row in PUBLISHED.items()])
+    say_table(_COLUMNS, [_cells(each.name, find_target(arch)) for arch, each in PRODUCTS.items()])
 
 
 def _cells(product: str, target: Target) -> tuple[object, ...]:

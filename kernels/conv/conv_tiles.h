@@ -76,6 +76,16 @@ struct Windows {
     }
 };
 
+// AMD has no copy that runs in the background. There, a thread holds a step's reads in registers while it multiplies.
+#ifdef __AMDGCN__
+constexpr bool HELD = true;
+// The compiler would otherwise move the reads down to their writes, to save registers.
+CONV_INLINE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+#else
+constexpr bool HELD = false;
+CONV_INLINE void keep_order() {}
+#endif
+
 // Brings one operand's tiles into shared memory. `Tile` gives the layout there: the type `Stored`, the number of
 // `ROWS`, the position `at(row, term)`, and how many rows or terms are adjacent. What lies past an operand's end is 0.
 template <class Operand, class Tile, int Threads>
@@ -85,7 +95,7 @@ class Loader {
     static constexpr int TERM_RUN = least(Operand::TERM_RUN, Tile::TERM_RUN);
     static constexpr int RUN = ROW_RUN * TERM_RUN;
     // Runs that are too short to copy, or that change type, pass through registers and are stored several at a time.
-    static constexpr bool COPIED = sizeof(Stored) == sizeof(Element) && RUN * sizeof(Element) >= 4;
+    static constexpr bool COPIED = !HELD && sizeof(Stored) == sizeof(Element) && RUN * sizeof(Element) >= 4;
     static constexpr int ITEM_TERMS = COPIED ? TERM_RUN : Tile::TERM_RUN;
     static constexpr int ROW_ITEMS = Tile::ROWS / ROW_RUN, TERM_ITEMS = TILE_K / ITEM_TERMS;
     // Neighbouring threads read neighbouring memory.
@@ -108,7 +118,49 @@ public:
         for (int i = 0; i < OWN_ROWS; ++i) rows[i] = Operand::row(first_row + own_row + i * ROW_SPACING, group);
     }
 
+    // What a thread has read of a tile, and has yet to write.
+    using Held = Pack<Element, RUN>[OWN_TERMS * OWN_ROWS][ITEM_TERMS / TERM_RUN];
+
     CONV_INLINE void load(Stored* tile, Count first) const {
+        for_each_item([&](Item item) {
+            Stored* const to = tile + item.at;
+            if constexpr (COPIED) {
+                const Run run = run_at(item, first, 0);
+                start_copy<RUN, Operand::REREAD>(to, run.from, run.present);
+            } else {
+                write_item(to, [&](int t) { return read_at(item, first, t); });
+            }
+        });
+    }
+
+    CONV_INLINE void read(Held& held, Count first) const {
+        for_each_item([&](Item item) {
+#pragma unroll
+            for (int t = 0; t < ITEM_TERMS; t += TERM_RUN) held[item.number][t / TERM_RUN] = read_at(item, first, t);
+        });
+    }
+
+    CONV_INLINE void write(Stored* tile, const Held& held) const {
+        for_each_item([&](Item item) {
+            write_item(tile + item.at, [&](int t) { return held[item.number][t / TERM_RUN]; });
+        });
+    }
+
+private:
+    // What a thread writes to the tile in one access, from one run of the operand or several.
+    struct Item {
+        int number;
+        bool exists;
+        unsigned at, term;
+        Place row;
+    };
+    struct Run {
+        const Element* from;
+        bool present;
+    };
+
+    template <class Visit>
+    CONV_INLINE void for_each_item(Visit visit) const {
         if (ROW_LANES > ROW_ITEMS && own_row >= Tile::ROWS) return;
 #pragma unroll
         for (int j = 0; j < OWN_TERMS; ++j) {
@@ -116,28 +168,34 @@ public:
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; ++i) {
                 const bool exists = Operand::ROWS % Tile::ROWS == 0 || i * ROW_SPACING < rows_left;
-                load_item(tile + Tile::at(own_row + i * ROW_SPACING, term), rows[i], exists, first, term);
+                visit(Item{j * OWN_ROWS + i, exists, Tile::at(own_row + i * ROW_SPACING, term), term, rows[i]});
             }
         }
     }
 
-private:
-    CONV_INLINE void load_item(Stored* to, Place row, bool exists, Count first, unsigned term) const {
+    CONV_INLINE Run run_at(Item item, Count first, int t) const {
+        const Place step = Operand::term(first, item.term + t);
+        const bool present =
+            item.exists & (TERMS % TILE_K == 0 || first + item.term + t < TERMS) & Operand::holds(item.row, step);
+        return {Operand::element(source, item.row, step), present};
+    }
+
+    CONV_INLINE Pack<Element, RUN> read_at(Item item, Count first, int t) const {
+        const Run run = run_at(item, first, t);
+        return read_run<RUN>(run.from, run.present);
+    }
+
+    // `run_from(t)` gives the run that starts at the item's term t.
+    template <class RunFrom>
+    static CONV_INLINE void write_item(Stored* to, RunFrom run_from) {
         Pack<Stored, ROW_RUN * ITEM_TERMS> item;
 #pragma unroll
         for (int t = 0; t < ITEM_TERMS; t += TERM_RUN) {
-            const Place step = Operand::term(first, term + t);
-            const bool present = exists & (TERMS % TILE_K == 0 || first + term + t < TERMS) & Operand::holds(row, step);
-            const Element* from = Operand::element(source, row, step);
-            if constexpr (COPIED) {
-                start_copy<RUN, Operand::REREAD>(to, from, present);
-            } else {
-                const auto run = read_run<RUN>(from, present);
+            const auto run = run_from(t);
 #pragma unroll
-                for (int k = 0; k < RUN; ++k) item[t + k] = Tile::convert(run[k]);
-            }
+            for (int k = 0; k < RUN; ++k) item[t + k] = Tile::convert(run[k]);
         }
-        if constexpr (!COPIED) write_run(to, item);
+        write_run(to, item);
     }
 };
 
@@ -161,15 +219,37 @@ CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element
 #pragma unroll 1
     for (int step = 0; step < AHEAD; ++step) load(step, step);
     int ready = 0, vacant = AHEAD;
-#pragma unroll 1
-    for (Count step = 0; step < work.steps; ++step) {
+    const auto advance = [&](auto prefetch) {
         await_batches<AHEAD - 1>();
         FilterTile::publish();
         __syncthreads();
         const auto* stage = stages + ready * STAGE_SIZE;
-        multiply(stage, stage + FilterTile::SIZE, [&] { load(step + AHEAD, vacant); });
+        multiply(stage, stage + FilterTile::SIZE, prefetch);
         ready = ready == STAGES - 1 ? 0 : ready + 1;
         vacant = vacant == STAGES - 1 ? 0 : vacant + 1;
+    };
+    Count step = 0;
+    // The last steps have a loop of their own. With a test between a read and its write, each read waits for the last.
+#pragma unroll 1
+    for (; HELD && step + AHEAD < work.steps; ++step) {
+        typename decltype(filters)::Held held_filters;
+        typename decltype(windows)::Held held_windows;
+        auto* const stage = stages + vacant * STAGE_SIZE;
+        advance([&] {
+            const Count first = first_term(work.first_step + step + AHEAD);
+            windows.read(held_windows, first);
+            filters.read(held_filters, first);
+            keep_order();
+        });
+        keep_order();
+        windows.write(stage + FilterTile::SIZE, held_windows);
+        filters.write(stage, held_filters);
+    }
+#pragma unroll 1
+    for (; step < work.steps; ++step) {
+        advance([&] {
+            if constexpr (!HELD) load(step + AHEAD, vacant);
+        });
     }
 }
 

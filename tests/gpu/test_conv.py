@@ -23,7 +23,8 @@ def device(gpu):
 def test_each_kernel_once(gpu):
     pairs = share_out(LIBRARY, gpu.name, turns=0)
     reached = {candidate.id for _, candidate in pairs}
-    assert reached >= kernel_ids(LIBRARY, None if gpu.target.arch == "sm_90" else {"direct", "depthwise", "gemm"})
+    hopper = {"winograd", "mma", "wgmma"} if gpu.target.arch == "sm_90" else set()
+    assert reached >= kernel_ids(LIBRARY, {"direct", "depthwise", "gemm", *hopper})
     for _, candidate in pairs:
         assert_right(candidate, gpu)
 

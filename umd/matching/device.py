@@ -16,6 +16,11 @@ class DeviceFacts(Struct, frozen=True, kw_only=True, cache_hash=True):
     peak_memory_bandwidth: float | None = None
     # It tells apart products of one arch, such as the MI300X and the MI308X.
     pci_chip_id: int | None = None
+    # "mma", "mfma" or "wmma".
+    matrix_instruction: str | None = None
+    # One compute unit's published operations in a second: on floats, and on 16-bit matrices.
+    cu_flops: float | None = None
+    cu_matrix_flops: float | None = None
     max_threads_per_block: int | None = None
     max_block_z: int | None = None
     max_grid_x: int | None = None

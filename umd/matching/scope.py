@@ -32,6 +32,8 @@ DEVICE_FIELDS = {
     **dict.fromkeys(("max_grid_x", "max_grid_y", "max_grid_z", "max_grid_threads"), INT),
     "peak_memory_bandwidth": NUMBER,
     "pci_chip_id": INT,
+    "matrix_instruction": STRING,
+    **dict.fromkeys(("cu_flops", "cu_matrix_flops"), NUMBER),
 }
 
 

@@ -18,6 +18,23 @@ def test_a_named_target_has_published_figures():
     assert {pickle.loads(pickle.dumps(amd))} == {amd}
 
 
+@pytest.mark.parametrize(
+    ("arch", "float_tflops", "matrix_tflops"),
+    [
+        ("gfx908", 23.1, 184.6),
+        ("gfx90a", 45.3, 181),
+        ("gfx942", 163.4, 1307),
+        ("gfx950", 157.3, 2517),
+        ("gfx1100", 61.4, 123),
+        ("gfx1201", 48.7, 195),
+    ],
+)
+def test_the_rates_of_a_product_s_units_add_up_to_its_data_sheet_s(arch, float_tflops, matrix_tflops):
+    target = find_target(arch)
+    totals = [rate * target.cu_count / 1e12 for rate in (target.cu_flops, target.cu_matrix_flops)]
+    assert totals == pytest.approx([float_tflops, matrix_tflops], rel=0.005)
+
+
 def test_a_radeon_s_compute_units_are_counted_as_hip_counts_them():
     assert find_target("gfx1100").cu_count == 96 // 2
 
@@ -60,6 +77,10 @@ def test_a_name_that_is_no_device_gives_one_line(name, message):
         ("gfx11-generic", "gfx1151", True),
         ("gfx11-generic", "gfx1201", False),
         ("gfx12-generic", "gfx1201", True),
+        ("gfx12-generic", "gfx1250", False),
+        ("gfx9-generic", "gfx942", False),
+        ("gfx9-generic:xnack-", "gfx90c", True),
+        ("gfx9-4-generic", "gfx950", True),
     ],
 )
 def test_which_code_runs_on_which_arch(built_for, arch, runs):

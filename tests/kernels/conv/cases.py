@@ -8,6 +8,7 @@ from ingestor.trial import Harness, TrialProblem
 from umd.graph import Graph, GraphBuilder
 
 LAST = "channels_last"
+PORTABLE_FAMILIES = {"direct", "depthwise", "gemm", "winograd"}
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,9 @@ def share_out(library, device, turns):
     return [*pairs, *unused.values()]
 
 
-def kernel_ids(library, families=None):
+def kernel_ids(library, families):
     kernels = [kernel for pack in library.engine("ukd:conv_fwd").packs for kernel in pack.kernels]
-    return {kernel.id for kernel in kernels if families is None or kernel.metadata["family"] in families}
+    return {kernel.id for kernel in kernels if kernel.metadata["family"] in families}
 
 
 def assert_right(candidate, device, **options):

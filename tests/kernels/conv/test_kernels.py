@@ -11,7 +11,16 @@ from ingestor.backends import find_device, find_target
 from ingestor.reference import expected
 from ingestor.runtime.launches import compile_launch
 from ingestor.runtime.plan import Plan
-from tests.kernels.conv.cases import CASES, FAR_CASES, Case, assert_right, kernel_ids, one_of_each_family, share_out
+from tests.kernels.conv.cases import (
+    CASES,
+    FAR_CASES,
+    PORTABLE_FAMILIES,
+    Case,
+    assert_right,
+    kernel_ids,
+    one_of_each_family,
+    share_out,
+)
 from tests.kernels.conv.like_any_device import *  # noqa: F403
 from tests.kernels.conv.like_any_device import LIBRARY
 
@@ -27,7 +36,7 @@ def device():
 
 
 def test_every_kernel_and_every_case_has_a_turn():
-    assert {candidate.id for _, candidate in PAIRS} == kernel_ids(LIBRARY)
+    assert {candidate.id for _, candidate in PAIRS} == kernel_ids(LIBRARY, {*PORTABLE_FAMILIES, "mma", "wgmma"})
     assert {name for name, _ in PAIRS} == set(CASES)
 
 
@@ -60,8 +69,9 @@ def test_offsets_past_32_bits(device, case, families):
 @pytest.mark.parametrize("arch", AMD)
 def test_portable_kernels_compile_for_amd(arch):
     """`compile_launch` also checks the arguments, and the shared memory against the device's."""
-    kernels = {candidate.kernel: candidate for _, candidate in share_out(LIBRARY, arch, turns=0)}
-    assert {each.metadata["family"] for each in kernels.values()} == {"direct", "depthwise", "gemm", "winograd"}
+    offered = [candidate for _, candidate in share_out(LIBRARY, arch, turns=0)]
+    kernels = {each.kernel: each for each in offered if each.metadata["family"] in PORTABLE_FAMILIES}
+    assert {each.metadata["family"] for each in kernels.values()} == PORTABLE_FAMILIES
     for name, turn in zip(sorted(kernels), cycle(AMD), strict=False):
         if EXHAUSTIVE or turn == arch:
             for launch in kernels[name].recipe().launches:

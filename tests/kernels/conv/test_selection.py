@@ -8,7 +8,9 @@ from msgspec import structs
 from benchmarks.conv import Problem, replayed
 from benchmarks.networks import NETWORKS, Layer
 from ingestor import Library
+from ingestor.archs import ARCHS
 from ingestor.autotune.training import table_row
+from ingestor.backends import find_target
 from tests.conftest import REPOSITORY
 from tests.kernels.conv.cases import CASES, LAST, SAME, Case
 from umd.graph import Graph, GraphBuilder
@@ -117,7 +119,11 @@ def test_large_problems_have_launches_that_fit(arch, case):
 @pytest.mark.parametrize(
     ("arch", "expected"),
     [
-        ("gfx942", {"direct", "gemm"}),
+        ("gfx908", {"direct", "gemm"}),
+        ("gfx942", {"direct", "mfma"}),
+        ("gfx1030", {"direct", "gemm"}),
+        ("gfx1151", {"direct", "wmma"}),
+        ("gfx1201", {"direct", "wmma"}),
         ("sm_75", {"direct", "gemm"}),
         ("sm_89", {"direct", "mma"}),
         ("sm_90", {"direct", "mma", "wgmma"}),
@@ -135,11 +141,40 @@ def test_winograd_is_offered_only_on_request_and_gemm_serves_all_that_it_does(ar
     assert len(served) > 10
     for graph in served:
         assert "winograd" not in families(graph, arch)
-        assert LIBRARY.select(graph, arch).best.metadata["family"] in ("gemm", "mma", "wgmma")
+        assert LIBRARY.select(graph, arch).best.metadata["family"] in ("gemm", "mma", "wgmma", "mfma")
 
 
-def test_float_never_reaches_matrix_cores():
-    assert not families(CASES["3x3 last"].graph()) & {"mma", "wgmma"}
+@pytest.mark.parametrize("case", ["3x3 last", "half to float"])
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx1100"])
+def test_a_float_result_comes_from_matrix_cores_only_where_they_are_exact(arch, case):
+    exact = {"mfma"} if (arch, case) == ("gfx942", "3x3 last") else set()
+    assert families(CASES[case].graph(), arch) == {"direct", "gemm", *exact}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_gemm_stands_aside_exactly_where_a_pack_has_the_arch_s_matrix_instruction(arch):
+    tiled = families(CASES["half 3x3 last"].graph(), arch) - {"direct", "wgmma"}
+    assert tiled == {find_target(arch).matrix_instruction or "gemm"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("gfx90a", "float"), ("gfx942", "float"), ("gfx950", "half"), ("gfx1201", "half")]
+)
+def test_amd_s_matrix_cores_lead_on_every_dense_layer(arch, dtype):
+    dense = {layer for network in NETWORKS.values() for layer in network if layer.groups == 1}
+    picks = [
+        LIBRARY.select(Problem("", layer, batch, dtype).graph(), arch).best for layer in dense for batch in (1, 32)
+    ]
+    assert {pick.metadata["family"] for pick in picks} == {find_target(arch).matrix_instruction}
+
+
+def test_costs_follow_a_target_s_published_rates():
+    def cost(arch):
+        return table_row(LIBRARY.select(FUSED, arch, {"block_size": 64}).best)["let.product_ps"]
+
+    # An MI210's compute unit does 256 operations a cycle at 1.7 GHz, and an MI300X's at 2.1.
+    assert cost("gfx90a") / cost("gfx942") == pytest.approx(2.1 / 1.7)
+    assert cost("gfx1100") < cost("gfx942") < cost("sm_90") == cost("cpu")
 
 
 def test_block_size_is_a_knob():
