@@ -70,6 +70,9 @@ def explain_declines(query: Query, engines: Sequence[Engine], index: Mapping[Pac
             yield Declined(engine.name, None, Decline("the engine has no usable pack"))
         for pack in engine.packs:
             has_the_op = not pack.pattern.steps or not opcodes.isdisjoint(pack.pattern.steps[0].opcodes or ())
+            # The engine's packs for this arch say more about a graph of other ops than one for another arch can.
+            if not (has_the_op or index[pack].for_arch) and any(index[each].for_arch for each in engine.packs):
+                continue
             if lacking and has_the_op:
                 yield Declined(engine.name, None, Decline(f'the engine has no knob "{lacking[0]}"'))
                 break
