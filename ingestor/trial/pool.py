@@ -1,4 +1,4 @@
-"""The one way to run kernels that may die: the cores compile and prepare ahead, and the devices only check and time."""
+"""The pool that runs kernels which may die: the cores compile and prepare ahead, and the devices check and time."""
 
 import math
 import shutil
@@ -69,6 +69,8 @@ class WorkerPool:
         self.device, self.workers, self.cores = find_device(devices[0]), len(devices), cores or usable_cores()
         # It takes this many threads in `measure` to keep every process busy.
         self.slots = self.cores + 2 * self.workers
+        # With a worker for each core, none is left to compile ahead of a check.
+        self._compiles_checks_ahead = self.workers < self.cores
         self._scratch = scratch
         memory, disk = (CPU.total_global_mem or 0) / 3, shutil.disk_usage(scratch).free / 2 if scratch else math.inf
         self._elements = _Allowance(min(memory / _MEMORY_BYTES, disk / _DISK_BYTES))
@@ -80,7 +82,7 @@ class WorkerPool:
         self._idle_workers, self._idle_compilers = _Idle(workers), _Idle(compilers)
         # Each serves in order, so that problems are ready one after another and little is wasted by a stop.
         self._ahead = ThreadPoolExecutor(self.cores)
-        self._checks = ThreadPoolExecutor(self.workers + (self.cores if self.workers < self.cores else 0))
+        self._checks = ThreadPoolExecutor(self.workers + self.cores if self._compiles_checks_ahead else self.workers)
         self._searches = ThreadPoolExecutor(1)
         self._submitting = threading.Lock()
 
@@ -152,8 +154,7 @@ class WorkerPool:
         return is_first
 
     def _check(self, problem: TrialProblem, recipe: Recipe, timeout: float | None) -> Outcome:
-        # With a worker for each core, none is left to compile ahead.
-        if self.workers < self.cores and isinstance(refusal := self.compile(recipe).result(), Outcome):
+        if self._compiles_checks_ahead and isinstance(refusal := self.compile(recipe).result(), Outcome):
             return refusal
         with self.worker(problem) as worker:
             return worker.attempt(recipe, timeout=timeout)

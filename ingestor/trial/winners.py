@@ -36,8 +36,10 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
     key = " ".join((structure_key(recipes[0].graph).hex(), device.product, *sorted(set(names))))
     if (remembered := (_WINNERS.get(key) or b"").decode()) in names:
         return recipes[names.index(remembered)]
-    distinct = {rank: recipe for rank, recipe in enumerate(recipes) if names.index(names[rank]) == rank}
-    winner, uncovered = _measure(distinct, [rank for rank in distinct if not candidates[rank].relaxations], device)
+    # Of kernels that are the same, only the best ranked takes part.
+    distinct = {rank: recipes[rank] for rank in map(names.index, names)}
+    held = [rank for rank in distinct if not candidates[rank].relaxations]
+    winner, uncovered = _measure(distinct, held, device)
     if uncovered:
         warnings.warn(f"the times are not used, since no result was checked: {uncovered}", stacklevel=3)
     else:
@@ -80,4 +82,5 @@ def _measure(recipes: dict[int, Recipe], held: Collection[int], device: Device) 
     if not times:
         reasons = "".join(f"\n  {recipes[i].kernel}: {each.status}: {each.message}" for i, each in outcomes.items())
         raise UkdError(f"every kernel that was measured failed:{reasons}")
-    return min(times) if problem.uncovered else min(times, key=times.__getitem__), problem.uncovered
+    winner = min(times) if problem.uncovered else min(times, key=times.__getitem__)
+    return winner, problem.uncovered

@@ -137,7 +137,7 @@ def test_an_interrupted_run_resumes(engine, tune, ukd, ending):
             status, printed = ukd(*engine.command())
             assert (status, "another ukd autotune is at work here" in printed) == (2, True)
             process.send_signal(ending)
-            # The pipe closes only once the hanging worker and the helpers have ended too.
+            # The pipe closes only once the hanging worker and the compilers have ended too.
             printed = process.communicate(timeout=60)[0]
         finally:
             process.kill()

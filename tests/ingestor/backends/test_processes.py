@@ -112,14 +112,14 @@ def test_a_child_that_is_killed_takes_its_own_children_and_files_along(temporary
 FORKING = """
 import os, signal, sys
 import numpy as np
-from ingestor import Library, backends
+from ingestor import Library, backends, bounded
 from ingestor.backends import cpu
 from ingestor.backends.child import call_apart
 from tests.ingestor.authoring import negation
 
 library = Library(sys.argv[1], builtin=False)
 plan, spare = library.plan(negation()), call_apart(60, os.getpid)
-held = [cpu._running, backends._opening, plan.device._loading, plan._lock, library._lock]
+held = [cpu._running, backends._opening, plan.device._loading, plan._lock, bounded._writing]
 for lock in held:
     lock.acquire()
 if os.fork() == 0:
