@@ -5,6 +5,8 @@ from ingestor.reference import (  # noqa: F401  (they register their ops)
     attention_inputs,
     block_scale,
     convolution,
+    delta_rule,
+    experts,
     matmul,
     norms,
     pointwise,

@@ -10,9 +10,11 @@ from ingestor.reference.evaluation import (
     FLOAT32_SMALLEST_NORMAL,
     Array,
     Estimate,
+    Tensors,
     Uncovered,
     require_range,
 )
+from ingestor.reference.number_types import float_limits
 from umd.graph.layout import Ints
 
 # The most terms that a kernel is expected to add one after another into one float32 sum.
@@ -51,6 +53,13 @@ def times(a: Estimate, b: Estimate) -> Estimate:
 def divided(x: Estimate, count: Array | float) -> Estimate:
     """`x / count`, which a kernel may compute with a rounded reciprocal."""
     return times(x, Estimate(np.asarray(1 / count), 2 * FLOAT32_ROUNDING / count))
+
+
+def operand_precision(tensors: Tensors, edges: str) -> tuple[float, float]:
+    """The relative and the absolute error of a conversion to the narrowest type of these edges. It may truncate."""
+    limits = [float_limits(tensors[edge].dtype) for edge in edges]
+    relative = max(2 * FLOAT32_ROUNDING, *(float(each.eps) for each in limits))
+    return relative, max(FLOAT32_SMALLEST_NORMAL, *(float(each.smallest_subnormal) for each in limits))
 
 
 def walk(terms: int) -> float:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ingestor.reference.arithmetic import exact, minus, rearranged, times, walk
+from ingestor.reference.arithmetic import exact, minus, operand_precision, rearranged, times, walk
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
-    FLOAT32_SMALLEST_NORMAL,
     READS_RAGGED,
     Array,
     Estimate,
@@ -23,7 +22,6 @@ from ingestor.reference.evaluation import (
 )
 from ingestor.reference.inputs import IEEE_TYPES
 from ingestor.reference.matmul import sum_of_products
-from ingestor.reference.number_types import float_limits
 from ingestor.reference.sequences import Sequences
 from umd.graph import Node
 from umd.graph.shapes.attention import MASK_BLOCK, ROW_STATISTICS
@@ -136,8 +134,10 @@ class _Attention:
         attributes, sources = self._attributes, self.sequences.sources
         stated = {side: [edge for edge in edges if "seq_len" in edge] for side, edges in sources.items()}
         floats = [tensors[edge].dtype for edge in ("q", "k", "v", "attn_mask") if edge in tensors]
+        ragged = self.sequences.ragged["q"] + self.sequences.ragged["kv"]
         gaps = {
             **{edge: edge.startswith(_UNCOVERED_EDGES) for edge in tensors},
+            **{f"such a ragged {edge}": each.ragged and edge not in ragged for edge, each in tensors.items()},
             **{f"operands of type {dtype}": dtype not in IEEE_TYPES for dtype in floats},
             "dropout": attributes["dropout_probability"],
             "both causal flags": attributes["causal_mask"] and attributes["causal_mask_bottom_right"],
@@ -191,13 +191,6 @@ class _Attention:
             is_kept &= bits[:, i // MASK_BLOCK, j // MASK_BLOCK] == 1
         is_kept &= scores != -np.inf
         return Estimate(np.where(is_kept, scores, -np.inf), np.where(is_kept, error, 0))
-
-
-def operand_precision(tensors: Tensors, edges: str) -> tuple[float, float]:
-    """The relative and the absolute error of a conversion to the narrowest type of these edges. It may truncate."""
-    limits = [float_limits(tensors[edge].dtype) for edge in edges]
-    relative = max(2 * FLOAT32_ROUNDING, *(float(each.eps) for each in limits))
-    return relative, max(FLOAT32_SMALLEST_NORMAL, *(float(each.smallest_subnormal) for each in limits))
 
 
 def _probabilities(scores: Array, error: Array | float, stats: Array) -> Estimate:

@@ -19,7 +19,9 @@ _LARGEST_CLIP = 1e4
 # The other types are too narrow for hard data, and do not agree on what an overflow gives.
 IEEE_TYPES = ("HALF", "BFLOAT16", "FLOAT", "DOUBLE")
 # The edge of each sum of products that holds the weights.
-_WEIGHTS = {"convolution_fwd": "w", "matmul": "b"}
+_WEIGHTS = {"convolution_fwd": "w", "matmul": "b", "moe_grouped_matmul": "weight", "moe_grouped_matmul_bwd": "doutput"}
+# The bounds of a recurrence hold only on the inputs that are chosen for it.
+_RECURRENCES = ("gdn", "kda")
 
 
 def hard_data_for(graph: Graph) -> tuple[Data, ...]:
@@ -27,6 +29,8 @@ def hard_data_for(graph: Graph) -> tuple[Data, ...]:
     results = (graph.tensors[uid] for uid in graph.producers)
     inputs = [tensor for tensor in graph.inputs if tensor.dtype in IEEE_TYPES]
     if not inputs or any(tensor.dtype not in (*IEEE_TYPES, "BOOLEAN") for tensor in results):
+        return ()
+    if any(node.op in _RECURRENCES for node in graph.nodes):
         return ()
     has_special = any(_takes_special_values(graph, tensor) for tensor in inputs) or _has_padding_or_bias(graph)
     return tuple(data for data in HARD_DATA if data != "special" or has_special)
@@ -116,7 +120,7 @@ def _summed_axes(graph: Graph, tensor: Tensor) -> tuple[int, ...]:
     """The axes that a convolution or a matmul sums over, if the tensor is its weights."""
     for node in graph.nodes:
         if node.op in _WEIGHTS and node.inputs.get(_WEIGHTS[node.op]) == tensor.uid and tensor.rank:
-            return (max(tensor.rank - 2, 0),) if node.op == "matmul" else tuple(range(1, tensor.rank))
+            return (max(tensor.rank - 2, 0),) if "matmul" in node.op else tuple(range(1, tensor.rank))
     return ()
 
 

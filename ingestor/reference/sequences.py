@@ -10,23 +10,11 @@ import numpy as np
 
 from ingestor.reference.arithmetic import rearranged
 from ingestor.reference.evaluation import UNSPECIFIED, UNTOUCHED, Array, Estimate, Malformed, Tensors, Uncovered
+from ingestor.reference.indices import require_index_types, whole_numbers
 from umd.graph import Node, Tensor
 from umd.graph.shapes.attention import SIDES, key_extent
 
 _SIDE_OF = {edge: side for side, edges in SIDES.items() for edge in edges}
-
-
-def whole_numbers(edge: str, values: Array, most: float) -> Array:
-    """The values of an index tensor, flat. Raises `Malformed` unless each is from 0 to `most`."""
-    if (wrong := values[~((values >= 0) & (values <= most) & (values == np.rint(values)))]).size:
-        raise Malformed(f"{edge} gives {wrong[0]:g}, where a whole number from 0 to {most:g} is needed")
-    return values.astype(np.int64).ravel()
-
-
-def require_index_types(tensors: Tensors, *edges: str) -> None:
-    for edge in edges:
-        if edge in tensors and tensors[edge].dtype not in ("INT32", "INT64"):
-            raise Malformed(f"{edge} holds indices, but its type is {tensors[edge].dtype}")
 
 
 def packed_rows(tensor: Tensor) -> int:
@@ -43,7 +31,12 @@ class Sequences:
         dims = {edge: tensor.dims for edge, tensor in tensors.items()}
         self.batch = dims["q"][0]
         self.extents = {"q": dims["q"][2], "kv": key_extent(dims, node.attributes)}
-        self.ragged = {side: [edge for edge in edges if f"{edge}.offsets" in tensors] for side, edges in SIDES.items()}
+        ragged = [edge for edge in _SIDE_OF if f"{edge}.offsets" in tensors and f"page_table_{edge}" not in tensors]
+        # The ragged edges of each side, less those of a form that hipDNN gives no meaning.
+        self.ragged = {
+            side: [edge for edge in ragged if edge in edges and tensors[edge].strides[2] > 0]
+            for side, edges in SIDES.items()
+        }
         # The edges that tell each side's lengths, of which the first decides.
         self.sources = {
             side: [edge for edge in (f"seq_len_{side}", f"cu_seq_len_{side}") if edge in tensors]
@@ -51,9 +44,7 @@ class Sequences:
             for side, edges in self.ragged.items()
         }
         require_index_types(tensors, *self.sources["q"], *self.sources["kv"], "page_table_k", "page_table_v")
-        for edge in (edge.removesuffix(".offsets") for edge in tensors if edge.endswith(".offsets")):
-            if edge not in _SIDE_OF or f"page_table_{edge}" in tensors or tensors[edge].strides[2] < 1:
-                raise Uncovered(f"the reference does not cover a ragged {edge} of this form")
+        for edge in self.ragged["q"] + self.ragged["kv"]:
             if tensors[f"{edge}.offsets"].numel != self.batch + 1 or tensors[edge].ragged_offset_multiplier < 1:
                 raise Malformed(f"the ragged {edge} needs {self.batch + 1} offsets, and a multiplier of 1 or more")
 
@@ -78,7 +69,7 @@ class Sequences:
         if (table := self._values.get(f"page_table_{edge}")) is not None:
             pages = table[batches, 0, rows // tensor.dims[2], 0]
             return whole_numbers(f"page_table_{edge}", pages, tensor.dims[0] - 1), rows % tensor.dims[2]
-        if not tensor.ragged:
+        if edge not in self.ragged[_SIDE_OF[edge]]:
             return batches, rows
         packed = self._origins(edge)[batches] + rows
         if packed.max(initial=-1) >= packed_rows(tensor):

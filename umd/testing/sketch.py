@@ -66,6 +66,12 @@ class Sketch:
         is_linked = self.given(edge) is not None
         return bool(self._choose(f"{self.name_of(edge)}.present", "presence", is_linked, (False, True), odds))
 
+    def edges(self, settled: Mapping[str, bool]) -> list[str]:
+        """Decides which edges have a tensor. `settled` has those for which that follows from something else."""
+        edges = {**self.op.inputs, **self.op.outputs}
+        free = {name: not edge.optional or self.has(name) for name, edge in edges.items() if name not in settled}
+        return [name for name in edges if (free | dict(settled))[name]]
+
     def is_number(self, edge: str) -> bool:
         """Decides whether an operand is a constant or is passed by value."""
         name = f"{self.name_of(edge)}.number"

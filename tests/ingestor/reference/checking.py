@@ -45,5 +45,6 @@ class Checked:
             found = np.asarray(results[name]).astype(types[name]).astype(float).reshape(values.shape)
             with np.errstate(all="ignore"):
                 share = np.nan_to_num(abs(found - values) / self.bounds[name], nan=np.inf)
-            shares.append(share.max(where=(found != values) & (self.bounds[name] >= 0), initial=0))
+            is_same = (found == values) | (np.isnan(found) & np.isnan(values))
+            shares.append(share.max(where=~(is_same | (self.bounds[name] < 0)), initial=0))
         return max(shares)

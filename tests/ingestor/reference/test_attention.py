@@ -233,6 +233,7 @@ def test_a_length_that_the_caller_gives_is_checked():
         {"padding_mask": True},
         {"dtype": "FP8_E4M3"},
         {"more": {"seq_len_q": (3, 1, 1, 1)}},
+        {"more": PAGED, "ragged": ["page_table_k"]},
         {"more": {"descale_q": (1,)}},
         {"sizes": (1, 2**15 + 1, 2**15, 1, 1)},
     ],

@@ -8,6 +8,8 @@ from umd.graph.shapes import (  # noqa: F401  (they register their ops)
     attention,
     block_scale,
     convolution,
+    delta_rule,
+    experts,
     matmul,
     norms,
     pointwise,

@@ -28,7 +28,13 @@ def edge_dims(q: Ints, k: Ints, v: Ints, keys: int) -> dict[str, Ints]:
     """The usual dims of the edges that follow from these."""
     batch, heads, queries, _ = q
     return {
-        "q": q, "k": k, "v": v, "dq": q, "dk": k, "dv": v, "sink_token": (1, heads, 1, 1),
+        "q": q,
+        "k": k,
+        "v": v,
+        "dq": q,
+        "dk": k,
+        "dv": v,
+        "sink_token": (1, heads, 1, 1),
         **dict.fromkeys(("o", "do"), (batch, heads, queries, v[3])),
         **dict.fromkeys(ROW_STATISTICS, (batch, heads, queries, 1)),
         **dict.fromkeys(("attn_mask", "dropout_mask", "rng_dump"), (batch, heads, queries, keys)),

@@ -4,6 +4,8 @@ from umd.testing.generators import (  # noqa: F401  (they register their ops)
     attention,
     block_scale,
     convolution,
+    delta_rule,
+    experts,
     matmul,
     norms,
     pointwise,

@@ -60,10 +60,7 @@ def _present_edges(node: Sketch) -> list[str]:
     settled = {"seq_len_kv": True} if is_paged and not node.has("cu_seq_len_kv") else {}
     if not node.has("attn_mask"):
         settled["dbias"] = False
-    edges = {**node.op.inputs, **node.op.outputs}
-    return [
-        name for name in edges if (settled[name] if name in settled else not edges[name].optional or node.has(name))
-    ]
+    return node.edges(settled)
 
 
 def _choose_mask(node: Sketch) -> None:
