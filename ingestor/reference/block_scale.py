@@ -5,6 +5,7 @@ import numpy as np
 from ingestor.reference.arithmetic import rearranged, times
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
+    FLOAT32_SMALLEST_NORMAL,
     Array,
     Estimate,
     Tensors,
@@ -13,9 +14,10 @@ from ingestor.reference.evaluation import (
     reference,
 )
 from ingestor.reference.number_types import INTEGERS, float_limits, value_range
+from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 from umd.graph.layout import Ints
-from umd.graph.shapes.block_scale import block_dims
+from umd.graph.shapes.block_scale import block_dims, scale_dims
 
 _SCALE_TYPES = ("FLOAT", "HALF", "BFLOAT16", "FP8_E8M0")
 
@@ -26,7 +28,7 @@ def dequantize(node: Node, tensors: Tensors, x: Estimate, scale: Estimate) -> di
     if node.attributes["is_negative_scale"]:
         power = np.exp2(-scale.values)
         moved = np.exp2(scale.error + 4 * FLOAT32_ROUNDING * (1 + np.abs(scale.values))) - 1
-        scale = times(Estimate(power, np.where(power > 0, power * moved, 0)), Estimate(np.ones(())))
+        scale = Estimate(power, np.where(power > 0, power * moved, 0) + FLOAT32_SMALLEST_NORMAL)
     block = block_dims(dims, node.attributes)
     return {"y": times(x, rearranged(scale, lambda array: _for_each_element(array, dims, block)))}
 
@@ -61,6 +63,21 @@ def quantize(node: Node, tensors: Tensors, x: Estimate) -> dict[str, Estimate]:
     y = quantized(x.values, scale)
     ends = [np.abs(quantized(x.values + sign * slack, end) - y) for sign in (-1, 1) for end in (low, high)]
     return {"y": Estimate(y, np.max(ends, 0)), "scale": Estimate(scale, np.maximum(high - scale, scale - low))}
+
+
+@ties("block_scale_dequantize")
+def exponents(inputs: NodeInputs) -> None:
+    if inputs.node.attributes["is_negative_scale"]:
+        inputs.set_uniform("scale", 0.5, 8)
+
+
+@ties("block_scale_quantize")
+def unlike_blocks(inputs: NodeInputs) -> None:
+    """Gives the blocks different sizes. Otherwise most would get the same scale, and a mix-up would not show."""
+    if (x := inputs.get("x")) is not None:
+        block = block_dims(x.shape, inputs.node.attributes)
+        sizes = np.exp2(inputs.random("x").uniform(-6, 0, scale_dims(x.shape, block)))
+        inputs.set("x", x * _for_each_element(sizes, x.shape, block))
 
 
 def _for_each_element(scales: Array, dims: Ints, block: Ints) -> Array:

@@ -10,7 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ingestor.reference.arithmetic import drift
 from ingestor.reference.evaluation import Array, Estimate, Tensors, Uncovered, output_dims, reference
+from ingestor.reference.inputs import IEEE_TYPES
 from ingestor.reference.matmul import sum_of_products
+from ingestor.reference.tying import NodeInputs, ties
 from ingestor.reference.windows import PADDING, flattened, window_positions, with_spare_slot
 from umd.graph import Node, shapes
 from umd.graph.layout import Ints
@@ -59,8 +61,18 @@ def filter_gradient(node: Node, tensors: Tensors, x: Estimate, dy: Estimate) -> 
     return {"dw": _gradient(gather, x, dy, terms=len(dy.values) * positions.shape[1])}
 
 
+@ties("convolution_bwd_data", "convolution_bwd_filter")
+def gradient_inputs(inputs: NodeInputs) -> None:
+    """Keeps hard data to one operand. The other is small enough that a sum in half precision stays finite."""
+    edge = "w" if "w" in inputs.tensors else "dy"
+    tensor = inputs.tensors[edge]
+    if tensor.dtype in IEEE_TYPES:
+        amplitude = 2 / max(tensor.numel / max(tensor.dims[1], 1), 1) ** 0.25
+        inputs.set_uniform(edge, -amplitude, amplitude)
+
+
 def _gradient(product: Callable[[Array, Array], Array], a: Estimate, b: Estimate, terms: int) -> Estimate:
-    # Both operands may lie far from zero, where the weights of a forward pass would cancel that.
+    # These sums are long, and their terms may all have one sign.
     values, error = sum_of_products(product, a, b, terms)
     return Estimate(values, error + drift(values, terms))
 

@@ -240,6 +240,9 @@ def _stored(result: Estimate, tensor: Tensor) -> Estimate:
     if tensor.dtype in (*INTEGERS, "BOOLEAN"):
         # A cast to an integer may truncate or round.
         relative, absolute = 0.0, np.where(result.values == np.rint(result.values), 0.0, 1.0)
+    elif tensor.dtype == "FP8_E8M0":
+        # Its last place is a factor of two, which would excuse a wrong exponent.
+        relative, absolute = 0.0, np.where(np.frexp(result.values)[0] == 0.5, 0.0, np.abs(result.values))
     else:
         limits = float_limits(tensor.dtype)
         relative, absolute = float(limits.eps), np.array(float(limits.smallest_subnormal))

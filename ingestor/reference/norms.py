@@ -1,5 +1,7 @@
 """Batch, layer and RMS normalization. They differ in their axes, and RMS normalization takes no mean away."""
 
+import math
+
 import numpy as np
 
 from ingestor.reference.arithmetic import (
@@ -15,33 +17,65 @@ from ingestor.reference.arithmetic import (
     walk,
 )
 from ingestor.reference.evaluation import FLOAT32_ROUNDING, Estimate, Tensors, Uncovered, output_dims, reference
+from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 from umd.graph.layout import Ints
 from umd.graph.shapes.norms import ACTIVATIONS, NORMS, PARAMETERS, SCALARS, NormAxes, collapsed, norm_axes
 
 Edges = dict[str, Estimate]
 
-# The op has no epsilon of its own. This is the one that hipDNN's reference uses.
-_BATCHNORM_BWD_EPSILON = 1e-5
+# batchnorm_bwd has no epsilon of its own, and hipDNN's reference uses this one.
+_USUAL_EPSILON = 1e-5
+# The ranges of random inputs. Epsilon is large, so that a fault in its use shows in any type.
+_RANGES = {
+    **dict.fromkeys(("scale", "bias", "prev_running_mean"), (-2, 2)),
+    **dict.fromkeys(("variance", "prev_running_variance"), (0.01, 2)),
+    **dict.fromkeys(("epsilon", "momentum"), (0.1, 0.4)),
+}
 
 
 def norm(node: Node, tensors: Tensors, **edges: Estimate) -> Edges:
     dims = output_dims(node, tensors)
     if any(edge.startswith("peer_stats") for edge in edges):
         raise Uncovered("the reference does not cover statistics that are shared between devices")
+    if any(np.isinf(edge.values).any() for edge in edges.values()):
+        raise Uncovered("the reference does not cover an infinity in a norm")
     x = tensors["x"].dims
     axes = norm_axes(node.op, {edge: tensors[edge].dims for edge in edges}, node.attributes)
     for edge in edges.keys() - ACTIVATIONS:
         full = () if edge in SCALARS else collapsed(x, axes.shared if edge in PARAMETERS else axes.normalized)
         edges[edge] = _reshaped(edges[edge], full)
     if node.op == "batchnorm_bwd":
-        edges["epsilon"] = exact(_BATCHNORM_BWD_EPSILON)
+        edges["epsilon"] = exact(_USUAL_EPSILON)
     results = (_backward if "dy" in edges else _forward)(edges, axes, is_centred=not node.op.startswith("rms_norm"))
     return {edge: _reshaped(results[edge], dims[edge]) for edge in dims}
 
 
 for _op in NORMS:
     reference(_op)(norm)
+
+
+@ties(*NORMS)
+def norm_inputs(inputs: NodeInputs) -> None:
+    """Keeps hard data to x and dy, and gives a backward pass the statistics of its x."""
+    for edge, (low, high) in _RANGES.items():
+        inputs.set_uniform(edge, low, high)
+    node, x, given = inputs.node, inputs.get("x"), inputs.get("epsilon")
+    axes = norm_axes(node.op, {edge: inputs.tensors[edge].dims for edge in node.inputs}, node.attributes).normalized
+    epsilon = _USUAL_EPSILON if given is None else abs(given.item())
+    if x is not None and x.size:
+        if inputs.data == "wide":
+            # Every second row is so small that the place of epsilon shows, however small that is.
+            rows = collapsed(x.shape, axes)
+            small = inputs.random("x").uniform(-1, 1, x.shape) * max(math.sqrt(epsilon), 1e-3)
+            inputs.set("x", np.where(np.arange(math.prod(rows)).reshape(rows) % 2, small, x))
+        if "dy" in node.inputs:
+            given_x = {"x": Estimate(np.asarray(inputs.get("x"))), "epsilon": exact(epsilon)}
+            _, statistics = _normalize(given_x, axes, not node.op.startswith("rms_norm"), 0)
+            for edge in statistics.keys() & node.inputs.keys():
+                inputs.set(edge, statistics[edge].values.reshape(inputs.tensors[edge].dims))
+    for edge in ("inv_variance", "inv_rms"):
+        inputs.set_uniform(edge, 0.5, 2)
 
 
 def _forward(edges: Edges, axes: NormAxes, is_centred: bool) -> Edges:
@@ -96,10 +130,10 @@ def _normalize(edges: Edges, axes: Ints, is_centred: bool, rounding: float) -> t
 
 def _inverse_root(variance: Estimate, epsilon: Estimate) -> Estimate:
     """`1 / sqrt(variance + epsilon)`. However large its error, a variance stays at zero or above."""
-    if (epsilon.values < 0) or (variance.values < 0).any() or (variance.values + epsilon.values == 0).any():
-        raise Uncovered("the reference does not cover a negative variance or epsilon, or both at zero")
     values = (variance.values + epsilon.values) ** -0.5
     most = (np.maximum(variance.values - variance.error, 0) + np.maximum(epsilon.values - epsilon.error, 0)) ** -0.5
+    if epsilon.values < 0 or (variance.values < 0).any() or np.isinf(most).any():
+        raise Uncovered("the reference does not cover a negative variance or epsilon, or both at zero")
     least = (variance.values + variance.error + epsilon.values + epsilon.error) ** -0.5
     return Estimate(values, np.maximum(most - values, values - least) + 6 * FLOAT32_ROUNDING * values)
 

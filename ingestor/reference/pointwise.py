@@ -19,6 +19,7 @@ from ingestor.reference.evaluation import (
     reference,
     scaled_size,
 )
+from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 
 Function = Callable[..., Any]
@@ -148,6 +149,16 @@ def index(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate
     if axis is None:
         raise Uncovered("the reference does not cover pointwise GEN_INDEX without an axis")
     return {"out_0": Estimate(np.broadcast_to(np.indices(dims, np.float64, sparse=True)[axis], dims))}
+
+
+@ties("pointwise")
+def finite_gradients(inputs: NodeInputs) -> None:
+    """Leaves a backward mode only the zeros of special data, and puts the bounds of a ReLU in place of the others."""
+    if inputs.node.attributes["operation"].endswith("_BWD") and inputs.data == "special":
+        lower, upper, _ = np.clip(_relu_attributes(inputs.node), -100, 100)
+        for edge in inputs.node.inputs:
+            if (values := inputs.get(edge)) is not None:
+                inputs.set(edge, np.nan_to_num(values, neginf=lower, posinf=upper))
 
 
 def _backward(node: Node, dy: Estimate, x: Estimate) -> Estimate:

@@ -15,6 +15,8 @@ from ingestor.reference.evaluation import (
     reference,
     require_range,
 )
+from ingestor.reference.number_types import INTEGERS
+from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 from umd.graph.layout import Ints
 
@@ -63,3 +65,13 @@ def reduction(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Esti
     if mode in ("MAX_OP", "MIN_OP", "AMAX") and tensors["out"].numel > tensors["in"].numel:
         raise Uncovered("the reference does not cover a maximum or minimum of no elements")
     return {"out": _MODES[mode](edges["in"], tuple(axis for axis, size in enumerate(dims) if size == 1))}
+
+
+@ties("reduction")
+def factors(inputs: NodeInputs) -> None:
+    """Gives a product factors so near 1 that it stays in range, and zeros where it is to skip them."""
+    mode, x = inputs.node.attributes["mode"], inputs.tensors["in"]
+    if mode.startswith("MUL") and x.numel and x.dtype not in (*INTEGERS, "BOOLEAN", "FP8_E8M0"):
+        random, reach = inputs.random("in"), min(16 * inputs.tensors["out"].numel / x.numel, 1)
+        signs = random.choice((-1, 1) if mode == "MUL" else (-1, -1, 0, 1, 1), x.dims)
+        inputs.set("in", signs * np.exp2(random.uniform(-reach, reach, x.dims)))

@@ -6,6 +6,7 @@ import numpy as np
 
 from ingestor.reference.arithmetic import divided, drift, largest, rearranged, total, walk
 from ingestor.reference.evaluation import Array, Estimate, Tensors, Uncovered, output_dims, reference
+from ingestor.reference.tying import NodeInputs, ties
 from ingestor.reference.windows import PADDING, flattened, window_positions, with_spare_slot
 from umd.graph import Node
 
@@ -45,6 +46,16 @@ def backward(node: Node, tensors: Tensors, dy: Estimate, index: Estimate | None 
 
     values, terms = spread(shares.values), len(positions)
     return {"dx": Estimate(values, spread(walk(terms) * np.abs(shares.values) + shares.error) + drift(values, terms))}
+
+
+@ties("resample_bwd")
+def indices(inputs: NodeInputs) -> None:
+    """Gives each window the index of one of its elements."""
+    if inputs.is_open("index"):
+        x, y = inputs.tensors["dx"].dims, inputs.tensors["dy"].dims
+        positions = window_positions(inputs.node, x, y, inputs.node.attributes["window"])
+        draws = inputs.random("index").random((*y[:2], *positions.shape), np.float32) + (positions != PADDING)
+        inputs.set_indices("index", positions[draws.argmax(2), np.arange(positions.shape[1])])
 
 
 def _maxima(node: Node, windows: Estimate, positions: Array) -> dict[str, Estimate]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ingestor.reference.inputs import hard_data_for
 from ingestor.runtime.arrays import numpy_dtype
 from ingestor.trial import TrialProblem
 from ingestor.trial.problem import logical
@@ -12,10 +13,19 @@ INDICES = ("seq_len", "cu_seq", "page_table", "first_token", "token_index", "tok
 
 
 def one_node(op, dims, dtype="FLOAT", ragged=(), **attributes):
-    """The tensors are named for their edges. A ragged one is packed by tokens, and has offsets of its own."""
+    """The tensors are named for their edges. A ragged one is packed by tokens, and has offsets of its own.
+
+    A key of `dims` may name several edges. Its value may start with a type, or be the value of a constant.
+    """
+    dims = {edge: each for edges, each in dims.items() for edge in edges.split()}
     builder, tensors = GraphBuilder(dtype=dtype), {}
     for edge, each in dims.items():
+        if isinstance(each, float):
+            tensors[edge] = builder.constant(edge, each)
+            continue
         own = "INT32" if edge.startswith(INDICES) else "FLOAT" if edge in ("stats", "max", "sum_exp") else None
+        if each and isinstance(each[0], str):
+            own, *each = each
         options = {}
         if edge in ragged:
             offsets = builder.tensor(f"{edge}.offsets", (each[0] + 1, 1, 1, 1), "INT32")
@@ -48,3 +58,17 @@ class Checked:
             is_same = (found == values) | (np.isnan(found) & np.isnan(values))
             shares.append(share.max(where=~(is_same | (self.bounds[name] < 0)), initial=0))
         return max(shares)
+
+
+def passes(graph, kernel, data="ordinary"):
+    """Whether the kernel is within the bounds. It takes float32 inputs by name, and gives the outputs in order."""
+    checked = Checked(graph, data)
+    with np.errstate(all="ignore"):
+        results = kernel(**{name: array.astype(np.float32) for name, array in checked.inputs.items()})
+    results = results if isinstance(results, tuple) else (results,)
+    return bool(checked.worst(dict(zip(checked.values, results, strict=True))) <= 1)
+
+
+def fails_on(graph, kernel):
+    """The kinds of data on which the kernel misses a bound."""
+    return [data for data in ("ordinary", *hard_data_for(graph)) if not passes(graph, kernel, data)]

@@ -37,5 +37,10 @@ def norm(node: Sketch) -> Shapes:
 def _edges(node: Sketch) -> list[str]:
     """The edges that the node has. Some optional ones come together or not at all."""
     edges = {name: edge for name, edge in (node.op.inputs | node.op.outputs).items() if not edge.vector}
-    leaders = dict.fromkeys(SAVED, SAVED[0]) | dict.fromkeys((*RUNNING, "momentum"), RUNNING[0])
-    return [name for name, edge in edges.items() if not edge.optional or node.has(leaders.get(name, name))]
+    leaders = dict.fromkeys((*RUNNING, "momentum"), RUNNING[0])
+    if "dy" in edges:
+        leaders |= dict.fromkeys(SAVED, SAVED[0])
+    # Statistics that are not saved cannot be computed without an epsilon.
+    needed = () if node.op.opcode != "layernorm_bwd" or node.has("mean") else ("epsilon",)
+    optional = {name for name, edge in edges.items() if edge.optional and name not in needed}
+    return [name for name in edges if name not in optional or node.has(leaders.get(name, name))]

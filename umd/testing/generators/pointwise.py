@@ -14,6 +14,7 @@ def pointwise(node: Sketch) -> Shapes:
         if mode.endswith(("_FWD", "_BWD")) and name.startswith(mode[:-3].lower()):
             node.attribute(name, odds=OFTEN)
     edges = pointwise_operands(mode)
+    node.dtypes["in_2"] = "BOOLEAN"
     full = common_dims(node, edges)
     operands = {edge: node.given(edge) or ((1,) if node.is_number(edge) else full) for edge in edges}
     for edge in edges:

@@ -15,9 +15,8 @@ def pooling(node: Sketch) -> Shapes:
     given = given_dims(node, "x" if is_forward else "dy", least_rank=3)
     rank = len(given) if given else node.count("rank", (3, 4, 4, 4, 5), most=MOST_AXES)
     dims = given or node.sizes("dim", rank)
-    extents, results = zip(
-        *(_window(node, axis, dims, is_forward, bool(given)) for axis in range(2, rank)), strict=True
-    )
+    windows = [_window(node, axis, dims, is_forward, bool(given)) for axis in range(2, rank)]
+    extents, results = zip(*windows, strict=True)
     x, y = (*dims[:2], *extents), (*dims[:2], *results)
     node.scratch = math.prod(y) * math.prod(map(abs, node.attributes["window"]))
     for name, least in POOL.items():

@@ -1,0 +1,151 @@
+"""The bounds of norms, block scales and fused graphs pass each sound way to compute them, and fail subtle faults."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ingestor.reference import expected
+from tests.ingestor.reference.checking import fails_on, one_node, passes
+from umd import GraphBuilder
+
+
+def looped_mean(x):
+    return np.cumsum(x, 1, np.float32)[:, -1:] / x.shape[1]
+
+
+def two_passes(x):
+    return looped_mean(x), looped_mean((x - looped_mean(x)) ** 2)
+
+
+def one_pass(x):
+    return looped_mean(x), looped_mean(x * x) - looped_mean(x) ** 2
+
+
+def welford(x):
+    mean = squares = np.zeros_like(x[:, :1])
+    for count, column in enumerate(x.T[..., None], 1):
+        step = column - mean
+        mean = mean + step / count
+        squares = squares + step * (column - mean)
+    return mean, squares / x.shape[1]
+
+
+def unbiased(x):
+    return x.mean(1, keepdims=True), x.var(1, keepdims=True, ddof=1)
+
+
+def layernorm(x, scale, bias, epsilon=1e-5, statistics=two_passes, root=lambda v, e: np.sqrt(v + e)):
+    mean, variance = statistics(x)
+    inverse = 1 / root(variance, epsilon)
+    return (x - mean) * inverse * scale + bias, mean, inverse
+
+
+def layernorm_graph(columns, dtype="FLOAT", epsilon=(1,)):
+    edges = {"x y": (6, columns), "scale bias": (columns,), "mean inv_variance": ("FLOAT", 6, 1), "epsilon": epsilon}
+    return one_node("layernorm", edges, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["FLOAT", "HALF", "BFLOAT16"])
+@pytest.mark.parametrize(("statistics", "widths"), [(two_passes, (1, 2, 33, 4096, 12000)), (welford, (1, 2, 33, 1500))])
+def test_a_plain_loop_is_a_sound_norm(dtype, statistics, widths):
+    for columns in widths:
+        assert fails_on(layernorm_graph(columns, dtype, 1e-5), partial(layernorm, statistics=statistics)) == []
+
+
+@pytest.mark.parametrize(
+    ("graph", "fault", "data"),
+    [
+        (layernorm_graph(1024), {"statistics": unbiased}, "ordinary"),
+        (layernorm_graph(1024), {"statistics": lambda x: two_passes(x[:, :-1])}, "ordinary"),
+        (layernorm_graph(256), {"statistics": one_pass}, "cancelling"),
+        (layernorm_graph(256, "BFLOAT16"), {"root": lambda v, e: np.sqrt(v) + e}, "ordinary"),
+        (layernorm_graph(256, "BFLOAT16", 1e-5), {"root": lambda v, e: np.sqrt(v) + e}, "wide"),
+    ],
+)
+def test_a_subtly_wrong_norm_fails(graph, fault, data):
+    assert passes(graph, layernorm, data)
+    assert not passes(graph, partial(layernorm, **fault), data)
+
+
+def test_only_the_running_variance_is_unbiased():
+    def batchnorm(x, scale, bias, epsilon, momentum, prev_running_mean, prev_running_variance, ddof=1):
+        y = (x - x.mean(0)) / np.sqrt(x.var(0) + epsilon) * scale + bias
+        pairs = (prev_running_mean, x.mean(0)), (prev_running_variance, x.var(0, ddof=ddof))
+        return y, *(old + momentum * (new - old) for old, new in pairs)
+
+    channels = "scale bias prev_running_mean prev_running_variance next_running_mean next_running_variance"
+    graph = one_node("batchnorm", {"x y": (500, 3), channels: (1, 3), "epsilon momentum": (1,)})
+    assert fails_on(graph, batchnorm) == []
+    assert not passes(graph, partial(batchnorm, ddof=0))
+
+
+@pytest.mark.parametrize(
+    ("scale_type", "right", "wrong"),
+    [
+        ("FP8_E8M0", lambda least: 2 ** np.ceil(np.log2(least)), lambda least: 2 ** np.rint(np.log2(least))),
+        ("FLOAT", lambda least: least, lambda least: least * 448 / 447),
+    ],
+)
+def test_a_scale_is_the_least_that_holds_its_block(scale_type, right, wrong):
+    def quantize(x, choose, stored=1):
+        scale = choose(abs(x).reshape(3, 32, 5).max(1) / 448)
+        return (x / scale.repeat(32, 0)).clip(-448, 448), scale * stored
+
+    edges = {"x": (96, 5), "y": ("FP8_E4M3", 96, 5), "scale": (scale_type, 3, 5)}
+    graph = one_node("block_scale_quantize", edges, block_size=32, axis=0)
+    assert passes(graph, partial(quantize, choose=right))
+    assert not passes(graph, partial(quantize, choose=wrong))
+    assert not passes(graph, partial(quantize, choose=right, stored=0.5))
+    assert not passes(graph, partial(quantize, choose=lambda least: right(least)[::-1]))
+
+
+@pytest.mark.parametrize(("is_negative", "factor"), [(False, lambda scale: scale), (True, lambda scale: 2**-scale)])
+def test_each_block_is_dequantized_with_its_own_scale(is_negative, factor):
+    def dequantize(x, scale, start=0):
+        return x * factor(scale).repeat(2, 1).repeat(16, 2)[:, :5, start : start + 40]
+
+    edges = {"x": ("FP8_E4M3", 2, 5, 40), "scale": (2, 3, 3), "y": (2, 5, 40)}
+    graph = one_node("block_scale_dequantize", edges, block_size=(2, 16), is_negative_scale=is_negative)
+    assert fails_on(graph, dequantize) == []
+    assert not passes(graph, partial(dequantize, start=1))
+
+
+def test_a_packed_type_has_values_though_no_array_is_laid_out_as_it_is():
+    edges = {"x": (4,), "y": ("FP4_E2M1", 4), "scale": ("FP8_E8M0", 2)}
+    results = expected(one_node("block_scale_quantize", edges, block_size=2), {0: [12, -1, 13, 2]})
+    assert [result.values.tolist() for result in results.values()] == [[6, -0.5, 3.25, 0.5], [2, 4]]
+
+
+def cast(dtype):
+    return lambda x: x.astype(dtype).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sound", "wrong"),
+    [
+        ("FLOAT", [cast("float32")], cast("float16")),
+        ("HALF", [cast("float32"), cast("float16")], cast(ml_dtypes.bfloat16)),
+        ("BFLOAT16", [cast("float32"), cast(ml_dtypes.bfloat16)], cast(ml_dtypes.float8_e4m3fn)),
+        ("FP8_E4M3", [cast(ml_dtypes.float8_e4m3fn)], cast("float32")),
+        ("FP4_E2M1", [cast(ml_dtypes.float4_e2m1fn)], cast("float32")),
+        ("INT8", [np.trunc, np.rint], np.floor),
+        ("BOOLEAN", [cast(bool)], cast("float32")),
+    ],
+)
+def test_a_later_node_reads_a_result_as_its_type_holds_it(dtype, sound, wrong):
+    builder = GraphBuilder(intermediate=dtype)
+    a, b = builder.tensor("a", (500,)), builder.tensor("b", (500,))
+    builder.output(builder.pointwise("SUB", builder.add(a, b), a))
+    verdicts = [passes(builder.build(), lambda a, b, hold=hold: hold(a + b) - a) for hold in (*sound, wrong)]
+    assert verdicts == [True] * len(sound) + [False]
+
+
+def test_a_mask_from_indices_has_no_slack():
+    builder = GraphBuilder(intermediate="INT32")
+    x = builder.tensor("x", (5, 5))
+    row, column = (builder.pointwise("GEN_INDEX", x, axis_tensor_uid=axis) for axis in (0, 1))
+    mask = builder.pointwise("CMP_GE", builder.add(row, builder.constant("one", 1)), column)
+    builder.output(builder.pointwise("BINARY_SELECT", x, builder.constant("zero", 0), mask))
+    assert [passes(builder.build(), lambda x, k=k: np.tril(x, k)) for k in (0, 1, 2)] == [False, True, False]
