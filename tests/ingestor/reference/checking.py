@@ -3,7 +3,7 @@
 import numpy as np
 
 from ingestor.reference.inputs import hard_data_for
-from ingestor.runtime.arrays import numpy_dtype
+from ingestor.reference.number_types import VALUE_TYPES
 from ingestor.trial import TrialProblem
 from ingestor.trial.problem import logical
 from umd import GraphBuilder
@@ -50,7 +50,7 @@ class Checked:
 
     def worst(self, results):
         """The largest error of the results, once they are stored, as a share of its bound."""
-        types, shares = {tensor.name: numpy_dtype(tensor.dtype) for tensor in self.tensors.values()}, [0]
+        types, shares = {tensor.name: VALUE_TYPES[tensor.dtype] for tensor in self.tensors.values()}, [0]
         for name, values in self.values.items():
             found = np.asarray(results[name]).astype(types[name]).astype(float).reshape(values.shape)
             with np.errstate(all="ignore"):

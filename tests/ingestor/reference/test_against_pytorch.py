@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-from ingestor.reference import expected
-from ingestor.trial import TrialProblem
 from tests.ingestor.reference.checking import Checked, fails_on, one_node, passes
 
 torch = pytest.importorskip("torch")
