@@ -11,9 +11,13 @@ import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
+from ingestor.backends import races
 from ingestor.backends.binary import Binary, recorded_parameters
 from ingestor.backends.compiler import Rejected, compile_source, run_compiler, scratch_folder
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
@@ -42,10 +46,13 @@ _DYNAMIC_SHARED = re.compile(
 
 # Kernels keep their state in globals, so one runs at a time, as on a single stream.
 _running = fork_safe_lock()
+# What shuffles the order of threads. With zero they go in order, and races are not looked for.
+_seed = ContextVar("seed", default=0)
 
 
 def compiler_identity() -> str:
-    return _identify(*_compiler())
+    command = _compiler()
+    return repr((command, hashlib.sha256(_macros(*command).encode()).hexdigest(), races.watching_options(_is_clang())))
 
 
 def options(target: Target) -> list[str]:
@@ -53,7 +60,8 @@ def options(target: Target) -> list[str]:
 
 
 def build(program: Program, target: Target) -> Binary:
-    return run_compiler("the C++ compiler", _build, program, target, _compiler())
+    command = [*_compiler(), *options(target), *races.options_for(program, _is_clang())]
+    return run_compiler("the C++ compiler", _build, program, target, command)
 
 
 def _build(program: Program, target: Target, command: list[str]) -> Binary:
@@ -61,7 +69,7 @@ def _build(program: Program, target: Target, command: list[str]) -> Binary:
         for name, text in {MAIN: program.main, **program.headers}.items():
             portable = _DYNAMIC_SHARED.sub(r"\1 (*const \2)\3 = ukd_cpu::DynamicShared()", text)
             (folder / name).write_text(with_imitated_builtins(portable), encoding="utf-8")
-        finished = _run(*command, *options(target), MAIN, "-o", "kernel.so", *program.flags, cwd=folder)
+        finished = _run(*command, MAIN, "-o", "kernel.so", *program.flags, cwd=folder)
         if finished.returncode:
             raise Rejected(
                 explained(finished.stderr, target) or f"the compiler ended with status {finished.returncode}"
@@ -86,14 +94,18 @@ def _compiler() -> list[str]:
     return [str(Path(command[0]).absolute()) if "/" in command[0] else command[0], *command[1:]]
 
 
+def _is_clang() -> bool:
+    return "#define __clang__ " in _macros(*_compiler())
+
+
 @cache
-def _identify(*command: str) -> str:
-    """The compiler's identity. Its predefined macros give its version, and what `-march=native` means here."""
+def _macros(*command: str) -> str:
+    """The compiler's predefined macros, which give its version, and what `-march=native` means here."""
     finished = _run(*command, "-march=native", "-dM", "-E", "-x", "c++", os.devnull)
     if finished.returncode:
         cause = finished.stderr.strip().partition("\n")[0]
         raise CompileError(f"{shlex.join(command)} does not compile C++ ({cause}); install g++ or set CXX")
-    return repr((command, hashlib.sha256(finished.stdout.encode()).hexdigest()))
+    return finished.stdout
 
 
 def _run(*command: str, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
@@ -124,11 +136,13 @@ def _runtime() -> ctypes.CDLL:
 
 
 class CpuKernel(LoadedKernel):
-    def __init__(self, binary: Binary) -> None:
+    def __init__(self, binary: Binary, device_name: str) -> None:
+        self._device_name = device_name
         library = _open_library(binary.code)
         library.ukd_module.restype = ctypes.c_void_p
         self._module = ctypes.c_void_p(library.ukd_module())
-        self._entry = binary.entry
+        self._binary = binary
+        self._module_offset = library.ukd_module_offset()
         release_with(self, lambda: _ctypes.dlclose(library._handle))
 
     def launcher(self, grid: Dim3, block: Dim3, shared_mem_bytes: int, arguments: int) -> Enqueue:
@@ -137,15 +151,25 @@ class CpuKernel(LoadedKernel):
 
         def launch(stream: int) -> None:
             with _running:
-                fault = run(self._module, shape, ctypes.c_void_p(arguments), 0)
+                fault = run(self._module, shape, ctypes.c_void_p(arguments), _seed.get())
             if fault:
-                raise DeviceError(f"cpu: {self._entry}: " + re.sub(r"\S*ukd[0-9]+_", "", fault.decode()))
+                cause = re.sub(r"\S*ukd[0-9]+_", "", fault.decode())
+                cause = races.with_source_lines(cause, self._binary.code, self._module_offset)
+                raise DeviceError(f"{self._device_name}: {self._binary.entry}: {cause}")
 
         return launch
 
 
 class CpuDevice(Device):
     """This machine's processor. Work is done by the time that the call returns, so streams mean nothing."""
+
+    @contextmanager
+    def finding_races(self, seed: int) -> Iterator[None]:
+        token = _seed.set(1 + seed % (2**31 - 1))
+        try:
+            yield
+        finally:
+            _seed.reset(token)
 
     def allocate(self, nbytes: int) -> Memory:
         try:
@@ -173,7 +197,7 @@ class CpuDevice(Device):
         return (time.perf_counter() - start) * 1e6 / repeats
 
     def _load(self, binary: Binary) -> LoadedKernel:
-        return CpuKernel(binary)
+        return CpuKernel(binary, self.name)
 
 
 def device_count() -> int:

@@ -87,6 +87,10 @@ class Device(ABC):
         """Makes this the thread's device, and then restores the caller's. Outside it, a launch may take two tries."""
         return nullcontext()
 
+    def finding_races(self, seed: int) -> AbstractContextManager[None]:
+        """Where the device can, this thread's launches run in an order that the seed picks, and raise for a race."""
+        return nullcontext()
+
     def capture_id(self, stream: int) -> int | None:
         """Identifies the graph that the stream is being captured into, if it is."""
         return None

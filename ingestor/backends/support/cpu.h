@@ -199,6 +199,13 @@ UKD_EXPORT unsigned ukd_static_shared_bytes() {
     return ukd_cpu::static_shared(&bytes), bytes;
 }
 
+#ifdef UKD_WATCHED
+extern "C" char __ehdr_start __attribute__((visibility("hidden")));
+UKD_EXPORT int ukd_module_offset() { return reinterpret_cast<char*>(&ukd_cpu::module) - &__ehdr_start; }
+#else
+UKD_EXPORT int ukd_module_offset() { return 0; }
+#endif
+
 // The first line fails unless the entry point is extern "C", which the other back ends need.
 #define UKD_ENTRY_POINT(entry)        \
     extern "C" decltype(entry) entry; \

@@ -111,7 +111,7 @@ void fail_in(unsigned thread, const char* cause) {
     fail(threads[thread].site, cause);
 }
 
-// cpu.py turns each <+offset> from the module into a file and a line.
+// races.py turns each <+offset> from the module into a file and a line.
 void report(const races::Race* race) {
     if (!race) return;
     const char* const verbs[] = {"reads", "writes", "atomically updates"};
