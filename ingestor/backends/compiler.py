@@ -8,21 +8,21 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 
 from ingestor.backends.binary import Binary
 from ingestor.backends.cache import DiskCache
 from ingestor.backends.errors import CompileError
-from ingestor.backends.program import MAIN, Program, assemble
+from ingestor.backends.imitation import imitated, real_defines
+from ingestor.backends.program import MAIN, SUPPORT, Program, assemble
 from ingestor.backends.targets import Target
-
-if TYPE_CHECKING:
-    from ingestor.recipe import Source
+from ingestor.recipe import Source
 
 Result = TypeVar("Result")
 
@@ -61,9 +61,20 @@ def compile_source(source: Source, target: Target) -> Binary:
         binary = msgspec.structs.replace(compiler.build(program, target), key=key)
     except Rejected as rejected:
         reason = _explain(str(rejected), program)
-        raise CompileError(f"{source.path} does not compile for {target.arch}:{reason}") from None
+        name = f"the imitation of {target.arch}" if imitated(target) else target.arch
+        raise CompileError(f"{source.path} does not compile for {name}:{reason}") from None
     _BINARIES.put(key, msgspec.msgpack.encode(binary))
     return binary
+
+
+@cache
+def why_not_compilable(target: Target) -> str | None:
+    """The reason why nothing can be compiled for the target here, if there is one."""
+    try:
+        compile_source(Source(SUPPORT / "empty.h", "ukd_no_kernel"), target)
+    except CompileError as error:
+        return str(error).partition("; it knows")[0]
+    return None
 
 
 def run_compiler(name: str, function: Callable[..., Result], *arguments: object, **options: Any) -> Result:
@@ -104,6 +115,8 @@ def confined(program: Program) -> Iterator[None]:
 def _prepare(source: Source, target: Target) -> tuple[Compiler, Program, str]:
     compiler = cast(Compiler, import_module(f"ingestor.backends.{target.backend}"))
     program = assemble(source, target.backend)
+    if defines := real_defines(source, target):
+        program = msgspec.structs.replace(program, flags=(*program.flags, *defines))
     covered = (
         Binary.__struct_fields__,
         compiler.compiler_identity(),

@@ -21,7 +21,7 @@ from ingestor.backends import races
 from ingestor.backends.binary import Binary, recorded_parameters
 from ingestor.backends.compiler import Rejected, compile_source, run_compiler, scratch_folder
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
-from ingestor.backends.errors import CompileError, DeviceError
+from ingestor.backends.errors import CompileError, DeviceError, RaceError
 from ingestor.backends.imitation import explained, imitation_of, predefined_macros, with_imitated_builtins
 from ingestor.backends.program import MAIN, SUPPORT, Program
 from ingestor.backends.targets import CPU, Target
@@ -155,7 +155,9 @@ class CpuKernel(LoadedKernel):
             if fault:
                 cause = re.sub(r"\S*ukd[0-9]+_", "", fault.decode())
                 cause = races.with_source_lines(cause, self._binary.code, self._module_offset)
-                raise DeviceError(f"{self._device_name}: {self._binary.entry}: {cause}")
+                raise (RaceError if cause.startswith("a race") else DeviceError)(
+                    f"{self._device_name}: {self._binary.entry}: {cause}"
+                )
 
         return launch
 

@@ -9,3 +9,7 @@ class CompileError(UkdError):
 
 class DeviceError(UkdError):
     """A device is missing, or refused or failed some work."""
+
+
+class RaceError(DeviceError):
+    """Two threads reached the same shared memory, one to write it, and nothing put them in order."""

@@ -4,7 +4,9 @@ import re
 
 from msgspec.structs import replace
 
+from ingestor.backends.flags import flags_for
 from ingestor.backends.targets import Target, named_target
+from ingestor.recipe import Source
 
 _HAS_BUILTIN = re.compile(r"\b__has_builtin(?=\s*\(\s*__builtin_(?:amdgcn|nontemporal)_)")
 # GCC's words, then Clang's.
@@ -41,6 +43,12 @@ def predefined_macros(target: Target) -> list[str]:
             *("HIP_VERSION_MAJOR=6", "HIP_VERSION_MINOR=3"),
         ]
     return [f"-D{macro}" for macro in macros]
+
+
+def real_defines(source: Source, target: Target) -> list[str]:
+    """The source's -D and -U flags for the real target's back end. They choose the code that is to be imitated."""
+    real = imitated(target)
+    return [flag for flag in flags_for(source, real.backend) if flag.startswith(("-D", "-U"))] if real else []
 
 
 def with_imitated_builtins(text: str) -> str:

@@ -12,7 +12,8 @@ _WRAPPED = "-Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset"
 _SHARED = ["-DUKD_WATCHED", "-fsanitize=thread", "-g1", "-fno-builtin-memcpy", "-fno-builtin-memset", _WRAPPED]
 # GCC would otherwise move a read out of a loop, and so out of the condition that guards it.
 _GCC = ["--param=tsan-instrument-func-entry-exit=0", "-fno-tree-loop-im"]
-_CLANG = ["-mllvm", "-tsan-instrument-func-entry-exit=0"]
+# Clang would otherwise merge the accesses of two branches, which then have no line.
+_CLANG = ["-mllvm", "-tsan-instrument-func-entry-exit=0", "-mllvm", "-simplifycfg-sink-common=false"]
 _PLACE = re.compile(r"<([+-][0-9]+)>")
 
 

@@ -35,7 +35,7 @@ def command(as_json: bool) -> None:
     say(f"\nThe default is {default}.")
     for reason in unavailable.values():
         say(f"Not available: {reason}")
-    say("\nTo select and compile for with no hardware, as in --device gfx942:\n")
+    say("\nTargets that need no hardware, as in --device gfx942. Their kernels run on the CPU's imitation of them:\n")
     say_table(_COLUMNS, [_cells(each.name, find_target(arch)) for arch, each in PRODUCTS.items()])
 
 

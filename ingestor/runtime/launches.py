@@ -27,7 +27,8 @@ def compile_launch(launch: Launch, target: Target) -> Binary:
     """Compiles a launch's kernel, with no device. Raises unless the launch fits the kernel as it was compiled."""
     if isinstance(launch.code, CodeObject):
         if target.backend != "hip":
-            raise CompileError(f"{launch.code.path} is an AMD code object, and cannot run on {target.arch}")
+            where = "the CPU" if target.backend == "cpu" else target.arch
+            raise CompileError(f"{launch.code.path} is an AMD code object, and cannot run on {where}")
         from ingestor.backends.code_object import read_code_object
 
         binary = read_code_object(launch.code, target)

@@ -9,8 +9,11 @@ from itertools import product
 import numpy as np
 
 from ingestor.backends import Device, DeviceError
+from ingestor.backends.errors import RaceError
+from ingestor.backends.targets import CPU
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import UNTOUCHED, Array
+from ingestor.runtime.launches import compile_launch
 from ingestor.runtime.operands import WORKSPACE_ALIGNMENT, may_coincide
 from ingestor.runtime.plan import Plan
 from ingestor.trial.guarded import INPUT_POISON, OUTPUT_POISON, WORKSPACE_POISON, GuardedBuffer
@@ -80,6 +83,14 @@ class Harness:
 
     def check(self, recipe: Recipe, *, in_place: bool = True) -> Outcome:
         """Launches once on poisoned outputs, then once for each input that an output may overwrite."""
+        try:
+            # The order of threads follows from the inputs, so that the same problem fails in the same way again.
+            with self.device.finding_races(sum(self._input_digests)):
+                return self._check(recipe, in_place)
+        except RaceError as race:
+            return Outcome("race", str(race))
+
+    def _check(self, recipe: Recipe, in_place: bool) -> Outcome:
         self._poison_outputs(recipe)
         self._first_launch_us = self.device.time(self._enqueue(recipe), 1)
         outcome = self._judge()
@@ -97,7 +108,9 @@ class Harness:
     def time(self, recipe: Recipe, *, best_us: float | None = None) -> Timing:
         """Times the kernel. Call `check` first: its launch shows a hopeless kernel, which is not launched again."""
         enqueue = self._enqueue(recipe)
-        latest = self._first_launch_us or self.device.time(enqueue, 1)
+        latest = self._first_launch_us
+        if not latest or self._is_slowed_by_checking(recipe):
+            latest = self.device.time(enqueue, 1)
         hopeless = best_us is not None and latest > _HOPELESS_RATIO * best_us + _COLD_START_US
         if hopeless or latest > _LONG_LAUNCH_US:
             return Timing(latest, latest, cut_off=hopeless)
@@ -112,6 +125,13 @@ class Harness:
     def outputs(self) -> dict[int, Array]:
         """What the last launch left, by uid and in logical shape."""
         return {uid: logical(buffer.tensor, buffer.read()) for uid, buffer in self._outputs.items()}
+
+    def _is_slowed_by_checking(self, recipe: Recipe) -> bool:
+        """Whether `check` watched the kernel's shared memory for races."""
+        return self.device.host == "cpu" and any(
+            launch.shared_mem_bytes or compile_launch(launch, self.device.target).shared_mem_bytes
+            for launch in recipe.launches
+        )
 
     def _enqueue(self, recipe: Recipe, moved: Mapping[int, int] | None = None) -> Callable[[int], None]:
         launch = self.plan(recipe).launch
@@ -212,5 +232,5 @@ def _workspace_tensor(nbytes: int) -> Tensor:
 def _check_fits(graph: Graph, device: Device) -> None:
     tensors = (*graph.inputs, *graph.outputs)
     needed = sum(tensor.span * (tensor.element_bytes or 1) + 2 * tensor.alignment for tensor in tensors)
-    if needed > (available := device.target.total_global_mem or math.inf):
-        raise DeviceError(f"the graph's tensors span {needed:,} bytes, and {device.name} has {available:,}")
+    if needed > (available := (CPU if device.is_imitation else device.target).total_global_mem or math.inf):
+        raise DeviceError(f"the graph's tensors span {needed:,} bytes, and {device.host} has {available:,}")

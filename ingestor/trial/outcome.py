@@ -11,6 +11,7 @@ Status = Literal[
     "unwritten",
     "out_of_bounds",
     "input_changed",
+    "race",  # on shared memory
     "refused",  # it did not compile or load
     "fault",
     "crash",
@@ -35,6 +36,8 @@ class Outcome(Struct, frozen=True):
     status: Status
     message: str = ""
     timing: Timing | None = None
+    # On an imitation, the most scratch memory that the real compiler gives a thread: spills and local arrays.
+    scratch_bytes: int = 0
 
     def __bool__(self) -> bool:
         return self.status in ("verified", "unverified")

@@ -22,7 +22,7 @@ Fields = dict[str, Cell]
 
 _VERDICTS = ("succeeded", "is_valid", "numerically_valid")
 _VERDICT_WORDS = {"yes": True, "no": False, "unknown": True}
-_FAILURES = {"wrong", "unwritten", "out_of_bounds", "input_changed", "fault", "crash", "hang"}
+_FAILURES = {"wrong", "unwritten", "out_of_bounds", "input_changed", "race", "fault", "crash", "hang"}
 _SUMMARY_WORDS = ("total", "grand total", "average")
 _FEATURE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*(\[\d{1,5}\])?)+", re.ASCII)
 _IDENTITY = ("benchmark", "device", "kernel", "engine")

@@ -150,7 +150,7 @@ inline unsigned __lane_id() { return ukd_cpu::lane(); }
 #define UKD_MFMA(format, size, terms) ukd_cpu::amd::mfma<ukd_cpu::Format::format, size, terms>
 #define UKD_WMMA(layout, format, terms) ukd_cpu::amd::multiply<ukd_cpu::Layout::layout, ukd_cpu::Format::format, 16, terms>
 
-#if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) || defined(__gfx950__)
+#if __gfx908__ || __gfx90a__ || __gfx940__ || __gfx941__ || __gfx942__ || __gfx950__
 #define __builtin_amdgcn_mfma_f32_16x16x16f16 UKD_MFMA(f16, 16, 4)
 #define __builtin_amdgcn_mfma_f32_32x32x8f16 UKD_MFMA(f16, 32, 4)
 #define __builtin_amdgcn_mfma_f32_16x16x4f32 UKD_MFMA(f32, 16, 1)
@@ -173,7 +173,7 @@ inline unsigned __lane_id() { return ukd_cpu::lane(); }
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 UKD_WMMA(wmma_gfx11, bf16, 16)
 #endif
 
-#if defined(__gfx1200__) || defined(__gfx1201__)
+#if __gfx1200__ || __gfx1201__
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 UKD_WMMA(wmma_gfx12, f16, 8)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 UKD_WMMA(wmma_gfx12, bf16, 8)
 #endif

@@ -6,6 +6,7 @@
 #include "cpu_matrix.h"
 #include "cpu_order.h"
 #include "cpu_races.h"
+#include "empty.h"
 
 // Saves the registers that a call preserves, stores the stack pointer, and resumes another stack.
 extern "C" void ukd_switch(void** save, void* resume) asm("ukd_switch") __attribute__((visibility("hidden")));
@@ -307,5 +308,3 @@ UKD_EXPORT const char* ukd_launch(Module* launched, const Shape* shape, void** a
         if (guard[i] != canary) return "wrote past the end of its dynamic shared memory; raise shared_mem_bytes";
     return nullptr;
 }
-
-extern "C" __global__ void ukd_no_kernel() {}
