@@ -13,7 +13,7 @@ _SHARED = ["-DUKD_WATCHED", "-fsanitize=thread", "-g1", "-fno-builtin-memcpy", "
 # GCC would otherwise move a read out of a loop, and so out of the condition that guards it.
 _GCC = ["--param=tsan-instrument-func-entry-exit=0", "-fno-tree-loop-im"]
 # Clang would otherwise merge the accesses of two branches, which then have no line.
-_CLANG = ["-mllvm", "-tsan-instrument-func-entry-exit=0", "-mllvm", "-simplifycfg-sink-common=false"]
+_CLANG = ["-mllvm", "-tsan-instrument-func-entry-exit=0", "-mllvm", "-enable-tail-merge=false"]
 _PLACE = re.compile(r"<([+-][0-9]+)>")
 
 

@@ -66,7 +66,7 @@ def test_a_hang_is_ended_and_the_next_kernel_runs():
 
 
 def test_a_missing_device_is_an_error_and_not_an_outcome():
-    with closing(Worker("gfx942")) as worker, pytest.raises(UkdError, match="gfx942 is a target"):
+    with closing(Worker("gfx94z")) as worker, pytest.raises(UkdError, match="is not cpu, hip"):
         worker.load(TrialProblem.prepare(GRAPH))
 
 
