@@ -24,11 +24,13 @@ from ingestor.cli.common import (
     say_json,
     timeout_option,
 )
+from ingestor.cli.imitation import imitation_facts, real_compile_note
 from umd.files.diagnostics import quoted
 from umd.files.errors import UkdError, did_you_mean
 
 if TYPE_CHECKING:
     from ingestor import Candidate, Library, Selection
+    from ingestor.backends import Device
     from ingestor.recipe import Recipe
     from ingestor.reference.inputs import Data
     from ingestor.trial import Outcome
@@ -87,13 +89,14 @@ def command(
     graph = Graph.load(graph_file)
     given = read_inputs(inputs, graph) if inputs else None
     refuse_overwriting(outputs, graph_file, inputs)
-    device = find_device(device).name
+    where = find_device(device)
+    device = where.name
     library = open_library(roots, no_builtin, device)
     allowed = {*allow, *_relaxations_of(kernel, library)}
     selection = library.select(graph, knobs=parse_settings(knobs), engine=engine, allow=allowed)
     first: Data = data or ("special" if special_values else "ordinary")
     report: dict[str, Any] = dict.fromkeys(("engine", "kernel", "device", "verified", "max_error", "time_us"))
-    report |= {"device": device, "verified": False, "data": [], "relaxations": []}
+    report |= {"device": device, "verified": False, "data": [], "relaxations": [], **imitation_facts(where)}
     try:
         candidate = selection.best if kernel is None else _named(kernel, selection, library)
         recipe = candidate.recipe()
@@ -102,10 +105,12 @@ def command(
             WorkerPool([device], timeout=timeout) as pool,
             pool.worker(problem := TrialProblem.prepare(recipe.graph, seed=seed, inputs=given, data=first)) as worker,
         ):
-            outcome = worker.attempt(recipe, timed=True)
+            outcome = worker.attempt(recipe, timed=not where.is_imitation)
             if outcome.status == "refused":
                 raise UkdError(outcome.message)
-            if outcome.status not in ("fault", "crash", "hang"):
+            if where.is_imitation and not report["not_compiled"]:
+                report["scratch_bytes"] = outcome.scratch_bytes
+            if outcome.status not in ("race", "fault", "crash", "hang"):
                 results = worker.outputs()
                 report["max_error"] = problem.max_error(results)
                 if outputs:
@@ -120,7 +125,7 @@ def command(
     if as_json:
         say_json(report)
     else:
-        _render(report)
+        _render(report, where)
     if not report["verified"]:
         sys.exit(NO)
 
@@ -172,12 +177,17 @@ def _findings(outcome: "Outcome") -> dict[str, Any]:
     return findings
 
 
-def _render(report: dict[str, Any]) -> None:
+def _render(report: dict[str, Any], device: "Device") -> None:
     if report["kernel"] is None:
         say(report["message"])
         return
     say(f"kernel  {report['engine']} / {report['kernel']}")
-    say(f"device  {report['device']}")
+    say(f"device  {device.label}")
+    if report["not_compiled"] or "scratch_bytes" in report:
+        spills = (
+            f", with {nbytes:,} bytes of scratch memory a thread" if (nbytes := report.get("scratch_bytes")) else ""
+        )
+        say(f"source  {real_compile_note(device)}{spills}")
     if report["verified"]:
         say(f"result  verified, largest error {report['max_error']:.3g}")
     elif report["status"] == "unverified":

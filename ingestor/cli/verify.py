@@ -24,9 +24,11 @@ from ingestor.cli.common import (
     say_table,
     timeout_option,
 )
+from ingestor.cli.imitation import imitation_facts, real_compile_note
 from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
+    from ingestor.backends import Device
     from ingestor.cli.progress import Display
     from ingestor.verify import Counterexample, PackReport, VerifyReport
 
@@ -44,6 +46,7 @@ _PACK_KEYS = (
     "not_held_to",
     "unchecked",
     "unexercised",
+    "scratch_bytes",
 )
 
 
@@ -101,7 +104,8 @@ def command(
         raise UkdError(f"{output} is not a folder")
     run_imports(imports)
     roots = [*filter(None, [folder]), *roots]
-    device = find_device(device).name
+    where = find_device(device)
+    device = where.name
     library = open_library(roots, no_builtin, device)
     options = Options(seed, effort, budget, far)
     with Display() as display:
@@ -118,9 +122,9 @@ def command(
         flags += ["--timeout", f"{timeout:g}"]
     failures = [_saved(pack, failure, output, flags) for pack in report.packs for failure in pack.failures]
     if as_json:
-        say_json(_document(report, failures))
+        say_json(_document(report, failures) | imitation_facts(where))
     else:
-        _render(report, failures)
+        _render(report, failures, where)
     if not report.ok:
         sys.exit(NO)
 
@@ -169,7 +173,7 @@ def _document(report: "VerifyReport", failures: list[dict[str, Any]]) -> dict[st
     }
 
 
-def _render(report: "VerifyReport", failures: list[dict[str, Any]]) -> None:
+def _render(report: "VerifyReport", failures: list[dict[str, Any]], device: "Device") -> None:
     packs = report.for_device
     say_table(("pack", "generated", "accepted", "runs", "kernels", "result"), map(_row, report.packs))
     unverified = [
@@ -188,6 +192,12 @@ def _render(report: "VerifyReport", failures: list[dict[str, Any]]) -> None:
         if pack.not_held_to
     ]
     say_list("\nPacks with relaxations, which were tried on ordinary data only:", relaxed)
+    spills = [
+        f"{pack.name}: {kernel}: up to {nbytes:,} bytes a thread"
+        for pack in packs
+        for kernel, nbytes in pack.scratch_bytes.items()
+    ]
+    say_list(f"\nKernels with spills or local arrays in scratch memory on {device.name}:", spills)
     for each in failures:
         data = "" if each["data"] == "ordinary" else f" on {each['data']} data"
         say(f"\nFAILED ({each['status'].replace('_', ' ')}{data}): {each['engine']} / {each['kernel']}")
@@ -198,13 +208,15 @@ def _render(report: "VerifyReport", failures: list[dict[str, Any]]) -> None:
         if pack.unexercised:
             say(f"\nNOT EXERCISED: {pack.name}\n  {pack.unexercised}")
     passed = sum(pack.ok for pack in packs)
-    verdict = f"{passed} of {len(packs)} packs passed, in {_runs(packs):,} runs on {report.device}"
+    verdict = f"{passed} of {len(packs)} packs passed, in {_runs(packs):,} runs on {device.label}"
     if not packs:
         verdict = f"nothing was verified: there is no kernel for {report.device}"
     if report.errors:
         verdict += "; some descriptors did not load"
     if report.is_interrupted:
         verdict += "; interrupted"
+    if device.is_imitation and _runs(packs):
+        say(f"\nThe kernels were {real_compile_note(device)}.")
     say(f"\n{verdict}")
 
 

@@ -9,8 +9,11 @@ from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError, find_device
 from ingestor.backends.child import Child, Lost
+from ingestor.backends.compiler import why_not_compilable
+from ingestor.backends.imitation import imitated
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
+from ingestor.runtime.launches import compile_launch
 from ingestor.trial import Harness, Outcome, Timing, TrialProblem
 from umd.files.errors import UkdError
 from umd.graph import Graph
@@ -95,6 +98,7 @@ class _Session:
 
     harness: Harness
     recipe: Recipe
+    scratch_bytes: int
 
     def load(self, device: str | None, problem: TrialProblem | Path) -> float:
         # The last problem's memory is needed for this one.
@@ -107,13 +111,14 @@ class _Session:
     def plan(self, recipe: Recipe) -> str | None:
         """Compiles and loads the kernel. Gives the reason if that fails."""
         try:
+            self.scratch_bytes = _compile_for_real_target(recipe, self.harness.device)
             self.recipe = self.harness.plan(recipe).recipe
         except UkdError as error:
             return str(error)
         return None
 
     def check(self, in_place: bool) -> Outcome:
-        return self.harness.check(self.recipe, in_place=in_place)
+        return replace(self.harness.check(self.recipe, in_place=in_place), scratch_bytes=self.scratch_bytes)
 
     def time(self, best_us: float | None) -> Timing:
         return self.harness.time(self.recipe, best_us=best_us)
@@ -122,11 +127,19 @@ class _Session:
         return self.harness.outputs()
 
 
+def _compile_for_real_target(recipe: Recipe, device: Device) -> int:
+    """Holds an imitation's kernel to the real compiler, where that is installed. Gives its most scratch memory."""
+    real = imitated(device.target)
+    if real is None or why_not_compilable(real):
+        return 0
+    return max((compile_launch(launch, real).scratch_bytes or 0 for launch in recipe.launches), default=0)
+
+
 def _default_timeout(graph: Graph, device: Device) -> float:
     spanned = sum(tensor.span for tensor in (*graph.inputs, *graph.outputs))
     # Where the work is unknown, allow a hundred operations on each element.
     work = spanned + (100 * spanned if graph.flops is None else graph.flops)
-    return _LEAST_SECONDS + work / (_SLOWEST_CPU_RATE if device.name == "cpu" else _SLOWEST_GPU_RATE)
+    return _LEAST_SECONDS + work / (_SLOWEST_CPU_RATE if device.host == "cpu" else _SLOWEST_GPU_RATE)
 
 
 _session = _Session()

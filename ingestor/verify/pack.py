@@ -221,8 +221,11 @@ class PackVerifier:
             else:
                 self._report.unchecked[str(error)] += 1
             return False
+        if self._pool.device.is_imitation and any(isinstance(each.code, CodeObject) for each in recipe.launches):
+            self._report.unchecked["an imitation runs source, and not a code object"] += 1
+            return False
         # On cpu, a tile that is nearly all padding can make a large graph take minutes.
-        is_optional = self._pool.device.name == "cpu" and not self._options.far and self._finder.is_outsize(case)
+        is_optional = self._pool.device.host == "cpu" and not self._options.far and self._finder.is_outsize(case)
         self._submit(trial, recipe, problem, ("ordinary", *self._hard_data(trial, recipe)), is_optional)
         self._started[kernel] += 1
         self._queue.record(trial)
@@ -273,6 +276,8 @@ class PackVerifier:
             except UkdError as error:
                 outcome = Outcome("refused", str(error))
             report.runs[kernel.name] += 1
+            if outcome.scratch_bytes > report.scratch_bytes.get(kernel.name, 0):
+                report.scratch_bytes[kernel.name] = outcome.scratch_bytes
             if outcome.status == "verified":
                 report.verified += 1
                 self._go_on(run)

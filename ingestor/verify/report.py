@@ -42,6 +42,8 @@ class PackReport(Struct):
     failures: list[Counterexample] = field(default_factory=list)
     # How many graphs or runs went unchecked, for each reason.
     unchecked: Counter[str] = field(default_factory=Counter)
+    # On an imitation, the kernels that the real compiler gives scratch memory, with the most that it gave a thread.
+    scratch_bytes: dict[str, int] = field(default_factory=dict)
     why_idle: str = "the run ended first"
 
     @classmethod

@@ -68,7 +68,7 @@ def verify(
             report.why_idle = rule.refusal_of(Graph("", {}, ()))
 
     cores = jobs or usable_cores()
-    workers = cores if device.name == "cpu" else min(cores, _GPU_WORKERS)
+    workers = cores if device.host == "cpu" else min(cores, _GPU_WORKERS)
     pool = WorkerPool([device.name] * workers, cores, timeout=timeout)
     with suppress(KeyboardInterrupt), _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, pool:
         examined = rules if clauses else []

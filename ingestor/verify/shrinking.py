@@ -64,7 +64,7 @@ class FailureShrinker:
         outcome = outcomes[graph]
         if is_hung and graph != case.graph:
             outcome = _result(self._pool.check(self._problem(graph), self._rule.recipe(graph, kernel)))
-        if outcome and self._pool.device.name != "cpu":
+        if outcome and self._pool.device.host != "cpu":
             graph, outcome = case.graph, outcomes[case.graph]
         return None if outcome else Counterexample(kernel.name, graph, outcome.status, outcome.message, self._data)
 

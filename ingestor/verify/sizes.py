@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ingestor.backends import Target
+from ingestor.backends.targets import CPU
 from umd.graph import Graph
 from umd.testing.distance import Gap, all_of, to_at_most
 from umd.testing.space import Case
@@ -50,7 +51,9 @@ def size_limits(target: Target, far: bool | None, workers: int) -> SizeLimits:
     """The limits on a device that `workers` processes share. With `far`, large graphs may have offsets past 32 bits."""
     is_cpu = target.backend == "cpu"
     reaches_far = not is_cpu if far is None else far
-    span_bytes = min((target.total_global_mem or 0) // (2 * workers), 9 << 30) if reaches_far else 0
+    span_bytes = (
+        min(((CPU if is_cpu else target).total_global_mem or 0) // (2 * workers), 9 << 30) if reaches_far else 0
+    )
     return SizeLimits(
         SizeLimit(1 << 17, 1 << 23, 1 << 22) if is_cpu else SizeLimit(1 << 20, 1 << 28, 1 << 25),
         SizeLimit(1 << 23, 1 << 28 if is_cpu else 1 << 31, max(span_bytes, 1 << 27)),
