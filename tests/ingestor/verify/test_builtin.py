@@ -26,6 +26,13 @@ def test_every_pack_passes():
     assert [pack.ok for pack in report.packs] == [True] * len(PACKS)
 
 
+def test_every_kernel_that_is_meant_for_a_device_with_little_shared_memory_is_reached():
+    target = find_target("gfx942")
+    rule = PackRule(next(pack for pack in PACKS if pack.name == "winograd"), target)
+    finder = GraphFinder(rule, size_limits(target, None, 2), seed=0)
+    assert [bool(finder.for_kernel(rule.kernels.index(kernel))) for kernel in rule.meant_for_device()] == [True] * 4
+
+
 def test_every_kernel_is_reached_on_a_large_gpu_and_so_are_far_offsets():
     target = find_target("sm_90")
     for pack in PACKS:
