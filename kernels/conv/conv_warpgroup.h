@@ -58,14 +58,22 @@ CONV_INLINE void settle(float&) {}
 inline void start_product(WarpgroupSums& sums, const Element* a, const Element* b) {
     // The swizzle acts on addresses, so it is counted from the start of shared memory.
     extern __shared__ Element start[];
-    const auto read = [&](const Element* first, unsigned row, unsigned term) {
-        const unsigned at = first - start + row * 64 + term;
-        return ukd::to_float(start[at ^ at / 64 % 8 * 8]);
+    const auto read = [&](const Element* first, unsigned row) {
+        Pack<float, 16> terms;
+        for (int k = 0; k < 16; k += 8) {
+            const unsigned at = first - start + row * 64 + k;
+            const auto run = read_run<8>(start + (at ^ at / 64 % 8 * 8));
+            for (int i = 0; i < 8; ++i) terms[k + i] = ukd::to_float(run[i]);
+        }
+        return terms;
     };
-    const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-    for (int i = 0; i < 64; ++i) {
-        const unsigned row = 16 * warp + lane / 4 + i / 32 * 8, column = i % 32 / 2 * 8 + lane % 4 * 2 + i % 2;
-        for (int k = 0; k < 16; ++k) sums[i / 8][i % 8] += read(a, row, k) * read(b, column, k);
+    const unsigned lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4;
+    const auto upper_row = read(a, row), lower_row = read(a, row + 8);
+    for (int i = 0; i < 32; ++i) {
+        const auto column = read(b, i / 2 * 8 + lane % 4 * 2 + i % 2);
+        float upper = 0, lower = 0;
+        for (int k = 0; k < 16; ++k) upper += upper_row[k] * column[k], lower += lower_row[k] * column[k];
+        sums[i / 8][i % 8] += upper, sums[i / 8 + 4][i % 8] += lower;
     }
 }
 
