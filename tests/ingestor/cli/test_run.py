@@ -68,7 +68,7 @@ def test_a_declined_graph(run):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--device", "gfx942"], "gfx942 is a target"),
+        (["--device", "gfx94z"], "is not cpu, hip"),
         (["--timeout", "0"], "--timeout must be above 0"),
         (["--inputs", "no such file.npz"], "no such file.npz: No such file"),
         (["--engine", "ukd:rellu"], 'did you mean "ukd:relu"'),
