@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import io
+import re
 import struct
 import zlib
+from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -14,7 +17,7 @@ from ingestor.backends.binary import Binary, Parameter, recorded_parameters
 from ingestor.backends.errors import CompileError
 from ingestor.backends.program import read_bounded
 from ingestor.backends.targets import Target, arch_runs
-from umd.files.errors import did_you_mean
+from umd.files.errors import did_you_mean, install_hint
 
 if TYPE_CHECKING:
     from ingestor.recipe import CodeObject
@@ -23,6 +26,10 @@ MAX_CODE_OBJECT_BYTES = 256 << 20
 
 _METADATA_NOTE = "32"
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
+_COMPRESSED = b"CCOB"
+# For each version: the magic, the version, the method, the sizes and a hash. The last size is the unpacked one.
+_COMPRESSED_HEADERS = {1: struct.Struct("<6xHI8s"), 2: struct.Struct("<6xH4xI8s"), 3: struct.Struct("<6xH8xQ8s")}
+_ZLIB, _ZSTD = 0, 1
 
 
 class _ArgumentNote(msgspec.Struct, rename=lambda name: f".{name}"):
@@ -45,14 +52,15 @@ class _Metadata(msgspec.Struct, rename=lambda name: f"amdhsa.{name}"):
 
     @property
     def arch(self) -> str:
-        return self.target.partition("--")[2]
+        """The end of `amdgcn-amd-amdhsa--gfx942` or of `amdgpu9.50-amd-amdhsa-unknown-gfx950`."""
+        return self.target.split("-", 4)[-1]
 
 
 def read_code_object(source: CodeObject, target: Target) -> Binary:
-    """Reads one code object, or an uncompressed bundle of them as `hipcc --genco` writes."""
+    """Reads one code object, or a bundle of them as `hipcc --genco` writes, compressed or not."""
     data = read_bounded(source.path, MAX_CODE_OBJECT_BYTES)
     try:
-        objects = [(code, _metadata(code)) for code in _unbundle(data)]
+        objects = [(code, _metadata(code)) for code in _unbundle(_decompressed(data))]
         for code, metadata in objects:
             # Version 3 does not name its arch, so the driver is left to judge.
             if not metadata.arch or arch_runs(metadata.arch, target.arch):
@@ -90,6 +98,38 @@ def _describe(code: bytes, metadata: _Metadata, entry: str) -> Binary:
     )
 
 
+def _decompressed(data: bytes) -> bytes:
+    if not data.startswith(_COMPRESSED):
+        return data
+    header = _COMPRESSED_HEADERS.get(version := int.from_bytes(data[4:6], "little"))
+    if header is None:
+        raise CompileError(f"a compressed bundle of version {version}, and ukd reads versions 1 to 3")
+    if len(data) >= header.size:
+        method, size, digest = header.unpack_from(data)
+        if size > MAX_CODE_OBJECT_BYTES:
+            raise CompileError(f"larger than the limit of {MAX_CODE_OBJECT_BYTES >> 20} MiB once it is unpacked")
+        bundle = _unpacked(method, data[header.size :], size)
+        if hashlib.md5(bundle, usedforsecurity=False).digest()[:8] == digest:
+            return bundle
+    raise CompileError("a damaged bundle of code objects")
+
+
+def _unpacked(method: int, packed: bytes, size: int) -> bytes:
+    """The first `size` bytes, or none if the data is damaged."""
+    # To zlib, a limit of 0 is no limit.
+    if method == _ZLIB and size:
+        with suppress(zlib.error):
+            return zlib.decompressobj().decompress(packed, size)
+    elif method == _ZSTD:
+        try:
+            zstandard = import_module("zstandard")
+        except ImportError:
+            raise CompileError(f"reading a bundle in zstd needs zstandard; {install_hint('hip')}") from None
+        with suppress(zstandard.ZstdError):
+            return bytes(zstandard.ZstdDecompressor().stream_reader(packed).read(size))
+    return b""
+
+
 def _unbundle(data: bytes) -> list[bytes]:
     if not data.startswith(_BUNDLE):
         return [data]
@@ -100,7 +140,7 @@ def _unbundle(data: bytes) -> list[bytes]:
             position += 24 + name_bytes
             if (bytes_left := bytes_left - size) < 0:
                 raise CompileError("a damaged bundle of code objects")
-            if b"amdgcn" in data[position - name_bytes : position]:
+            if re.search(rb"-amd(gcn|gpu)", data[position - name_bytes : position]):
                 objects.append(data[offset : offset + size])
     except (struct.error, OverflowError):
         raise CompileError("a damaged bundle of code objects") from None
@@ -125,4 +165,4 @@ def _metadata(code: bytes) -> _Metadata:
                         return msgspec.msgpack.decode(note["n_descdata"], type=_Metadata)
     except (ELFError, ConstructError, msgspec.DecodeError, OverflowError, ValueError, zlib.error):
         pass
-    raise CompileError("not a whole, uncompressed AMD code object of version 3 or later")
+    raise CompileError("not a whole AMD code object of version 3 or later")

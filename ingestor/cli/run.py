@@ -92,13 +92,13 @@ def command(
     where = find_device(device)
     device = where.name
     library = open_library(roots, no_builtin, device)
-    allowed = {*allow, *_relaxations_of(kernel, library)}
+    allowed = {*allow, *relaxations_of(kernel, library)}
     selection = library.select(graph, knobs=parse_settings(knobs), engine=engine, allow=allowed)
     first: Data = data or ("special" if special_values else "ordinary")
     report: dict[str, Any] = dict.fromkeys(("engine", "kernel", "device", "verified", "max_error", "time_us"))
     report |= {"device": device, "verified": False, "data": [], "relaxations": [], **imitation_facts(where)}
     try:
-        candidate = selection.best if kernel is None else _named(kernel, selection, library)
+        candidate = selection.best if kernel is None else named_candidate(kernel, selection, library)
         recipe = candidate.recipe()
         report |= {"engine": recipe.engine, "kernel": recipe.kernel, "relaxations": sorted(candidate.relaxations)}
         with (
@@ -130,7 +130,7 @@ def command(
         sys.exit(NO)
 
 
-def _relaxations_of(name: str | None, library: "Library") -> set[str]:
+def relaxations_of(name: str | None, library: "Library") -> set[str]:
     """The relaxations of the packs that have a kernel of this name or id."""
     relaxed = [pack for engine in library.engines for pack in engine.packs if pack.relaxations]
     homes = [pack for pack in relaxed if any(name in (kernel.name, str(kernel.id)) for kernel in pack.kernels)]
@@ -150,7 +150,7 @@ def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int) -> dict[str, An
     return findings
 
 
-def _named(name: str, selection: "Selection", library: "Library") -> "Candidate":
+def named_candidate(name: str, selection: "Selection", library: "Library") -> "Candidate":
     from ingestor.selection.catalog import NoKernelError
 
     for candidate in selection.candidates:

@@ -102,9 +102,12 @@ class WorkerPool:
     def device_kind(self) -> DeviceKind:
         return DeviceKind.of(self.device)
 
-    def compile(self, recipe: Recipe) -> Future[Recipe | Outcome]:
-        """Compiles a recipe into the disk cache, where a worker finds it. Gives the recipe, or why it is refused."""
-        return _submit(self._ahead, self._compile, recipe)
+    def compile(self, recipe: Recipe, target: Target | None = None) -> Future[Recipe | Outcome]:
+        """Compiles a recipe into the disk cache, where a worker finds it. Gives the recipe, or why it is refused.
+
+        `target` is for compiling for something other than the pool's devices.
+        """
+        return _submit(self._ahead, self._compile, recipe, target or self.device.target)
 
     @contextmanager
     def worker(self, problem: TrialProblem | Path) -> Iterator[Worker]:
@@ -159,9 +162,9 @@ class WorkerPool:
         with self.worker(problem) as worker:
             return worker.attempt(recipe, timeout=timeout)
 
-    def _compile(self, recipe: Recipe) -> Recipe | Outcome:
+    def _compile(self, recipe: Recipe, target: Target) -> Recipe | Outcome:
         try:
-            self._call(SETUP_SECONDS, _compile_launches, recipe.launches, self.device.target)
+            self._call(SETUP_SECONDS, _compile_launches, recipe.launches, target)
         except Lost as lost:
             return Outcome("refused", f"the compiler {lost.cause}")
         except UkdError as error:

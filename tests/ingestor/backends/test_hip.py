@@ -1,11 +1,13 @@
 """AMD code objects from the real HIPRTC, and our driver over a stand-in for the HIP runtime."""
 
+import hashlib
 import os
 import random
 import re
 import struct
 import subprocess
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,9 +39,9 @@ def load(tmp_path):
     return load
 
 
-def bundle(**objects):
+def bundle(triple="amdgcn-amd-amdhsa", **objects):
     """Laid out as clang-offload-bundler's documentation says."""
-    names = {f"hipv4-amdgcn-amd-amdhsa--{arch}".encode(): code for arch, code in objects.items()}
+    names = {f"hipv4-{triple}--{arch}".encode(): code for arch, code in objects.items()}
     names = {b"host-x86_64-unknown-linux-gnu-": b""} | names
     header = b"__CLANG_OFFLOAD_BUNDLE__" + struct.pack("<Q", len(names))
     body = b""
@@ -47,6 +49,13 @@ def bundle(**objects):
         header += struct.pack("<3Q", 4096 + len(body), len(code), len(name)) + name
         body += code
     return header.ljust(4096, b"\0") + body
+
+
+def compressed(data, version=3, method=0, size=None):
+    packed = pytest.importorskip("zstandard").compress(data) if method == 1 else zlib.compress(data)
+    sizes = {1: "I", 2: "II", 3: "QQ"}[version]
+    values = [16 + struct.calcsize(sizes) + len(packed), len(data) if size is None else size][-len(sizes) :]
+    return b"CCOB" + struct.pack(f"<HH{sizes}", version, method, *values) + hashlib.md5(data).digest()[:8] + packed
 
 
 def test_the_driver_over_a_stand_in_runtime():
@@ -70,6 +79,26 @@ def test_a_bundle_gives_the_code_for_the_device(load, code):
         load(bundle(gfx1100=other, gfx942=code), "gfx90a")
 
 
+@pytest.mark.parametrize(("version", "method"), [(1, 0), (2, 0), (3, 0), (2, 1), (3, 1)])
+def test_a_compressed_bundle_is_unpacked_and_its_damage_is_found(load, code, version, method):
+    data = compressed(bundle(gfx942=code), version, method)
+    assert load(data).code == code
+    for damaged in (data[:12], data[:-100], data[:200] + bytes(8) + data[208:]):
+        with pytest.raises(CompileError, match="a damaged bundle"):
+            load(damaged)
+
+
+def test_the_newest_clang_s_names_for_a_target_are_understood(load):
+    """The note keeps its length, so its features give way to the longer triple."""
+    old, new = b"amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-", b"amdgpu9.42-amd-amdhsa-none-gfx9-4-generic"
+    code = compile_source(STAGE.code, find_target("gfx942:sramecc+:xnack-")).code
+    assert old in code and len(new) == len(old)
+    data = bundle("amdgpu9.42-amd-amdhsa", gfx942=code.replace(old, new))
+    assert load(data, "gfx950").entry == "stage"
+    with pytest.raises(CompileError, match="compiled for gfx9-4-generic, and cannot run on gfx90a"):
+        load(data, "gfx90a")
+
+
 def test_a_code_object_that_cannot_serve_says_why(load, code):
     for data, options, message in [
         (code, {"arch": "sm_90"}, "is an AMD code object, and cannot run on sm_90"),
@@ -77,6 +106,10 @@ def test_a_code_object_that_cannot_serve_says_why(load, code):
         (b"", {}, "not a whole"),
         (code[:-1], {}, "not a whole"),
         (bundle(gfx942=code)[:40], {}, "a damaged bundle"),
+        (compressed(bundle(gfx942=code), size=0), {}, "a damaged bundle"),
+        (compressed(bundle(gfx942=code), method=7), {}, "a damaged bundle"),
+        (compressed(code, size=1 << 40), {}, "larger than the limit of 256 MiB once it is unpacked"),
+        (b"CCOB\x09\0", {}, "of version 9"),
     ]:
         with pytest.raises(CompileError, match=rf"k\.hsaco.*{message}"):
             load(data, **options)

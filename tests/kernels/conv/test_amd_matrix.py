@@ -85,6 +85,13 @@ def test_kernels_are_right(arch, dtype):
         assert_right(candidate, find_device(arch))
 
 
+@pytest.mark.parametrize("name", ["3x3", "1x1", "half to float"])
+def test_gemm_is_right_with_amd_s_way_of_loading(name):
+    candidates = LIBRARY.select(CASES[name].graph(), "gfx1100", {"family": "gemm"}).candidates
+    for candidate in candidates if EXHAUSTIVE else candidates[:1]:
+        assert_right(candidate, find_device("gfx1100"))
+
+
 def test_floats_keep_every_bit():
     case = Case((1, 32, 4, 4), (32, 32, 1, 1), bias=None, relu=None)
     x = np.random.default_rng(0).random(case.x, np.float32)
@@ -111,8 +118,9 @@ def test_the_main_loop_multiplies_matrices_while_wide_loads_are_under_way(arch, 
         accesses = {name for name in main if re.match(r"(global|flat|buffer|scratch|ds)_(load|store|read|write)", name)}
         assert {re.search("128|x4", name) is not None for name in accesses} == {True}, (candidate, accesses)
         assert not [name for name in main if "accvgpr" in name], candidate
-        # The loop's code may start anywhere in a step.
-        assert re.fullmatch("L+M+W+L*|M+W+L+M*|W+L+M+W*", order_of(main)), candidate
+        # The loads come together, and before the products. The loop's code may start anywhere in a step.
+        order = order_of(main)
+        assert re.fullmatch("L*[MW]+L*|[MW]*L+[MW]*", order) and "LW" not in order * 2, (candidate, order)
 
 
 @pytest.mark.usefixtures("hiprtc")

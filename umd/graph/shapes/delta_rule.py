@@ -11,9 +11,15 @@ def edge_dims(q: Ints, v: Ints, sequences: int, states: int, attributes: Attribu
     channels = (depth,) if "gate_lower_bound" in attributes else ()
     checkpoints = max(tokens // max(attributes["checkpoint_every_n_tokens"], 1) + sequences, 1)
     return {
-        "q": q, "v": (tokens, *v[1:]), "o": (tokens, heads, v[2]),
-        "g": (tokens, heads, *channels), "beta": (tokens, heads), "a_log": (heads,), "dt_bias": (heads, *channels),
-        "cu_seqlens": (sequences + 1,), "state_indices": (sequences,),
+        "q": q,
+        "v": (tokens, *v[1:]),
+        "o": (tokens, heads, v[2]),
+        "g": (tokens, heads, *channels),
+        "beta": (tokens, heads),
+        "a_log": (heads,),
+        "dt_bias": (heads, *channels),
+        "cu_seqlens": (sequences + 1,),
+        "state_indices": (sequences,),
         **dict.fromkeys(("initial_state", "final_state"), (states, heads, v[2], depth)),
         "state_checkpoints": (checkpoints, heads, v[2], depth),
     }
