@@ -1,0 +1,48 @@
+# Engines that ukd exported. Build them with: cmake -S . -B build && cmake --build build
+cmake_minimum_required(VERSION 3.21)
+project(ukd_export LANGUAGES CXX)
+
+set(UKD_PLUGIN_NAME ukd_engines CACHE STRING "The plugin's name, in hipDNN's log and in the name of its file")
+set(UKD_CACHED_KERNELS 256 CACHE STRING "How many compiled kernels the plugin keeps beside those in use")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_CXX_FLAGS "-O2 ${CMAKE_CXX_FLAGS}")
+endif()
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+# The selection library. Its one public header is ukd_select.h.
+file(GLOB selection_sources CONFIGURE_DEPENDS select*.cpp generated/*.cpp)
+add_library(ukd_select STATIC ${selection_sources})
+target_include_directories(ukd_select PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_features(ukd_select PUBLIC cxx_std_17)
+# A fused multiply-add rounds differently, and would move scores away from those that ukd showed.
+target_compile_options(ukd_select PRIVATE -ffp-contract=off)
+
+add_executable(ukd-select main.cpp)
+target_link_libraries(ukd-select PRIVATE ukd_select)
+
+# The plugin needs ROCm's libraries, and none of its headers.
+find_library(UKD_HIP_LIBRARY amdhip64 HINTS ${ROCM_PATH} ENV ROCM_PATH PATHS /opt/rocm PATH_SUFFIXES lib)
+find_library(UKD_HIPRTC_LIBRARY hiprtc HINTS ${ROCM_PATH} ENV ROCM_PATH PATHS /opt/rocm PATH_SUFFIXES lib)
+if(NOT UKD_HIP_LIBRARY OR NOT UKD_HIPRTC_LIBRARY)
+    message(STATUS "Skipping the hipDNN plugin: ROCm was not found. Install ROCm 6 or later, and set ROCM_PATH.")
+    return()
+endif()
+
+find_package(Threads REQUIRED)
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/plugin.map")
+add_library(ukd_plugin MODULE plugin.cpp plugin_device.cpp plugin_knobs.cpp plugin_plan.cpp)
+target_compile_definitions(ukd_plugin PRIVATE
+    UKD_PLUGIN_NAME="${UKD_PLUGIN_NAME}" UKD_CACHED_KERNELS=${UKD_CACHED_KERNELS})
+# Some releases of HIP's runtime hold a HIPRTC of their own, so the real one comes first.
+target_link_libraries(ukd_plugin PRIVATE ukd_select "${UKD_HIPRTC_LIBRARY}" "${UKD_HIP_LIBRARY}" Threads::Threads)
+target_link_options(ukd_plugin PRIVATE "LINKER:--version-script=${exports}")
+set_target_properties(ukd_plugin PROPERTIES
+    OUTPUT_NAME "${UKD_PLUGIN_NAME}"
+    LINK_DEPENDS "${exports}"
+    UNITY_BUILD ON
+    # hipDNN's libraries are two folders above its plugins.
+    INSTALL_RPATH "$ORIGIN;$ORIGIN/../..")
+install(TARGETS ukd_plugin LIBRARY DESTINATION lib/hipdnn_plugins/engines)
