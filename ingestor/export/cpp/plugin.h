@@ -34,6 +34,7 @@ struct Word : std::string {
     Word(std::string_view text) : std::string(text) {}
     Word(const std::string& text) : std::string(text) {}
     Word(element::Number number);
+    template <class T, class = std::enable_if_t<std::is_integral_v<T>>> Word(T whole) : Word(element::Number(whole)) {}
 };
 
 std::string join(std::initializer_list<Word> words);

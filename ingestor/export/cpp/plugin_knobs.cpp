@@ -13,7 +13,7 @@ using Setting = std::variant<std::monostate, int64_t, double, std::string>;
 
 constexpr std::string_view globalPrefix = "global.", workspaceLimit = "global.workspace_size_limit";
 
-// A knob in hipDNN's terms. It has `choices` or a `range`.
+// A knob in hipDNN's terms.
 struct Offer {
     std::string id;
     const char* description;
@@ -176,7 +176,7 @@ void writeKnob(Writer& out, size_t from, const Offer& offer) {
         std::vector<int64_t> valid;
         for (const auto& choice : offer.choices) valid.push_back(std::get<int64_t>(choice.first));
         std::sort(valid.begin(), valid.end());
-        // Only the limit on the workspace has no choices.
+        // With no choices it is the limit on the workspace, which runs from 0 to its default.
         const int64_t low = valid.empty() ? 0 : valid.front(), high = valid.empty() ? *whole : valid.back();
         out.table(preset, {*whole});
         out.vector(out.table(constraint, {low, high, 1, 0}) + 3 * Writer::cell, valid);

@@ -1,0 +1,34 @@
+"""Exports a library, and builds the project as its users do."""
+
+import subprocess
+from pathlib import Path
+
+from tests.ingestor.export.throwaway_selection import write_project
+
+HERE = Path(__file__).parent
+
+
+def export(library, folder):
+    write_project(library, folder)
+    return folder
+
+
+def run(*command, **options):
+    child = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    assert child.returncode == 0, child.stdout
+    return child.stdout
+
+
+def build_plugin(project, **settings):
+    """Any warning fails the build. It is not optimised, which would take several times as long."""
+    settings = {"CMAKE_BUILD_TYPE": "Test", "CMAKE_CXX_FLAGS": "-Wall -Wextra -Werror"} | settings
+    run("cmake", "-S", project, "-B", project / "build", *(f"-D{name}={value}" for name, value in settings.items()))
+    run("cmake", "--build", project / "build", "--parallel", "2")
+    return project / "build" / "libukd_engines.so"
+
+
+def build_stand_in(name, folder, *flags):
+    """A shared library from one of the C++ files here."""
+    library = folder / f"lib{name}.so"
+    run("c++", "-std=c++17", "-shared", "-fPIC", HERE / f"{name}.cpp", f"-Wl,-soname,{library.name}", "-o", library, *flags)
+    return library
