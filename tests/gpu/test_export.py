@@ -27,7 +27,13 @@ def plugin(gpu, tmp_path_factory):
         pytest.skip("needs an NVIDIA GPU and the CUDA toolkit")
     toolkit, folder = Path(nvcc).resolve().parents[1], tmp_path_factory.mktemp("plugin")
     libraries = toolkit / "lib64"
-    flags = f"-I{HANDWRITTEN}", f"-I{toolkit}/include", f"-L{libraries}", f"-L{libraries}/stubs", f"-Wl,-rpath,{libraries}"
+    flags = (
+        f"-I{HANDWRITTEN}",
+        f"-I{toolkit}/include",
+        f"-L{libraries}",
+        f"-L{libraries}/stubs",
+        f"-Wl,-rpath,{libraries}",
+    )
     cuda = build_stand_in("hip_over_cuda", folder, *flags, "-lcuda", "-lnvrtc")
     # A small cache, so that kernels are unloaded while others run.
     settings = {"UKD_HIP_LIBRARY": cuda, "UKD_HIPRTC_LIBRARY": cuda, "UKD_CACHED_KERNELS": 2, "CMAKE_BUILD_TYPE": ""}

@@ -46,14 +46,16 @@ std::string compile(const Program& program, const char* entry) {
     for (const Header& header : program.headers) names.push_back(header.name), texts.push_back(header.text);
     for (const std::string& option : program.options) options.push_back(option.c_str());
     void* handle = nullptr;
-    UKD_HIPRTC(hiprtcCreateProgram, &handle, program.main.c_str(), "ukd_main.cpp", names.size(), texts.data(), names.data());
+    UKD_HIPRTC(hiprtcCreateProgram, &handle, program.main.c_str(), "ukd_main.cpp", names.size(), texts.data(),
+               names.data());
     const std::unique_ptr<void*, int (*)(void**)> owner(&handle, hiprtcDestroyProgram);
     size_t bytes = 0;
     if (const int status = hiprtcCompileProgram(handle, options.size(), options.data())) {
         UKD_HIPRTC(hiprtcGetProgramLogSize, handle, &bytes);
         std::string report(bytes, '\0');
         if (bytes) UKD_HIPRTC(hiprtcGetProgramLog, handle, report.data());
-        fail(Status::internalError, {entry, " does not compile (", hiprtcGetErrorString(status), "):\n", report.c_str()});
+        fail(Status::internalError,
+             {entry, " does not compile (", hiprtcGetErrorString(status), "):\n", report.c_str()});
     }
     UKD_HIPRTC(hiprtcGetCodeSize, handle, &bytes);
     std::string code(bytes, '\0');
@@ -178,20 +180,25 @@ void LoadedKernel::load(const Launch& launch) {
 }
 
 void LoadedKernel::check(const Launch& launch, const Target& target) const {
-    const auto refuse = [&](std::initializer_list<Word> cause) { fail(Status::internalError, {launch.entry, " ", join(cause)}); };
+    const auto refuse = [&](std::initializer_list<Word> cause) {
+        fail(Status::internalError, {launch.entry, " ", join(cause)});
+    };
     const size_t count = signature_.size() / Parameter::width;
-    if (count != launch.arguments.size()) refuse({"takes ", count, " parameters, but args_signature lists ", launch.arguments.size()});
+    if (count != launch.arguments.size())
+        refuse({"takes ", count, " parameters, but args_signature lists ", launch.arguments.size()});
     for (size_t index = 0; index < count; ++index) {
         const char* field = &signature_[index * Parameter::width];
         const Parameter real{field[0], std::strtoul(field + 1, nullptr, 10)}, given = declared(launch.arguments[index]);
         const bool kindFits = given.kind == real.kind || (real.kind == 'v' && given.kind != 'p');
         if (!kindFits || given.bytes != real.bytes) {
-            refuse({"takes ", real.shown(), " as parameter ", index + 1, ", but args_signature passes ", launch.arguments[index].name, ", ", given.shown()});
+            refuse({"takes ", real.shown(), " as parameter ", index + 1, ", but args_signature passes ",
+                    launch.arguments[index].name, ", ", given.shown()});
         }
     }
     const DeviceFacts& facts = target.facts();
     if (const int64_t shared = int64_t{staticSharedBytes_} + launch.sharedMemBytes; shared > facts.ldsSize) {
-        refuse({"needs ", shared, " bytes of shared memory (", staticSharedBytes_, " of them static), and ", facts.arch, " has ", facts.ldsSize});
+        refuse({"needs ", shared, " bytes of shared memory (", staticSharedBytes_, " of them static), and ", facts.arch,
+                " has ", facts.ldsSize});
     }
     if (const int64_t threads = int64_t{launch.block[0]} * launch.block[1] * launch.block[2]; threads > maxThreads_) {
         refuse({"is launched with ", threads, " threads in a block, and can have ", maxThreads_});
@@ -200,7 +207,8 @@ void LoadedKernel::check(const Launch& launch, const Target& target) const {
 
 void LoadedKernel::enqueue(const Launch& launch, void* stream, void** arguments) const {
     const auto &grid = launch.grid, &block = launch.block;
-    UKD_HIP(hipModuleLaunchKernel, function_, grid[0], grid[1], grid[2], block[0], block[1], block[2], launch.sharedMemBytes, stream, arguments, nullptr);
+    UKD_HIP(hipModuleLaunchKernel, function_, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+            launch.sharedMemBytes, stream, arguments, nullptr);
 }
 
 // The handles own it, so that nothing is left to call HIP at exit, when the runtime may be gone.

@@ -91,13 +91,16 @@ std::vector<Offer> offersOf(const Engine& engine, const Graph& graph, const Targ
     std::vector<Offer> offers;
     for (const Knob& knob : relaxed.allow.empty() ? strict : engine.select(graph, target, relaxed).knobs()) {
         if (!knob.range && knob.values.empty()) continue;
-        const auto same = std::find_if(strict.begin(), strict.end(), [&](auto& other) { return other.name == knob.name; });
-        offers.push_back(knob.range ? runtimeOffer(knob) : fieldOffer(knob, same == strict.end() ? Value() : same->defaultValue));
+        const auto same =
+            std::find_if(strict.begin(), strict.end(), [&](auto& other) { return other.name == knob.name; });
+        offers.push_back(knob.range ? runtimeOffer(knob)
+                                    : fieldOffer(knob, same == strict.end() ? Value() : same->defaultValue));
         offers.back().name = knob.name;
     }
     for (const std::string_view name : engine.relaxations) {
         const char* description = "1 allows the kernels that need this relaxation.";
-        offers.push_back({join({"allow.", name}), description, int64_t{0}, {{int64_t{0}, {}}, {int64_t{1}, true}}, {}, name, true});
+        offers.push_back(
+            {join({"allow.", name}), description, int64_t{0}, {{int64_t{0}, {}}, {int64_t{1}, true}}, {}, name, true});
     }
     return offers;
 }
@@ -107,12 +110,14 @@ Value meaningOf(const Setting& setting, const Offer& offer) {
         if (setting == offer.preset) return {};
         const auto [low, high] = *offer.range;
         if (const auto number = asNumber(setting); number && low <= *number && *number <= high) return *number;
-        fail(Status::invalidValue, {"the knob \"", offer.id, "\" takes a number from ", low, " to ", high, ", not ", shown(setting)});
+        fail(Status::invalidValue,
+             {"the knob \"", offer.id, "\" takes a number from ", low, " to ", high, ", not ", shown(setting)});
     }
     if (const Value* value = offer.meaning(setting)) return *value;
     std::string choices;
     for (const auto& choice : offer.choices) choices += join({choices.empty() ? "" : ", ", shown(choice.first)});
-    fail(Status::invalidValue, {"the knob \"", offer.id, "\" takes one of ", choices, " for this graph, not ", shown(setting)});
+    fail(Status::invalidValue,
+         {"the knob \"", offer.id, "\" takes one of ", choices, " for this graph, not ", shown(setting)});
 }
 
 // Writes a FlatBuffer from the front. Each call takes the place that is to point to what it writes.
@@ -191,11 +196,13 @@ void writeKnob(Writer& out, size_t from, const Offer& offer) {
         out.table(constraint, {bitsOf(low), bitsOf(high)});
     } else {
         int64_t longest = 0;
-        for (const auto& choice : offer.choices) longest = std::max<int64_t>(longest, std::get<std::string>(choice.first).size());
+        for (const auto& choice : offer.choices)
+            longest = std::max<int64_t>(longest, std::get<std::string>(choice.first).size());
         out.string(out.table(preset, {0}), std::get<std::string>(offer.preset));
         const size_t list = out.table(constraint, {longest, 0}) + Writer::cell;
         size_t item = out.vector(list, std::vector<uint32_t>(offer.choices.size()));
-        for (const auto& choice : offer.choices) out.string(std::exchange(item, item + 4), std::get<std::string>(choice.first));
+        for (const auto& choice : offer.choices)
+            out.string(std::exchange(item, item + 4), std::get<std::string>(choice.first));
     }
 }
 
@@ -231,7 +238,8 @@ Config readConfig(const Data& data) try {
         Setting& read = config.settings.emplace_back(setting.string(0), Setting()).second;
         if (tag == 1) read = value.scalar<int64_t>(0);
         if (tag == 2) read = value.scalar<double>(0);
-        if (tag == 3 && value.string(0).size() > longestText) throw Error(join({"a setting is longer than ", longestText, " bytes"}));
+        if (tag == 3 && value.string(0).size() > longestText)
+            throw Error(join({"a setting is longer than ", longestText, " bytes"}));
         if (tag == 3) read = std::string(value.string(0));
     }
     return config;
@@ -269,17 +277,21 @@ Choice::Choice(const Data& data, const Graph& graph, const Target& target) {
     std::string summary;
     for (const auto& [id, setting] : config.settings) {
         const std::string_view brief = id.substr(0, 80);
-        if (std::count(seen.begin(), seen.end(), id)) fail(Status::invalidValue, {"the knob \"", brief, "\" is set twice"});
+        if (std::count(seen.begin(), seen.end(), id))
+            fail(Status::invalidValue, {"the knob \"", brief, "\" is set twice"});
         if (id == workspaceLimit) {
             const auto* bytes = std::get_if<int64_t>(&setting);
-            if (!bytes || *bytes < 0) fail(Status::invalidValue, {"the knob \"", id, "\" takes a number of bytes, not ", shown(setting)});
+            if (!bytes || *bytes < 0)
+                fail(Status::invalidValue, {"the knob \"", id, "\" takes a number of bytes, not ", shown(setting)});
             maxWorkspace = *bytes;
         } else if (id.substr(0, globalPrefix.size()) == globalPrefix) {
             continue;  // hipDNN may send its own knobs to any engine.
         } else {
             if (offers.empty()) offers = offersOf(engine, graph, target);
-            const auto offer = std::find_if(offers.begin(), offers.end(), [&id = id](auto& each) { return each.id == id; });
-            if (offer == offers.end()) fail(Status::invalidValue, {engine.name, " has no knob \"", brief, "\" for this graph"});
+            const auto offer =
+                std::find_if(offers.begin(), offers.end(), [&id = id](auto& each) { return each.id == id; });
+            if (offer == offers.end())
+                fail(Status::invalidValue, {engine.name, " has no knob \"", brief, "\" for this graph"});
             const Value value = meaningOf(setting, *offer);
             if (value.index() && offer->isRelaxation) allow_.push_back(offer->name);
             if (value.index() && !offer->isRelaxation) knobs_.push_back({offer->name, value});

@@ -29,7 +29,8 @@ Operand operandFor(const Tensor& tensor) {
         if (last == 0) continue;
         // No launch takes a tensor with a negative stride, so its direction does not matter.
         const element::Number step = std::abs(static_cast<element::Number>(tensor.strides[axis])) * width;
-        if (operand.bytes + step * last > mostBytes) fail(Status::invalidValue, {operand.label, " is too large to address"});
+        if (operand.bytes + step * last > mostBytes)
+            fail(Status::invalidValue, {operand.label, " is too large to address"});
         operand.axes.push_back({static_cast<int64_t>(step), last});
         operand.bytes += operand.axes.back().step * last;
     }
@@ -90,7 +91,8 @@ std::optional<uint64_t> packed(element::Number number, ScalarType type) {
 
 }  // namespace
 
-Plan::Plan(Recipe recipe, const Graph& graph, Devices& devices, int device) : recipe_(std::move(recipe)), device_(device) {
+Plan::Plan(Recipe recipe, const Graph& graph, Devices& devices, int device)
+    : recipe_(std::move(recipe)), device_(device) {
     const int64_t scratch = recipe_.workspaceBytes;
     if (scratch > mostBytes) fail(Status::invalidValue, {"the workspace is too large to address"});
     operands_.push_back({{}, "the workspace", scratch, scratch ? workspaceAlignment : 1, {{1, scratch - 1}}});
@@ -103,9 +105,12 @@ Plan::Plan(Recipe recipe, const Graph& graph, Devices& devices, int device) : re
     for (size_t first = 0; first < written; ++first) {
         for (size_t second = first + 1; second < operands_.size(); ++second) {
             const Operand &output = operands_[first], &other = operands_[second];
-            const auto isPair = [&](const InPlace& pair) { return pair.output == output.uid && pair.input == other.uid; };
+            const auto isPair = [&](const InPlace& pair) {
+                return pair.output == output.uid && pair.input == other.uid;
+            };
             // From one address, each element of the output must lie exactly on that element of the input.
-            const bool mayCoincide = output.axes == other.axes && std::any_of(recipe_.inPlace.begin(), recipe_.inPlace.end(), isPair);
+            const bool mayCoincide =
+                output.axes == other.axes && std::any_of(recipe_.inPlace.begin(), recipe_.inPlace.end(), isPair);
             if (output.bytes && other.bytes) hazards_.push_back({first, second, mayCoincide});
         }
     }
@@ -130,7 +135,8 @@ size_t Plan::slotFor(const Argument& argument, const std::vector<Tensor>& inputs
         scalars_.push_back({input.uid, labelOf(input), read, argument.type});
         return operands_.size() + scalars_.size();
     }
-    fail(Status::invalidValue, {"the argument ", argument.name, " takes tensor ", *argument.uid, ", which no caller can give"});
+    fail(Status::invalidValue,
+         {"the argument ", argument.name, " takes tensor ", *argument.uid, ", which no caller can give"});
 }
 
 std::vector<uint64_t> Plan::checkedValues(Span<Buffer> buffers, void* workspace) const {
@@ -140,14 +146,16 @@ std::vector<uint64_t> Plan::checkedValues(Span<Buffer> buffers, void* workspace)
         const auto address = reinterpret_cast<uintptr_t>(operand.uid ? pointerFor(*operand.uid, buffers) : workspace);
         if (!address && operand.bytes) fail(Status::invalidValue, {operand.label, " has no memory"});
         if (address % operand.alignment) {
-            fail(Status::invalidValue, {operand.label, " is aligned to ", address & -address, " bytes; the plan needs ", operand.alignment});
+            fail(Status::invalidValue,
+                 {operand.label, " is aligned to ", address & -address, " bytes; the plan needs ", operand.alignment});
         }
         values.push_back(address);
     }
     for (const auto& [written, other, mayCoincide] : hazards_) {
         const int64_t distance = values[other] - values[written];
         if ((distance || !mayCoincide) && overlap(operands_[written], operands_[other], distance)) {
-            fail(Status::invalidValue, {operands_[written].label, " overlaps ", operands_[other].label, ", which this kernel does not allow"});
+            fail(Status::invalidValue, {operands_[written].label, " overlaps ", operands_[other].label,
+                                        ", which this kernel does not allow"});
         }
     }
     values.push_back(0);
@@ -157,7 +165,8 @@ std::vector<uint64_t> Plan::checkedValues(Span<Buffer> buffers, void* workspace)
         const auto value = packed(scalar.read(host), scalar.type);
         constexpr const char* names[] = {"i32", "u32", "i64", "f32"};
         if (!value) {
-            fail(Status::invalidValue, {scalar.label, " must be a number that fits ", names[static_cast<int>(scalar.type)], ", not ", scalar.read(host)});
+            fail(Status::invalidValue, {scalar.label, " must be a number that fits ",
+                                        names[static_cast<int>(scalar.type)], ", not ", scalar.read(host)});
         }
         values.push_back(*value);
     }

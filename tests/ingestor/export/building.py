@@ -30,5 +30,15 @@ def build_plugin(project, **settings):
 def build_stand_in(name, folder, *flags):
     """A shared library from one of the C++ files here."""
     library = folder / f"lib{name}.so"
-    run("c++", "-std=c++17", "-shared", "-fPIC", HERE / f"{name}.cpp", f"-Wl,-soname,{library.name}", "-o", library, *flags)
+    run(
+        "c++",
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        HERE / f"{name}.cpp",
+        f"-Wl,-soname,{library.name}",
+        "-o",
+        library,
+        *flags,
+    )
     return library

@@ -12,7 +12,9 @@ SCALAR_TYPES = {"i32": "int", "u32": "unsigned", "i64": "long long", "f32": "flo
 
 def write_engines(folder):
     for make in (_knobs, _scalars, _faulty):
-        make(folder / make.__name__).write()
+        engine = make(folder / make.__name__)
+        engine.ued["sdk_version"] = "1.4"
+        engine.write()
     return folder
 
 
@@ -55,7 +57,7 @@ def _scalars(folder):
     """A product with a pass-by-value tensor, which a kernel takes as the type that the knob names."""
     engine = Authored(folder, "test:scalars")
     _with_fields(engine, taken="string")
-    engine.umd["nodes"] = [NODE | {"operands": {"in_0": "$x", "in_1": "$factor"}}]
+    engine.umd["nodes"] = [NODE | {"operands": {"in_0": "$x", "in_1": "$factor?"}}]
     engine.clauses[1] = {"==": ["$neg.operation", "MUL"]}
     engine.source = "".join(
         f'extern "C" __global__ void by_{name}(const float* x, float* y, {spelt} factor) {{}}\n'
@@ -63,7 +65,9 @@ def _scalars(folder):
     )
     for name in SCALAR_TYPES:
         factor = {"name": "factor", "kind": "scalar", "type": name, "source": {"from": "tensor", "ref": "$factor"}}
-        udd = engine.add("udd", name, grid={"x": 1}, block={"x": 8}, args_signature=[pointer("x"), pointer("y"), factor])
+        udd = engine.add(
+            "udd", name, grid={"x": 1}, block={"x": 8}, args_signature=[pointer("x"), pointer("y"), factor]
+        )
         pack = engine.add_pack(name, _kernel(engine, name, f"by_{name}", taken=name), dispatch=udd["id"])
     # The last pack takes the place of the one that an engine starts with.
     engine.kdp = engine.extra.pop(f"{pack['name']}.kdp.json")

@@ -7,7 +7,8 @@
 
 #include "plugin_hip.h"
 
-#define TRY(call) if (const int status = call) return status
+#define TRY(call) \
+    if (const int status = call) return status
 
 static thread_local int current;
 
@@ -51,7 +52,9 @@ int hipStreamGetDevice(void*, int* device) { return hipGetDevice(device); }
 int hipStreamGetCaptureInfo(void* stream, int* capturing, unsigned long long*) {
     return cuStreamIsCapturing(CUstream(stream), (CUstreamCaptureStatus*)capturing);
 }
-int hipThreadExchangeStreamCaptureMode(int* mode) { return cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode*)mode); }
+int hipThreadExchangeStreamCaptureMode(int* mode) {
+    return cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode*)mode);
+}
 int hipMalloc(void** address, size_t bytes) { return cuMemAlloc((CUdeviceptr*)address, bytes); }
 int hipFree(void* address) { return cuMemFree(CUdeviceptr(address)); }
 int hipModuleLoadData(void** module, const void* image) { return cuModuleLoadData((CUmodule*)module, image); }
@@ -74,12 +77,17 @@ int hipModuleLaunchKernel(void* function, unsigned gx, unsigned gy, unsigned gz,
 }
 
 const char* hiprtcGetErrorString(int status) { return nvrtcGetErrorString(nvrtcResult(status)); }
-int hiprtcCreateProgram(void** program, const char* text, const char* name, int count, const char** texts, const char** names) {
+int hiprtcCreateProgram(void** program, const char* text, const char* name, int count, const char** texts,
+                        const char** names) {
     return nvrtcCreateProgram((nvrtcProgram*)program, text, name, count, texts, names);
 }
 int hiprtcDestroyProgram(void** program) { return nvrtcDestroyProgram((nvrtcProgram*)program); }
-int hiprtcCompileProgram(void* program, int count, const char** options) { return nvrtcCompileProgram(nvrtcProgram(program), count, options); }
-int hiprtcGetProgramLogSize(void* program, size_t* bytes) { return nvrtcGetProgramLogSize(nvrtcProgram(program), bytes); }
+int hiprtcCompileProgram(void* program, int count, const char** options) {
+    return nvrtcCompileProgram(nvrtcProgram(program), count, options);
+}
+int hiprtcGetProgramLogSize(void* program, size_t* bytes) {
+    return nvrtcGetProgramLogSize(nvrtcProgram(program), bytes);
+}
 int hiprtcGetProgramLog(void* program, char* log) { return nvrtcGetProgramLog(nvrtcProgram(program), log); }
 int hiprtcGetCodeSize(void* program, size_t* bytes) { return nvrtcGetCUBINSize(nvrtcProgram(program), bytes); }
 int hiprtcGetCode(void* program, char* code) { return nvrtcGetCUBIN(nvrtcProgram(program), code); }

@@ -230,12 +230,17 @@ def test_details_give_every_kind_of_knob_in_hipdnn_s_types(handle, plugin):
 
 
 def test_knobs_choose_the_kernel(handle, plugin):
-    defaults = {name: knob["default_value"]["value"] for name, knob in handle.details("test:knobs", NEGATION)["knobs"].items()}
+    defaults = {
+        name: knob["default_value"]["value"] for name, knob in handle.details("test:knobs", NEGATION)["knobs"].items()
+    }
     for knobs, kernel, workspace in [
         ({}, "first", 128),
         (defaults, "first", 128),
         ({"global.benchmarking": 1}, "first", 128),
-        *(({name: value}, "second", 64) for name, value in [("block", 64), ("wide", 0), ("tile", "[8]"), ("share", 0.25), ("unroll", -1)]),
+        *(
+            ({name: value}, "second", 64)
+            for name, value in [("block", 64), ("wide", 0), ("tile", "[8]"), ("share", 0.25), ("unroll", -1)]
+        ),
         ({"global.workspace_size_limit": 127}, "second", 64),
         ({"allow.rough": 1}, "rough", 32),
         ({"math": "rough"}, "rough", 32),
@@ -286,7 +291,9 @@ def launched(recipe, addresses, stream):
         return words(addresses.get(argument.uid, 0) if isinstance(argument, Pointer) else SCRATCH)[0]
 
     return [
-        Launched(each.code.entry, (*each.grid, *each.block, each.shared_mem_bytes), stream, [*map(value, each.arguments)])
+        Launched(
+            each.code.entry, (*each.grid, *each.block, each.shared_mem_bytes), stream, [*map(value, each.arguments)]
+        )
         for each in recipe.launches
     ]
 
@@ -348,7 +355,10 @@ def test_pointers_are_checked_before_anything_is_launched(handle, runtime):
         context.execute({0: X, 1: X + 96}, X - 128)
         context.execute({0: X, 1: X}, SCRATCH)
     assert [each.arguments[:2] for each in runtime.launches] == [words(X, X + 96), words(X, X)]
-    with handle.context("test:faulty", negation(operation="ABS"), {"fault": "object"}) as context, pytest.raises(PluginError, match="overlaps"):
+    with (
+        handle.context("test:faulty", negation(operation="ABS"), {"fault": "object"}) as context,
+        pytest.raises(PluginError, match="overlaps"),
+    ):
         context.execute({0: X, 1: X})
 
 
@@ -380,7 +390,9 @@ def test_a_pass_by_value_tensor_is_read_in_its_own_type(handle, runtime):
             values = np.arange(2 if dtype == "BOOLEAN" else 256, dtype=np.uint8).view(kind)
         else:
             with np.errstate(invalid="ignore"):
-                values = np.array([0, 1e-7, 1e-39, -1.5, math.inf, math.nan, *generator.normal(0, 1e3, 40)]).astype(kind)
+                values = np.array([0, 1e-7, 1e-39, -1.5, math.inf, math.nan, *generator.normal(0, 1e3, 40)]).astype(
+                    kind
+                )
         runtime.launches.clear()
         with handle.context("test:scalars", scaling(dtype), {"taken": "f32"}) as context:
             for index in range(len(values)):
@@ -426,7 +438,10 @@ def test_a_kernel_that_does_not_fit_its_launch_is_refused(handle, fault, message
 
 @pytest.mark.parametrize(
     ("attributes", "message"),
-    [((64, 0), "is launched with 128 threads in a block, and can have 64"), ((1024, 65537), "needs 65537 bytes of shared")],
+    [
+        ((64, 0), "is launched with 128 threads in a block, and can have 64"),
+        ((1024, 65537), "needs 65537 bytes of shared"),
+    ],
 )
 def test_a_kernel_that_needs_too_much_is_refused(handle, runtime, attributes, message):
     reported = (c_int * 2).in_dll(runtime.library, "function_attributes")
@@ -442,7 +457,11 @@ def test_a_failure_of_hip_is_reported_cleared_and_leaks_nothing(handle, runtime,
     before = runtime.library.live_objects()
     for call in ("hipModuleLoadData", "hipModuleGetFunction", "hipFuncGetAttribute", "hipModuleLaunchKernel"):
         assert runtime.library.live_objects() == before
-        with runtime.failing(call), pytest.raises(PluginError, match=f"INTERNAL_ERROR: .*{call} failed: it went wrong"), handle.context("test:knobs", NEGATION) as context:
+        with (
+            runtime.failing(call),
+            pytest.raises(PluginError, match=f"INTERNAL_ERROR: .*{call} failed: it went wrong"),
+            handle.context("test:knobs", NEGATION) as context,
+        ):
             context.execute({0: X, 1: Y}, SCRATCH)
         assert runtime.library.hipGetLastError() == 0
     assert logged(plugin, "compiling") == ["negate"]
@@ -502,7 +521,10 @@ def test_threads_share_kernels_and_contexts_but_not_errors(handle, plugin, runti
                 with pytest.raises(PluginError, match=f"no engine has the id {thread}$"):
                     plugin.ask(c_char_p, "EnginePluginGetEngineName", c_int64(thread))
 
-    with handle.context("test:faulty", negation(operation="ABS"), {"fault": "object"}) as shared, ThreadPoolExecutor(4) as pool:
+    with (
+        handle.context("test:faulty", negation(operation="ABS"), {"fault": "object"}) as shared,
+        ThreadPoolExecutor(4) as pool,
+    ):
         list(pool.map(work, range(4)))
     assert logged(plugin, "compiling") == ["negate"]
     expected = [words(X + offset, Y + offset) for offset in range(0, 200 * 256, 256)]
@@ -511,7 +533,10 @@ def test_threads_share_kernels_and_contexts_but_not_errors(handle, plugin, runti
 
 def test_the_log_keeps_to_its_level(handle, plugin):
     plugin.call("PluginSetLogLevel", ERROR)
-    with handle.context("test:faulty", negation(operation="ABS"), {"fault": "object"}) as context, suppress(PluginError):
+    with (
+        handle.context("test:faulty", negation(operation="ABS"), {"fault": "object"}) as context,
+        suppress(PluginError),
+    ):
         context.execute({})
     plugin.call("PluginSetLogLevel", INFO)
     assert plugin.logged == [(ERROR, b'[ukd_engines] tensor "y" (uid 1) has no memory')]
