@@ -2,7 +2,6 @@
 
 import ctypes
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,7 +35,7 @@ def plugin(gpu, tmp_path_factory):
     )
     cuda = build_stand_in("hip_over_cuda", folder, *flags, "-lcuda", "-lnvrtc")
     # A small cache, so that kernels are unloaded while others run.
-    settings = {"UKD_HIP_LIBRARY": cuda, "UKD_HIPRTC_LIBRARY": cuda, "UKD_CACHED_KERNELS": 2, "CMAKE_BUILD_TYPE": ""}
+    settings = {"UKD_HIP_LIBRARY": cuda, "UKD_HIPRTC_LIBRARY": cuda, "UKD_CACHED_KERNELS": 2}
     return Plugin(build_plugin(export(LIBRARY, folder / "out"), **settings))
 
 
@@ -53,8 +52,7 @@ def run_through(handle, candidate, gpu, knobs=()):
     by_value = [tensor.uid for tensor in recipe.graph.inputs if tensor.is_runtime_pass_by_value]
     # The bench makes room for the workspace when it loads a recipe. From then on the plugin launches.
     bench.plan(recipe)
-    with ExitStack() as stack:
-        context = stack.enter_context(handle.context(recipe.engine, recipe.graph, knobs))
+    with handle.context(recipe.engine, recipe.graph, knobs) as context:
         assert context.workspace_bytes == recipe.workspace_bytes
         streams = []
 

@@ -1,11 +1,11 @@
 # Engines that ukd exported. Build them with: cmake -S . -B build && cmake --build build
-cmake_minimum_required(VERSION 3.21)
+cmake_minimum_required(VERSION 3.18)
 project(ukd_export LANGUAGES CXX)
 
 set(UKD_PLUGIN_NAME ukd_engines CACHE STRING "The plugin's name, in hipDNN's log and in the name of its file")
 set(UKD_CACHED_KERNELS 256 CACHE STRING "How many compiled kernels the plugin keeps beside those in use")
 
-if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_CXX_FLAGS "-O2 ${CMAKE_CXX_FLAGS}")
 endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)

@@ -235,7 +235,8 @@ Config readConfig(const Data& data) try {
     for (size_t index = 0; index < settings.size(); ++index) {
         const flatbuffer::Table setting = settings[index], value = setting.table(2);
         const size_t tag = setting.has(2) ? setting.scalar<uint8_t>(1) : 0;
-        Setting& read = config.settings.emplace_back(setting.string(0), Setting()).second;
+        auto& [id, read] = config.settings.emplace_back();
+        id = setting.string(0);
         if (tag == 1) read = value.scalar<int64_t>(0);
         if (tag == 2) read = value.scalar<double>(0);
         if (tag == 3 && value.string(0).size() > longestText)

@@ -13,6 +13,9 @@ using Operand = Plan::Operand;
 constexpr int64_t workspaceAlignment = 16;
 // No device has as much, and sums of two such sizes cannot overflow.
 constexpr int64_t mostBytes = int64_t{1} << 60;
+// Limits on the search for a byte that two views share.
+constexpr int mostWork = 100'000;
+constexpr size_t mostAxes = 64;
 
 std::string labelOf(const Tensor& tensor) {
     if (tensor.name.empty()) return join({"tensor ", tensor.uid});
@@ -62,10 +65,11 @@ bool overlap(const Operand& first, const Operand& second, int64_t distance) {
             if (axis.step && axis.last) merged[axis.step] += axis.last;
         }
     }
+    if (merged.size() > mostAxes) return true;
     std::vector<Axis> axes;
     for (const auto& [step, last] : merged) axes.push_back({step, last});
     // They meet if a walk forward from the first one's start and a walk back from the second one's end do.
-    int work = 100'000;
+    int work = mostWork;
     return reaches(axes, distance + second.bytes - 1, work);
 }
 

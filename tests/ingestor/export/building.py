@@ -20,8 +20,7 @@ def run(*command, **options):
 
 
 def build_plugin(project, **settings):
-    """Any warning fails the build. It is not optimised, which would take several times as long."""
-    settings = {"CMAKE_BUILD_TYPE": "Test", "CMAKE_CXX_FLAGS": "-Wall -Wextra -Werror"} | settings
+    """`settings` are CMake's variables."""
     run("cmake", "-S", project, "-B", project / "build", *(f"-D{name}={value}" for name, value in settings.items()))
     run("cmake", "--build", project / "build", "--parallel", "2")
     return project / "build" / "libukd_engines.so"
@@ -30,15 +29,6 @@ def build_plugin(project, **settings):
 def build_stand_in(name, folder, *flags):
     """A shared library from one of the C++ files here."""
     library = folder / f"lib{name}.so"
-    run(
-        "c++",
-        "-std=c++17",
-        "-shared",
-        "-fPIC",
-        HERE / f"{name}.cpp",
-        f"-Wl,-soname,{library.name}",
-        "-o",
-        library,
-        *flags,
-    )
+    shared = "-std=c++17", "-shared", "-fPIC", f"-Wl,-soname,{library.name}"
+    run("c++", *shared, HERE / f"{name}.cpp", "-o", library, *flags)
     return library

@@ -5,6 +5,7 @@ HIPRTC is loaded into the process, so test_plugin.py runs this file in a process
 
 import ctypes
 import math
+import os
 import random
 import re
 import struct
@@ -115,7 +116,10 @@ def runtime(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plugin(library, runtime, tmp_path_factory):
     project = export(library, tmp_path_factory.mktemp("plugin") / "out")
-    return Plugin(build_plugin(project, UKD_HIP_LIBRARY=runtime.path, UKD_CACHED_KERNELS=CACHED_KERNELS))
+    # Any warning fails the build. It is not optimised, which would take several times as long.
+    flags = f"-Wall -Wextra -Werror -D_GLIBCXX_ASSERTIONS {os.environ.get('CXXFLAGS', '')}"
+    settings = {"CMAKE_BUILD_TYPE": "None", "CMAKE_CXX_FLAGS": flags, "UKD_CACHED_KERNELS": CACHED_KERNELS}
+    return Plugin(build_plugin(project, UKD_HIP_LIBRARY=runtime.path, **settings))
 
 
 @pytest.fixture

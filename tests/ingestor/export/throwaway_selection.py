@@ -246,9 +246,9 @@ def _value(value):
 
 def _launch(launch, target):
     if isinstance(launch.code, Source):
-        program = assemble(launch.code, f"{target.backend}.h")
+        program = assemble(launch.code, target.backend)
         options = import_module(f"ingestor.backends.{target.backend}").options(target)
-        code = 0, program.main, list(program.headers.items()), options
+        code = 0, program.main, list(program.headers.items()), [*options, *program.flags]
     else:
         binary = read_code_object(launch.code, target)
         code = 1, binary.code, "".join(f"{each.kind[0]}{each.nbytes:05}" for each in binary.parameters)
