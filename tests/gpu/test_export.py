@@ -73,7 +73,7 @@ def run_through(handle, candidate, gpu, knobs=()):
 def test_fused_convolutions_are_right_in_every_family(handle, gpu, name):
     graph = CASES[name].graph()
     assert handle.applicable(graph) == ["ukd:conv_fwd"]
-    families = LIBRARY.select(graph, gpu.name).knobs["family"].values
+    families = LIBRARY.select(graph, gpu.name, allow=["winograd"]).knobs["family"].values
     for knobs in [{}, *({"family": family} for family in families)]:
         best = LIBRARY.select(graph, gpu.name, knobs).best
         assert run_through(handle, best, gpu, knobs).tobytes() == assert_right(best, gpu).tobytes()

@@ -43,6 +43,9 @@ set_target_properties(ukd_plugin PROPERTIES
     OUTPUT_NAME "${UKD_PLUGIN_NAME}"
     LINK_DEPENDS "${exports}"
     UNITY_BUILD ON
-    # hipDNN's libraries are two folders above its plugins.
-    INSTALL_RPATH "$ORIGIN;$ORIGIN/../..")
+    # It finds ROCm two folders above hipDNN's plugins, or else where it was built.
+    INSTALL_RPATH "$ORIGIN/../.."
+    INSTALL_RPATH_USE_LINK_PATH ON
+    # Without this CMake pads the path with an empty entry, which makes the loader search the working folder.
+    BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS ukd_plugin LIBRARY DESTINATION lib/hipdnn_plugins/engines)

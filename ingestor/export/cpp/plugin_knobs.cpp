@@ -62,6 +62,7 @@ std::string shown(const Setting& setting) {
 // no default, the knob gains a setting that means "unset".
 Offer fieldOffer(const Knob& knob, const Value& preset) {
     Offer offer{std::string(knob.name), "Keeps the kernels whose metadata has this value.", asSetting(preset)};
+    offer.name = knob.name;
     for (const Value& value : knob.values) offer.choices.emplace_back(asSetting(value), value);
     if (offer.preset.index() == 0) {
         offer.description = "Keeps the kernels whose metadata has this value. The default keeps them all.";
@@ -79,7 +80,7 @@ Offer runtimeOffer(const Knob& knob) {
     const double unset = std::nextafter((*knob.range)[0], -INFINITY);
     const double preset = asNumber(asSetting(knob.defaultValue)).value_or(unset);
     const char* description = "Replaces an attribute of the graph. The default leaves the graph as it is.";
-    return {std::string(knob.name), description, std::isnan(preset) ? unset : preset, {}, knob.range};
+    return {std::string(knob.name), description, std::isnan(preset) ? unset : preset, {}, knob.range, knob.name};
 }
 
 // hipDNN's front end passes on only the knobs and values that are declared. So these include what relaxations would
@@ -90,12 +91,13 @@ std::vector<Offer> offersOf(const Engine& engine, const Graph& graph, const Targ
     const Options relaxed{{}, engine.relaxations, {}};
     std::vector<Offer> offers;
     for (const Knob& knob : relaxed.allow.empty() ? strict : engine.select(graph, target, relaxed).knobs()) {
-        if (!knob.range && knob.values.empty()) continue;
-        const auto same =
-            std::find_if(strict.begin(), strict.end(), [&](auto& other) { return other.name == knob.name; });
-        offers.push_back(knob.range ? runtimeOffer(knob)
-                                    : fieldOffer(knob, same == strict.end() ? Value() : same->defaultValue));
-        offers.back().name = knob.name;
+        if (knob.values.empty()) continue;
+        const auto isSame = [&](const Knob& other) { return other.name == knob.name; };
+        const auto same = std::find_if(strict.begin(), strict.end(), isSame);
+        offers.push_back(fieldOffer(knob, same == strict.end() ? Value() : same->defaultValue));
+    }
+    for (const Knob& knob : strict) {
+        if (knob.range) offers.push_back(runtimeOffer(knob));
     }
     for (const std::string_view name : engine.relaxations) {
         const char* description = "1 allows the kernels that need this relaxation.";

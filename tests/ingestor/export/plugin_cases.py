@@ -149,7 +149,9 @@ def relu(**attributes):
 def test_it_exports_only_the_abi_and_links_only_hip(plugin):
     exported = run("nm", "--dynamic", "--defined-only", "--format=just-symbols", plugin.path).split()
     assert len(exported) == 20 and all(re.fullmatch(r"hipdnn(Engine)?Plugin\w+", name) for name in exported)
-    needed = set(re.findall(r"NEEDED.*\[(.*?)\.so", run("readelf", "--dynamic", plugin.path)))
+    dynamic = run("readelf", "--dynamic", plugin.path)
+    assert all(folder.startswith(("/", "$ORIGIN")) for folder in re.search(r"PATH.*\[(.*)\]", dynamic)[1].split(":"))
+    needed = set(re.findall(r"NEEDED.*\[(.*?)\.so", dynamic))
     assert needed - {"libstdc++", "libgcc_s", "libm", "libc", "ld-linux-x86-64"} == {"libhiprtc", "libhip_runtime"}
 
 
