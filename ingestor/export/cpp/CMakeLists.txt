@@ -13,12 +13,14 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 # The selection library. Its one public header is ukd_select.h.
-file(GLOB selection_sources CONFIGURE_DEPENDS select*.cpp generated/*.cpp)
-add_library(ukd_select STATIC ${selection_sources})
+file(GLOB generated_sources CONFIGURE_DEPENDS generated/*.cpp)
+add_library(ukd_select STATIC select.cpp ${generated_sources})
 target_include_directories(ukd_select PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_features(ukd_select PUBLIC cxx_std_17)
 # A fused multiply-add rounds differently, and would move scores away from those that ukd showed.
-target_compile_options(ukd_select PRIVATE -ffp-contract=off)
+target_compile_options(ukd_select PRIVATE -ffp-contract=off $<$<CXX_COMPILER_ID:Clang>:-fbracket-depth=65536>)
+set_target_properties(ukd_select PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+set_source_files_properties(select.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(ukd-select main.cpp)
 target_link_libraries(ukd-select PRIVATE ukd_select)

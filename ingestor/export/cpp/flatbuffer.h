@@ -93,10 +93,13 @@ public:
         return {text.bytes(), text.size()};
     }
 
-private:
+    // The layout of a table that is not absent: its vtable, its own size in bytes, and where a field is.
+    std::string_view vtable() const { return {offsets_ - 4, load<uint16_t>(offsets_ - 4)}; }
+    size_t size() const { return load<uint16_t>(offsets_ - 2); }
     size_t offset(size_t slot) const { return slot < slots_ ? load<uint16_t>(offsets_ + 2 * slot) : 0; }
     Cursor field(size_t slot) const { return at_ + offset(slot); }
 
+private:
     Cursor at_;
     const char* offsets_ = nullptr;
     size_t slots_ = 0;

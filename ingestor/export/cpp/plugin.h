@@ -52,7 +52,7 @@ public:
     Choice(const Data& config, const Graph&, const Target&);
     Choice(const Choice&) = delete;
 
-    std::string name() const { return join({catalog_->engine().name, " / ", best_->kernel->name}); }
+    std::string name() const { return join({catalog_->engine().name, " / ", best_->kernel.name}); }
     int64_t workspaceBytes() const { return catalog_->workspaceBytes(*best_); }
     Recipe recipe() const { return catalog_->recipe(*best_); }
 

@@ -68,6 +68,7 @@ struct DeviceFacts {
     int64_t ldsSize = 0;  // The most shared memory that one block may use, in bytes.
     std::optional<int64_t> cuCount, totalGlobalMem;
     std::optional<int64_t> memoryBusWidth, memoryClockRate;  // In bits and kHz.
+    std::optional<int64_t> pciChipId;
 };
 
 // A device to select for. Make it once: it holds all the work that does not depend on a graph. Copies share that.
@@ -177,12 +178,12 @@ struct Recipe {
 struct Kernel {
     std::string_view name;
     std::string_view id;
-    Span<NamedValue> metadata;
     Span<std::string_view> relaxations;
+    uint32_t index;  // Its place among its engine's kernels.
 };
 
 struct Candidate {
-    const Kernel* kernel;
+    Kernel kernel;
     std::optional<double> score;  // Absent where no heuristic gives one.
 };
 
@@ -238,9 +239,15 @@ struct Engine {
     // that no engine has, and for a run-time knob outside its range.
     bool isApplicable(const Graph&, const Target&, const Options& = {}) const;
     Catalog select(const Graph&, const Target&, const Options& = {}) const;
+
+    // The fields that one of this engine's kernels has.
+    std::vector<NamedValue> metadata(const Kernel&) const;
+
+    struct Impl;
+    const Impl* impl;
 };
 
-Span<Engine> engines();
+Span<Engine> engines();  // In order of their names.
 
 // Engines are ordered by their estimate of their speed, or by their best kernel's score.
 enum class EngineOrder { estimate, score };

@@ -1,0 +1,13 @@
+// The handwritten part of the selection library. It builds fastest, and runs fastest, as one file.
+#include "select/catalog.cpp"
+#include "select/core.cpp"
+#include "select/filter.cpp"
+#include "select/forest.cpp"
+#include "select/graph.cpp"
+#include "select/models.cpp"
+#include "select/positions.cpp"
+#include "select/ranking.cpp"
+#include "select/reader.cpp"
+#include "select/recipe.cpp"
+#include "select/search.cpp"
+#include "select/target.cpp"
