@@ -26,6 +26,7 @@ COMMANDS = (
     "diff",
     "autotune",
     "train",
+    "export",
     "list",
     "devices",
     "ops",

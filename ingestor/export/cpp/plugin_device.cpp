@@ -111,6 +111,8 @@ Target describe(int device) {
     facts.totalGlobalMem = found.totalGlobalMem;
     facts.memoryBusWidth = found.memoryBusWidth;
     facts.memoryClockRate = found.memoryClockRate;
+    // An older runtime does not have this attribute.
+    if (int chip; !failed(hipDeviceGetAttribute(&chip, hipDeviceAttributePciChipId, device))) facts.pciChipId = chip & 0xFFFF;
     return Target(std::move(facts));
 }
 

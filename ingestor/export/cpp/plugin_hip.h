@@ -20,6 +20,7 @@ struct HipProperties {
 static_assert(sizeof(HipProperties) == 1472 && offsetof(HipProperties, gcnArchName) == 1160);
 
 constexpr int hipErrorOutOfMemory = 2;
+constexpr int hipDeviceAttributePciChipId = 10020;
 constexpr int hipStreamCaptureModeRelaxed = 2;
 constexpr int hipFuncAttributeMaxThreadsPerBlock = 0, hipFuncAttributeSharedSizeBytes = 1;
 
@@ -29,6 +30,7 @@ const char* hipGetErrorString(int status);
 int hipGetLastError();
 int hipGetDevice(int* device);
 int hipSetDevice(int device);
+int hipDeviceGetAttribute(int* value, int attribute, int device);
 int hipGetDevicePropertiesR0600(HipProperties* properties, int device);
 int hipStreamGetDevice(void* stream, int* device);
 int hipStreamGetCaptureInfo(void* stream, int* capturing, unsigned long long* id);

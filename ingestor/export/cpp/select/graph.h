@@ -135,6 +135,8 @@ Int logical_bytes(Scope&, const GraphData*);
 Float arithmetic_intensity(Scope&, const GraphData*);
 Int nodeFlops(Scope&, NodeRef);
 TensorRef tensorWithUid(const GraphData*, Int uid);
+inline const GraphData* tensors(Scope&, const GraphData* graph) { return graph; }
+inline TensorRef at(const GraphData* tensors, Int uid) { return tensorWithUid(tensors, uid); }
 
 // References by position, such as $graph.nodes[0].q. What hipDNN would not give is unknown.
 NodeRef nodeAt(Scope&, uint64_t index);
