@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 @click.option("--output", "-o", required=True, type=PATH, metavar="OUT", help="The folder of the project.")
 @click.option("--engine", "names", multiple=True, metavar="NAME", help="Export only this engine; may be repeated.")
 @library_options
-def command(folders: Sequence[Path], output: Path, names: Sequence[str], roots: Sequence[Path], no_builtin: bool) -> None:
+def command(
+    folders: Sequence[Path], output: Path, names: Sequence[str], roots: Sequence[Path], no_builtin: bool
+) -> None:
     """Write engines as a C++ project: a hipDNN plugin, and a selection library."""
     from ingestor.export.project import export
     from ingestor.library import Library, default_roots
@@ -50,4 +52,8 @@ def command(folders: Sequence[Path], output: Path, names: Sequence[str], roots: 
 def _ranks(engine: "Engine") -> set[int]:
     """The ranks of the folders that hold the engine, or add a pack or a heuristic to it."""
     heuristics = [entry for listed in engine.heuristics.values() for _, entry in listed]
-    return {engine.ued.root.rank, *(pack.kdp.root.rank for pack in engine.packs), *(each.root.rank for each in heuristics)}
+    return {
+        engine.ued.root.rank,
+        *(pack.kdp.root.rank for pack in engine.packs),
+        *(each.root.rank for each in heuristics),
+    }

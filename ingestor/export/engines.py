@@ -40,7 +40,10 @@ class _EngineFile:
             kernels.add(pack)
             first_kernel += len(pack.kernels)
         profiles = [self._profile(each) for each in classes]
-        knobs = (braced(string_view(name), *(number(float(end)) for end in knob.range)) for name, knob in engine.runtime_knobs.items())
+        knobs = (
+            braced(string_view(name), *(number(float(end)) for end in knob.range))
+            for name, knob in engine.runtime_knobs.items()
+        )
         members = [
             str(engine.ued.root.rank),
             op_bits(opcode for pack in engine.packs for opcode in pack.pattern.steps[0].opcodes or ()),
@@ -54,7 +57,7 @@ class _EngineFile:
         ]
         tables = laid_out(Group("extern constexpr Engine::Impl tables{", members, "};"))
         name = unit.generated.names.fresh("engine", engine.name)
-        sections = {f"ukd::core::{name}": ["namespace {", *unit.definitions, "}  // namespace\n", tables]}
+        sections = {f"ukd::core::{name}": ["namespace {\n", *unit.definitions, "\n}  // namespace", tables]}
         includes = ["generated/registry.h", "generated/words.h", "select/tables.h"]
         unit.generated.add(f"{name}.cpp", f"The engine {engine.name}.", includes, sections)
         return name
@@ -69,16 +72,15 @@ class _EngineFile:
         unit, arch, offered = self._unit, arch_class.example, []
         about = arch_class.name or (f"sm_{arch_class.from_sm} on" if arch_class.from_sm >= 0 else "any arch")
         for pack in self._engine.packs:
-            kernels = KernelFilter(pack, arch)
-            bits = kernels.for_arch & kernels.with_code
+            bits = KernelFilter(pack, arch).usable
             words = memoryview(bits.to_bytes(-(-len(pack.kernels) // 64) * 8, "little")).cast("Q")
             offered.append(unit.numbers("uint64_t", "offered", pack.name, words if bits else []))
-        ranking, estimate = (self._ranker.chain(role, arch) for role in ("sort_kernel_catalog", "predict_engine"))
+        ranking, estimate = (self._ranker._chain(role, arch) for role in ("sort_kernel_catalog", "predict_engine"))
         chains = [ranking, *([each for each in chain if each.uhd.score.calibrated] for chain in (ranking, estimate))]
         members = [unit.array("const uint64_t*", "offered", about, offered), *map(self._chain, chains)]
         return unit.constant("Profile", "profile", about, *members)
 
     def _chain(self, chain: Sequence[Heuristic]) -> str:
         """A heuristic whose model cannot be used is left out, as selection passes it over."""
-        usable = [each for each in chain if each.uhd.static_order or not isinstance(each.model, str)]
+        usable = [each for each in chain if each.uhd.static_order or not isinstance(each._model, str)]
         return self._unit.array("const Heuristic*", "chain", "", map(self._heuristic, usable))

@@ -45,6 +45,7 @@ class Generated:
         """Adds a file that has the definitions of each namespace."""
         lines = [comment(about), comment(f"Written by ukd {version('ukd')}. Do not edit it; export again.")]
         lines += ["#pragma once", ""] * path.endswith(".h") + [f'#include "{each}"' for each in includes]
+        lines += ["", '#pragma GCC diagnostic ignored "-Wunused-parameter"'] * path.endswith(".cpp")
         for namespace, definitions in sections.items():
             lines += ["", f"namespace {namespace} {{", ""]
             for index, text in enumerate(definitions):

@@ -5,15 +5,15 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from ingestor.backends.code_object import read_code_objects
-from ingestor.backends.program import assemble, define_line
+from ingestor.backends import CompileError, code_object
+from ingestor.backends.program import _define, assemble, read_bounded
 from ingestor.export.files import Unit
 from ingestor.export.targets import GPU_BACKENDS
 from ingestor.loading.engine import Engine
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.loading.sources import Code as KernelCode
-from ingestor.recipe import CodeObject, Source
+from ingestor.recipe import Source
 from umd.expr import ANY, Expr
 from umd.expr.cpp_text import Code, braced, c_string, encoded, string_view
 
@@ -47,7 +47,7 @@ class KernelTables:
         def define(path: Path, name: str, value: Any) -> int:
             key = name, value.key if isinstance(value, Expr) else repr(value)
             if key not in known:
-                known[key] = self._defines.setdefault(self._define(path, name, value), len(self._defines))
+                known[key] = self._defines.setdefault(self._define_row(path, name, value), len(self._defines))
             return known[key]
 
         for kernel in pack.kernels:
@@ -55,7 +55,11 @@ class KernelTables:
             for code in (kernel.code[name] for name in pack.dispatch.launch_names if kernel.code):
                 assert code.path
                 defines = sorted({**pack.defines, **code.defines}.items()) if code.kind != "hsaco" else []
-                numbers += [self._source(code, code.path), len(defines), *(define(code.path, *each) for each in defines)]
+                numbers += [
+                    self._source(code, code.path),
+                    len(defines),
+                    *(define(code.path, *each) for each in defines),
+                ]
             if (key := tuple(numbers)) not in self._code:
                 self._code[key], self._code_size = self._code_size, self._code_size + len(key)
             self._code_starts.append(self._code[key])
@@ -76,10 +80,10 @@ class KernelTables:
             unit.array("Define", "all", "defines", self._defines),
         ]
 
-    def _define(self, path: Path, name: str, value: Any) -> str:
+    def _define_row(self, path: Path, name: str, value: Any) -> str:
         if not isinstance(value, Expr):
-            return str(braced(string_view(define_line(path, name, value) + "\n")))
-        define_line(path, name, 0)
+            return str(braced(string_view(_define(path, name, value) + "\n")))
+        _define(path, name, 0)
         return str(braced(string_view(name), self._unit.formula("define", name, value, ANY)))
 
     def _source(self, code: KernelCode, path: Path) -> int:
@@ -98,7 +102,7 @@ class KernelTables:
 
     def _program(self, source: Source, backend: str) -> Code:
         program, unit = assemble(source, backend), self._unit
-        head, tail = program.main.split(define_line(source.path, *_MARK) + "\n")
+        head, tail = program.main.split(_define(source.path, *_MARK) + "\n")
         headers = [
             braced(c_string(alias), unit.generated.embed("char", alias.partition("_")[2] or alias, encoded(text)))
             for alias, text in program.headers.items()
@@ -108,7 +112,15 @@ class KernelTables:
         return braced(string_view(head), string_view(tail), listed, flags)
 
     def _objects(self, path: Path, entry: str) -> Iterable[Code]:
-        for arch, binary in read_code_objects(CodeObject(path, entry)):
+        bundle = read_bounded(path, code_object.MAX_CODE_OBJECT_BYTES)
+        try:
+            notes = [(code, code_object._metadata(code)) for code in code_object._unbundle(bundle)]
+            binaries = [(metadata.arch, code_object._describe(code, metadata, entry)) for code, metadata in notes]
+        except CompileError as error:
+            raise CompileError(f"{path}: {error}") from None
+        if not binaries:
+            raise CompileError(f"{path}: compiled for no GPU")
+        for arch, binary in binaries:
             data = braced(self._unit.generated.embed("char", path.name, binary.code), str(len(binary.code)))
             signature = "".join(f"{each.kind[0]}{each.nbytes:05}" for each in binary.parameters or ())
             yield braced(string_view(arch), braced(data, string_view(signature)))

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ingestor.export.files import Unit
+from ingestor.export.kernels import places
 from ingestor.export.reads import edge_key
 from ingestor.export.registry import MOST_KERNEL_CLASSES, op_bits
 from ingestor.loading.dispatch import ArgumentFormula, LaunchFormulas
 from ingestor.loading.formats import PointerArgument, WorkspaceArgument
 from ingestor.loading.pack import Pack
-from ingestor.selection.bitsets import class_numbers
 from umd.expr import INT, Expr
 from umd.expr.cpp import described
 from umd.expr.cpp_text import INDENT, Code, Group, braced, comment, laid_out, number, string_view
 from umd.matching.conditions import Condition
 from umd.matching.pattern import Link, Pattern, Step
-from umd.matching.search import COST_PER_STEP
 
+# As in `Search`, so much of the criteria's cost counts as one step.
+_COST_PER_STEP = 50
 # Clauses, each with the comment that goes above it.
 Clauses = Sequence[tuple[Expr, str]]
 
@@ -33,7 +34,7 @@ def pack_row(unit: Unit, pack: Pack, first_kernel: int) -> Code:
     knobs = (braced(str(slot), f"a_{attribute}") for slot, attribute in pack.knob_targets.values())
     return braced(
         _pattern(unit, pack.pattern),
-        f"{pack.cost // COST_PER_STEP}, {first_kernel}, {len(pack.kernels)}",
+        f"{pack.cost // _COST_PER_STEP}, {first_kernel}, {len(pack.kernels)}",
         unit.strings("relaxations", pack.name, sorted(pack.relaxations)),
         _predicate(unit, "admits", "graph", _noted(pack.graph_conditions)),
         unit.array("Test", "matchers", pack.name, matchers),
@@ -63,10 +64,10 @@ def _kernel_tests(unit: Unit, pack: Pack, prefix: str, clauses: Clauses, first_k
     groups: dict[frozenset[str], list[tuple[Expr, str]]] = {}
     for clause, note in clauses:
         groups.setdefault(clause.kernel_fields, []).append((clause, note))
-    tests, metadata = [], [kernel.metadata for kernel in pack.kernels]
+    tests = []
     for fields, group in groups.items():
         about = " ".join([pack.name, *sorted(fields)])
-        numbers = np.array(class_numbers(metadata, fields))
+        numbers = np.array(places([repr([*map(kernel.metadata.get, sorted(fields))]) for kernel in pack.kernels]))
         classes, examples = np.unique(numbers, return_index=True)
         members = ["{}", "nullptr"]
         if 0 < len(classes) <= MOST_KERNEL_CLASSES:
@@ -108,7 +109,9 @@ def _launch(unit: Unit, index: int, launch: LaunchFormulas, depth: int) -> Itera
     grid, block = (braced(*(unit.value(size, INT) for size in sizes)) for sizes in (launch.grid, launch.block))
     if launch.name:
         yield comment(launch.name, depth)
-    yield laid_out(Group("out.launch(", [str(index), grid, block, unit.value(launch.shared_mem_bytes, INT)], ");"), depth)
+    yield laid_out(
+        Group("out.launch(", [str(index), grid, block, unit.value(launch.shared_mem_bytes, INT)], ");"), depth
+    )
     yield from (laid_out(_argument(unit, formula), depth) for formula in launch.arguments)
 
 

@@ -71,7 +71,9 @@ def _engine_row(unit: Unit, engine: Engine, namespace: str) -> Code:
 
 
 def _write(folder: Path, generated: dict[str, bytes]) -> None:
-    handwritten = sorted((path for path in HANDWRITTEN.rglob("*") if path.is_file()), key=lambda path: path.name != _MARK)
+    handwritten = sorted(
+        (path for path in HANDWRITTEN.rglob("*") if path.is_file()), key=lambda path: path.name != _MARK
+    )
     files = {folder / path.relative_to(HANDWRITTEN): path.read_bytes() for path in handwritten}
     files |= {folder / "generated" / name: data for name, data in generated.items()}
     if (folder / "generated").exists():

@@ -56,7 +56,9 @@ class ReadRenderer(Renderer):
                 return self._member(owner.args[0], f"attribute<{type}>(a_{name})")
             case "entry", name, (owner,) if owner.value == "by_position":
                 return _by_position(name)
-        raise UkdError(f"{expr.place or 'an expression'}: only native code binds {expr.label}, so it cannot be exported")
+        raise UkdError(
+            f"{expr.place or 'an expression'}: only native code binds {expr.label}, so it cannot be exported"
+        )
 
     def _member(self, owner: Expr, name: str) -> Code:
         code = self.value(owner)

@@ -3,13 +3,15 @@
 import struct
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from ingestor.export.files import Generated, Unit
 from ingestor.export.reads import member
-from umd.expr import ANY, NUMBER
+from umd.expr import ANY, NUMBER, compile_expression
 from umd.expr.cpp_text import Code, Group, braced, laid_out, number, string_view
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.graph import binary_reader, positions, structure
-from umd.graph.flops import flops_formula
+from umd.graph.flops import _OpScope
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import ENUMS, MAX_VECTOR, OPS, TABLES, VALUE_ARMS
 from umd.graph.spec import Attribute, Edge, Op
@@ -22,7 +24,7 @@ _LIMITS = {
     "bytes": structure.MAX_BYTES, "nodes": structure.MAX_NODES, "tensors": structure.MAX_TENSORS,
     "rank": structure.MAX_RANK, "vector": MAX_VECTOR, "sharedBytes": binary_reader.MAX_SHARED_BYTES,
     "shortText": binary_reader.SHORT_TEXT, "shortVector": binary_reader.SHORT_VECTOR,
-    "patternNodes": pattern.MAX_NODES, "searchSteps": search.MAX_STEPS, "smallGraph": search.SMALL_GRAPH,
+    "patternNodes": pattern.MAX_NODES, "searchSteps": search.MAX_STEPS, "smallGraph": search._SMALL_GRAPH,
     "kernelClasses": MOST_KERNEL_CLASSES,
 }  # fmt: skip
 _KINDS = {"enum": "choice", "string": "text", "ints": "ints", "other": "opaque"}
@@ -39,9 +41,9 @@ def add_registry(generated: Generated) -> None:
     unit = Unit(generated)
     by_tag = sorted(OPS.values(), key=lambda op: op.tag)
     assert [op.tag for op in by_tag] == list(range(1, len(OPS) + 1)) and len(OPS) < 64
-    unknown = braced(f"&{unit.word('unknown op')}", "{}", "{}", "{}", "noPlaces")
+    unknown = braced(f"&{unit.word('unknown op')}", "{}", "{}", "{}", "noPlaces", "nullptr, nullptr, 0, 0, false, false")
     types = (
-        braced(f"&{unit.word(name)}", str(DTYPE_BITS.get(name, 0)), number(name not in positions.NOT_FLOATS))
+        braced(f"&{unit.word(name)}", str(DTYPE_BITS.get(name, 0)), number(name not in positions._NOT_FLOATS))
         for name in ENUMS["DataType"]
     )
     arms = (braced(f"&{unit.word(name)}", repr(arm.code)) for name, arm in VALUE_ARMS.items())
@@ -85,11 +87,12 @@ def _wire_field(field: Attribute | Edge) -> Code:
 
 
 def _op(unit: Unit, op: Op) -> Code:
-    edges, name = op.inputs | op.outputs, op.opcode
-    # The reader lists a node's edges in this order, in which the Python library has vectors last.
-    assert all(sorted(flags := [edge.vector for edge in side.values()]) == flags for side in (op.inputs, op.outputs))
+    # The reader lists a node's edges in this order. As in the Python library, vectors come last.
+    inputs, outputs = (dict(sorted(side.items(), key=lambda each: each[1].vector)) for side in (op.inputs, op.outputs))
+    op, edges, name = replace(op, inputs=inputs, outputs=outputs), inputs | outputs, op.opcode
     places = [1 + list(op.attributes).index(each) if each in op.attributes else 0 for each in _ATTRIBUTES]
     unit.lets, unit.slots = {}, {0: ("node", False)} | {slot: (edge, True) for slot, edge in enumerate(edges, 1)}
+    flops = None if op.flops is None else compile_expression(op.flops, _OpScope(op), NUMBER, op.flops_let)
     swapped = ["nullptr", "0", "0"]
     if commutes := op.commutes:
         values = ", ".join(f"&{unit.word(value)}" for value in commutes.values)
@@ -102,17 +105,17 @@ def _op(unit: Unit, op: Op) -> Code:
         unit.array("EdgeSpec", "edges", name, (_edge(op, edge) for edge in edges.values())),
         unit.array("AttributeSpec", "attributes", name, (_attribute(unit, each) for each in op.attributes.values())),
         unit.array("uint8_t", "places", name, map(str, places)),
-        "nullptr" if op.flops is None else unit.formula("flops", name, flops_formula(name), NUMBER),
+        unit.formula("flops", name, flops, NUMBER) if flops else "nullptr",
         *swapped,
-        number(name in positions.PRODUCTS),
-        number(name in positions.ATTENTION),
+        number(name in positions._PRODUCTS),
+        number(name in positions._ATTENTION),
     )
 
 
 def _edge(op: Op, edge: Edge) -> Code:
     name = edge.name
-    members = [edge.slot, name in op.outputs, edge.optional, edge.vector, positions.edge_ranks(op.opcode)[name]]
-    members += [name in positions.DECIDING, name in positions.UNSETTLED, name in positions.PLAIN_ATTENTION]
+    members = [edge.slot, name in op.outputs, edge.optional, edge.vector, positions._edge_ranks(op.opcode)[name]]
+    members += [name in positions._DECIDING, name in positions._UNSETTLED, name in positions._PLAIN_ATTENTION]
     return braced(f"e_{name}", *map(number, members))
 
 

@@ -31,10 +31,10 @@ def arch_classes(engines: Iterable[Engine]) -> list[ArchClass]:
     entries = set()
     for engine in engines:
         entries |= {entry for pack in engine.packs for kernel in pack.kernels for entry in kernel.arch}
-        entries |= {entry for rivals in engine.rivals for kernel in rivals for entry in kernel.arch}
+        entries |= {entry for kernels in engine.arch_variants for kernel in kernels for entry in kernel.arch}
         entries |= {key for listed in engine.heuristics.values() for key, _ in listed} - {"default"}
     oldest = {int(found[1]) for entry in entries if (found := re.fullmatch(r"sm_([0-9]{2,3})\+", entry))}
-    named = {arch.partition(":")[0] for entry in entries for arch in archs.GENERICS.get(entry, [entry])}
+    named = {arch.partition(":")[0] for entry in entries for arch in archs._GENERICS.get(entry, [entry])}
     return [
         *(ArchClass(arch, arch) for arch in sorted(named) if arch == "cpu" or named_target(arch)),
         # The zeros keep the example from being an arch that is named.

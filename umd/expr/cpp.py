@@ -19,9 +19,9 @@ from umd.files.diagnostics import shortened
 FUNCTIONS = {
     "and": "allOf(", "or": "anyOf(", "!": "negation(", "present": "present(", "value_or_default": "valueOr(",
     "==": "equal(", "in": "isIn(", "<": "less(", "<=": "atMost(",
-    "+": "add(", "*": "multiply(", "-": "subtract(", "/": "divide(", "pow": "power(", "min": "least(", "max": "greatest(",
+    "+": "add(", "*": "multiply(", "-": "subtract(", "/": "divide(", "pow": "power(",
     "%": "modulo(", "floor_div": "floorDiv(", "ceil_div": "ceilDiv(", "gcd": "gcd(", "divisible": "divisible(",
-    "abs": "absolute(", "log2": "logarithm(", "sqrt": "squareRoot(",
+    "min": "least(", "max": "greatest(", "abs": "absolute(", "log2": "logarithm(", "sqrt": "squareRoot(",
     "as_float": "asFloat(", "as_float32": "asFloat32(", "as_whole": "asWhole(",
     "at": "at(", "tail": "slice(", "slice": "slice(", "length": "length(",
     "reduce_+": "sumOf(", "reduce_*": "productOf(", "reduce_min": "leastOf(", "reduce_max": "greatestOf(",
@@ -183,7 +183,9 @@ class Renderer(ABC):
                 return call("isOneOf", self.value(args[0]), *items)
             case "at" if isinstance(args[0].value, dict):
                 codes = (braced(f"&{self.word(text)}", number(code)) for text, code in args[0].value.items())
-                return call("at", f"Span<Code>({self.array('Code', 'codes', '', codes).strip('{}')})", self.value(args[1]))
+                return call(
+                    "at", f"Span<Code>({self.array('Code', 'codes', '', codes).strip('{}')})", self.value(args[1])
+                )
             case "pow":
                 return call(f"as<{cpp_type(expr.type)}>", Group(FUNCTIONS[op], map(self.value, args), ")"))
         type = {"value_or_default": expr.type, "and": BOOL, "or": BOOL, "%": INT}.get(op)
@@ -193,7 +195,11 @@ class Renderer(ABC):
         """The items of a list that is written out, which may have any type. A long one of Ints is left as an array."""
         if items.op == "list":
             return [self.value(item) for item in items.args]
-        if items.op != "constant" or items.value is None or (len(items.value) > 8 and {*map(type, items.value)} == {int}):
+        if (
+            items.op != "constant"
+            or items.value is None
+            or (len(items.value) > 8 and {*map(type, items.value)} == {int})
+        ):
             return None
         return [self.literal(item, frozenset([type(item)])) for item in items.value]
 

@@ -3,13 +3,13 @@
 import subprocess
 from pathlib import Path
 
-from tests.ingestor.export.throwaway_selection import write_project
+from ingestor.export import project
 
 HERE = Path(__file__).parent
 
 
 def export(library, folder):
-    write_project(library, folder)
+    project.export(library.engines, folder)
     return folder
 
 

@@ -31,6 +31,8 @@ const char* hipGetErrorString(int status) {
     const char* text = nullptr;
     return cuGetErrorString(CUresult(status), &text) ? "unknown error" : text;
 }
+// CUDA does not tell the PCI chip id.
+int hipDeviceGetAttribute(int*, int, int) { return CUDA_ERROR_INVALID_VALUE; }
 int hipGetLastError() { return 0; }
 int hipGetDevice(int* device) { return *device = current, enter(); }
 int hipSetDevice(int device) { return current = device, enter(); }

@@ -217,7 +217,7 @@ inline double feature(Any x) { return x.kind == Any::unknown ? NAN : x.kind == A
 
 struct PackFeatures {
     bool isUsable;
-    Features ofGraph, ofPack, ofKernel;
+    Features ofGraph = {}, ofPack = {}, ofKernel = {};
 };
 
 struct Heuristic {
