@@ -57,8 +57,8 @@ class _EngineFile:
         ]
         tables = laid_out(Group("extern constexpr Engine::Impl tables{", members, "};"))
         name = unit.generated.names.fresh("engine", engine.name)
-        sections = {f"ukd::core::{name}": ["namespace {\n", *unit.definitions, "\n}  // namespace", tables]}
-        includes = ["generated/registry.h", "generated/words.h", "select/tables.h"]
+        sections = {f"ukd::core::{name}": ["namespace {", *unit.definitions, "}  // namespace", tables]}
+        includes = ["generated/words.h", "select/tables.h"]
         unit.generated.add(f"{name}.cpp", f"The engine {engine.name}.", includes, sections)
         return name
 

@@ -5,6 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from ingestor.archs import GENERICS
 from ingestor.backends import CompileError, code_object
 from ingestor.backends.program import _define, assemble, read_bounded
 from ingestor.export.files import Unit
@@ -123,7 +124,15 @@ class KernelTables:
         for arch, binary in binaries:
             data = braced(self._unit.generated.embed("char", path.name, binary.code), str(len(binary.code)))
             signature = "".join(f"{each.kind[0]}{each.nbytes:05}" for each in binary.parameters or ())
-            yield braced(string_view(arch), braced(data, string_view(signature)))
+            family, *features = arch.split(":")
+            archs = self._unit.strings("archs", family, GENERICS.get(family, [family]) if family else ())
+            opposites = (feature[:-1] + "+-"[feature.endswith("+")] for feature in features)
+            yield braced(
+                string_view(arch),
+                archs,
+                self._unit.strings("clashes", "", opposites),
+                braced(data, string_view(signature)),
+            )
 
 
 def _metadata(kernels: Sequence[Kernel], fields: Iterable[str]) -> tuple[list[Any], list[tuple[int, ...]]]:

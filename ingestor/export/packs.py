@@ -38,7 +38,7 @@ def pack_row(unit: Unit, pack: Pack, first_kernel: int) -> Code:
         unit.strings("relaxations", pack.name, sorted(pack.relaxations)),
         _predicate(unit, "admits", "graph", _noted(pack.graph_conditions)),
         unit.array("Test", "matchers", pack.name, matchers),
-        _predicate(unit, "tensors", pack.name, _noted(pack.tensor_conditions)),
+        _predicate(unit, "takes_tensors", pack.name, _noted(pack.tensor_conditions)),
         _kernel_tests(unit, pack, "criteria", criteria, first_kernel),
         _kernel_tests(unit, pack, "limits", _noted(pack.dispatch.limits), first_kernel),
         unit.formula("workspace", pack.name, pack.dispatch.workspace_bytes, INT),
@@ -49,8 +49,8 @@ def pack_row(unit: Unit, pack: Pack, first_kernel: int) -> Code:
 
 def _noted(conditions: Iterable[Condition]) -> Clauses:
     def note(condition: Condition) -> str:
-        cause = condition.cause.replace(", {},", "").format(*["..."] * len(condition.shown))
-        return f"{condition.place}: declines with: {cause}" if condition.place else f"Declines with: {cause}"
+        cause = condition.cause.replace(", {},", "").format(*["_"] * len(condition.shown))
+        return f"{condition.place}: or else: {cause}" if condition.place else f"Or else: {cause}"
 
     return list({condition.test.key: (condition.test, note(condition)) for condition in conditions}.values())
 

@@ -55,7 +55,7 @@ def _add_library(generated: Generated, namespaces: dict[Engine, str], classes: S
             f"const char* version() {{ return {c_string(version('ukd'))}; }}",
         ],
     }
-    generated.add("library.cpp", "The engines and the targets.", ["select/tables.h"], sections)
+    generated.add("library.cpp", "The engines and the targets.", ["generated/words.h", "select/tables.h"], sections)
 
 
 def _engine_row(unit: Unit, engine: Engine, namespace: str) -> Code:

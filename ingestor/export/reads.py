@@ -50,8 +50,7 @@ class ReadRenderer(Renderer):
             case "field", name, (owner,) if name in _COMPUTED:
                 return call(name, "s", self.value(owner))
             case "field", name, (owner,):
-                code = self._member(owner, member(name))
-                return call("Any", code) if type == "Any" and name != "value" else code
+                return self._member(owner, member(name))
             case "entry", name, (owner,) if owner.value == "attributes":
                 return self._member(owner.args[0], f"attribute<{type}>(a_{name})")
             case "entry", name, (owner,) if owner.value == "by_position":

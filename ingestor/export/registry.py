@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ingestor.export.files import Generated, Unit
 from ingestor.export.reads import member
 from umd.expr import ANY, NUMBER, compile_expression
+from umd.expr.cpp import cpp_type
 from umd.expr.cpp_text import Code, Group, braced, laid_out, number, string_view
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.graph import binary_reader, positions, structure
@@ -16,6 +17,7 @@ from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import ENUMS, MAX_VECTOR, OPS, TABLES, VALUE_ARMS
 from umd.graph.spec import Attribute, Edge, Op
 from umd.matching import pattern, search
+from umd.matching.scope import DEVICE_FIELDS
 
 # Kernels that agree in a test's fields are tested as one, unless they fall into more classes than this.
 MOST_KERNEL_CLASSES = 256
@@ -41,7 +43,9 @@ def add_registry(generated: Generated) -> None:
     unit = Unit(generated)
     by_tag = sorted(OPS.values(), key=lambda op: op.tag)
     assert [op.tag for op in by_tag] == list(range(1, len(OPS) + 1)) and len(OPS) < 64
-    unknown = braced(f"&{unit.word('unknown op')}", "{}", "{}", "{}", "noPlaces", "nullptr, nullptr, 0, 0, false, false")
+    unknown = braced(
+        f"&{unit.word('unknown op')}", "{}", "{}", "{}", "noPlaces", "nullptr, nullptr, 0, 0, false, false"
+    )
     types = (
         braced(f"&{unit.word(name)}", str(DTYPE_BITS.get(name, 0)), number(name not in positions._NOT_FLOATS))
         for name in ENUMS["DataType"]
@@ -64,6 +68,9 @@ def _add_header(generated: Generated) -> None:
             laid_out(Group("enum EdgeName : uint16_t {", [f"e_{name}" for name in _EDGES], "};")),
             laid_out(Group("enum AttributeName : uint16_t {", [f"a_{name}" for name in _ATTRIBUTES], "};")),
             f"inline constexpr uint8_t noPlaces[{len(_ATTRIBUTES)}] = {{}};",
+            "struct Device {\n"
+            + "".join(f"    {cpp_type(type)} {name}{{}};\n" for name, type in DEVICE_FIELDS.items())
+            + "};",
             f"constexpr size_t firstPatternSlot = {FIRST_PATTERN_SLOT};",
             f"constexpr auto containerIdentifier = {string_view(binary_reader.CONTAINER_IDENTIFIER.decode())};",
         ],
@@ -74,7 +81,12 @@ def _add_header(generated: Generated) -> None:
             *(f"constexpr WireField {member(name)}{_wire_field(field)};" for name, field in fields.items()),
             laid_out(Group("inline constexpr WireField all[] = {", map(member, fields), "};")),
         ]
-    generated.add("registry.h", "The names, limits and tables of hipDNN's graphs.", ["select/graph.h"], sections)
+    generated.add(
+        "registry.h",
+        "The names, limits and tables of hipDNN's graphs, and the facts of a device.",
+        ["select/graph.h"],
+        sections,
+    )
 
 
 def _wire_field(field: Attribute | Edge) -> Code:
@@ -101,7 +113,9 @@ def _op(unit: Unit, op: Op) -> Code:
         swapped = [function, *(f"e_{edge}" for edge in commutes.edges)]
     return braced(
         f"&{unit.word(name)}",
-        unit.array("WireField", "fields", name, map(_wire_field, [*edges.values(), *op.attributes.values()])),
+        unit.array(
+            "WireField", "fields", name, [*map(_wire_field, edges.values()), *map(_wire_field, op.attributes.values())]
+        ),
         unit.array("EdgeSpec", "edges", name, (_edge(op, edge) for edge in edges.values())),
         unit.array("AttributeSpec", "attributes", name, (_attribute(unit, each) for each in op.attributes.values())),
         unit.array("uint8_t", "places", name, map(str, places)),

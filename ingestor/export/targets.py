@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import NamedTuple
 
-from ingestor.backends.targets import CPU, PUBLISHED, Target, named_target
+from ingestor.archs import ARCHS, GENERICS, without_features
+from ingestor.backends.targets import CPU, Target, named_target
 from ingestor.export.files import Unit
-from ingestor.loading import archs
 from ingestor.loading.engine import Engine
-from umd.expr import FLOAT, INT
 from umd.expr.cpp_text import Code, Group, braced, number, string_view
 from umd.matching.scope import DEVICE_FIELDS
 
@@ -34,7 +33,7 @@ def arch_classes(engines: Iterable[Engine]) -> list[ArchClass]:
         entries |= {entry for kernels in engine.arch_variants for kernel in kernels for entry in kernel.arch}
         entries |= {key for listed in engine.heuristics.values() for key, _ in listed} - {"default"}
     oldest = {int(found[1]) for entry in entries if (found := re.fullmatch(r"sm_([0-9]{2,3})\+", entry))}
-    named = {arch.partition(":")[0] for entry in entries for arch in archs._GENERICS.get(entry, [entry])}
+    named = {without_features(arch) for entry in entries for arch in GENERICS.get(entry, [entry])}
     return [
         *(ArchClass(arch, arch) for arch in sorted(named) if arch == "cpu" or named_target(arch)),
         # The zeros keep the example from being an arch that is named.
@@ -46,9 +45,9 @@ def arch_classes(engines: Iterable[Engine]) -> list[ArchClass]:
 def target_tables(unit: Unit, classes: Sequence[ArchClass]) -> dict[str, str]:
     """The name of each table, by its declaration in `select/tables.h`."""
     known = [_known(unit, "cpu", CPU)]
-    for name, arch in ({arch: arch for arch in PUBLISHED} | _UNPUBLISHED).items():
+    for name, arch in ({arch: arch for arch in ARCHS} | _UNPUBLISHED).items():
         target = named_target(arch)
-        assert target and (name in PUBLISHED or arch not in PUBLISHED)
+        assert target and (name in ARCHS or arch not in ARCHS)
         known.append(_known(unit, name, target))
     rows = (braced(string_view(each.name), str(each.from_sm)) for each in classes)
     return {
@@ -62,7 +61,7 @@ def _known(unit: Unit, name: str, target: Target) -> Code:
     facts = {field: getattr(target, field) for field in DEVICE_FIELDS if field != "arch"}
     facts |= {"total_global_mem": None} if target is CPU else {}
     lines = [
-        f"device.{field} = {unit.literal(value, FLOAT if isinstance(value, float) else INT)};"
+        f"device.{field} = {unit.literal(value, DEVICE_FIELDS[field])};"
         for field, value in facts.items()
         if value is not None
     ]

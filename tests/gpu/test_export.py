@@ -6,10 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from ingestor.trial.bench import Bench
 
 from ingestor import Library
 from ingestor.export import HANDWRITTEN
-from ingestor.trial.bench import Bench
 from ingestor.trial.problem import Problem
 from tests.ingestor.export.building import build_plugin, build_stand_in, export
 from tests.ingestor.export.hipdnn import Plugin

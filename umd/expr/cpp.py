@@ -105,7 +105,9 @@ class Renderer(ABC):
             for clause, note in zip(clauses, notes or map(described, clauses), strict=True):
                 if (test := self.truth(clause)) != "true":
                     yield comment(note, 1)
-                    yield laid_out(Group("if (!", [test], ") return false;"), 1)
+                    is_negated = str(test).startswith("!isKnown")
+                    failure = self.truth(clause, False) if is_negated else Group("!", [test])
+                    yield laid_out(Group("if (", [failure], ") return false;"), 1)
             yield "return true;"
 
         return self.function("bool", prefix, about, body)
@@ -155,6 +157,12 @@ class Renderer(ABC):
             case "and" | "or", args:
                 joint = " &&" if (expr.op == "and") == wanted else " ||"
                 return Group("(", [self.truth(arg, wanted) for arg in args], ")", joint)
+            case "if", (guard, taken, last) if guard.op == "present" and last.op == "constant":
+                is_enough = last.value is wanted
+                parts = [self.truth(guard, not is_enough), self.truth(taken, wanted)]
+                return Group("(", parts, ")", " ||" if is_enough else " &&")
+            case "present", (value,):
+                return call("isKnown" if wanted else "!isKnown", self.value(value))
             case "if", args:
                 return self._choice(args, lambda arg: self.truth(arg, wanted), "false")
         return call("isTrue" if wanted else "isFalse", self.value(expr, BOOL))

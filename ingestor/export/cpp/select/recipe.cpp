@@ -1,4 +1,5 @@
 // Works out a chosen kernel's programs and launches.
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 
@@ -40,21 +41,11 @@ std::string literal(Any value) {
     return items;
 }
 
-// Whether an AMD code object can run on an arch. A feature that either leaves out may be on or off.
-bool runsOn(std::string_view builtFor, const std::string& arch) {
-    std::string family(builtFor.substr(0, builtFor.find(':')));
-    for (size_t start = family.size(), end; start < builtFor.size(); start = end) {
-        end = builtFor.find(':', start + 1);
-        std::string opposite(builtFor.substr(start, end - start));
-        opposite.back() = opposite.back() == '+' ? '-' : '+';
-        if (arch.find(opposite) != arch.npos) return false;
+bool runsOn(const BuiltObject& built, const Target::Impl& target) {
+    for (std::string_view feature : built.clashes) {
+        if (target.facts.arch.find(feature) != feature.npos) return false;
     }
-    const size_t generic = family.find("-generic");
-    if (generic == family.npos) return family.empty() || family == arch.substr(0, arch.find(':'));
-    // gfx11-generic is gfx11xx, and gfx10-3-generic is gfx103x.
-    family.resize(generic);
-    if (const size_t dash = family.find('-'); dash != family.npos) family.erase(dash, 1);
-    return arch.compare(0, family.size(), family) == 0;
+    return built.archs.empty() || std::count(built.archs.begin(), built.archs.end(), target.arch.text);
 }
 
 class RecipeWriter final : public Launcher {
@@ -108,8 +99,8 @@ private:
         const std::string& arch = query_.target.facts.arch;
         std::string archs;
         for (const BuiltObject& built : source.objects) {
-            if (runsOn(built.arch, arch)) return built.object;
-            archs.append(archs.empty() ? "" : ", ").append(built.arch);
+            if (runsOn(built, query_.target)) return built.object;
+            archs.append(archs.empty() ? "" : ", ").append(built.builtFor);
         }
         throw Error("the code object was compiled for " + archs + ", and cannot run on " + arch);
     }

@@ -1,7 +1,7 @@
 // The shapes of the data in generated/, which the rest of this folder runs.
 #pragma once
 
-#include "select/graph.h"
+#include "generated/registry.h"
 
 // Puts a file's bytes, and a zero after them, in the program. That takes no time to compile, however long it is.
 #define UKD_EMBED(name, file)                                                                                   \
@@ -17,13 +17,6 @@ using Test = bool (*)(Scope&);
 constexpr uint32_t none = UINT32_MAX;
 
 // Targets
-
-struct Device {
-    Text arch = nullptr;
-    Int cu_count, multi_processor_count, warp_size, lds_size, total_global_mem, memory_bus_width, memory_clock_rate;
-    Float peak_memory_bandwidth;
-    Int pci_chip_id, max_threads_per_block, max_block_z, max_grid_x, max_grid_y, max_grid_z, max_grid_threads;
-};
 
 enum Backend { hip, cuda, cpu };
 
@@ -80,7 +73,9 @@ struct Assembled {
 };
 
 struct BuiltObject {
-    std::string_view arch;
+    std::string_view builtFor;
+    // It runs on these archs, or on any if there are none, unless the device has one of the clashing features.
+    Span<std::string_view> archs, clashes;
     CodeObject object;
 };
 
