@@ -10,6 +10,7 @@ from ingestor.bounded import remember
 from ingestor.loading.engine import Engine
 from ingestor.loading.files import Root
 from ingestor.loading.linker import Linked, link
+from ingestor.loading.packages import offered_folders
 from ingestor.selection import natives
 from ingestor.selection.catalog import EngineOrder, PackIndex, Selection
 from ingestor.selection.filtering import Query
@@ -25,8 +26,9 @@ StrPath = str | os.PathLike[str]
 
 
 def default_roots(builtin: bool = True) -> list[StrPath]:
-    """What comes after the caller's own roots: `UKD_PATH`, then the built-in engines."""
+    """What comes after the caller's own roots: `UKD_PATH`, installed packages, then the built-in engines."""
     roots: list[StrPath] = [path for path in os.environ.get("UKD_PATH", "").split(os.pathsep) if path]
+    roots += offered_folders()
     return [*roots, str(files("ingestor.descriptors"))] if builtin else roots
 
 
