@@ -14,7 +14,8 @@ from umd.files.errors import UkdError, did_you_mean
 _DTYPES = {"conv": "FLOAT", "convfp16": "HALF", "convbfp16": "BFLOAT16", "convint8": "INT8"}
 # Each flag's letter and default.
 _FLAGS = {
-    "forw": ("F", "0"),
+    # The driver runs all three directions by default, but people who leave the flag out mean the forward one.
+    "forw": ("F", "1"),
     "mode": ("m", "conv"),
     "spatial_dim": ("_", "2"),
     "batchsize": ("n", "100"),
@@ -44,6 +45,7 @@ _FIXED = {
     "out_cast_type": ("T", "-1"),
     "wei_cast_type": ("R", "-1"),
 }
+_DEFAULTS = {name: default for name, (_, default) in (_FLAGS | _FIXED).items()}
 # These say how the driver runs, and not what it computes.
 _IGNORED = """
     -i --iter -V --verify -C --verification_cache -t --time -w --wall -s --search -P --printconv -o --dump_output
@@ -87,16 +89,27 @@ def find_commands(text: str) -> Iterator[tuple[int, str]]:
                 yield line, arguments
 
 
-def parse_command(command: str) -> Convolution:
+def parse_command(command: str) -> Iterator[Convolution]:
+    dtype, flags = read_command(command)
+    return convolutions(flags, dtype)
+
+
+def read_command(command: str) -> tuple[str, dict[str, str]]:
+    """The type, and the value of each flag that is given, by its long name."""
     kind = command.split()[0].strip("\"'")
     if kind not in _DTYPES and not EXPANSION.search(kind):
         raise Unsupported(f"{quoted(kind)} is not one of {', '.join(_DTYPES)}")
     if unknown := EXPANSION.search(command):
         raise UkdError(f"the value of {quoted(unknown[0])} is unknown; write it out, or set it above as NAME=value")
     try:
-        flags = _read_flags(shlex.split(command)[1:])
+        return _DTYPES[kind], _read_flags(shlex.split(command)[1:])
     except ValueError:
         raise UkdError("a quote is left open, or a backslash ends the command") from None
+
+
+def convolutions(given: dict[str, str], dtype: str) -> Iterator[Convolution]:
+    """A convolution for each direction that the flags name."""
+    flags = _DEFAULTS | given
 
     def number(name: str, least: int = 1) -> int:
         if not re.fullmatch(r"[0-9]{1,18}", flags[name]) or int(flags[name]) < least:
@@ -106,8 +119,8 @@ def parse_command(command: str) -> Convolution:
     for name, choices in (("mode", "conv trans"), ("pad_mode", "default same valid"), ("spatial_dim", "2 3")):
         if flags[name] not in choices.split():
             raise UkdError(f"--{name} must be {' or '.join(choices.split())}; found {quoted(flags[name])}")
-    if flags["mode"] == "trans" or (number("forw", 0) and not number("forw") & 1):
-        raise Unsupported("only forward convolutions are tuned")
+    if flags["mode"] == "trans":
+        raise Unsupported("transposed convolutions are not read")
     if changed := [name for name, (_, default) in _FIXED.items() if flags[name] != default]:
         raise Unsupported(f"a graph has nothing like --{changed[0]}")
 
@@ -124,11 +137,12 @@ def parse_command(command: str) -> Convolution:
     x, w, y = (flags[f"{tensor}_layout"].lower() or f"nc{axes}" for tensor in ("in", "fil", "out"))
     shape = (number("batchsize"), number("in_channels"), size, number("out_channels"), taps)
     groups = max(number("group_count", 0), 1)
-    return Convolution(*shape, padding, stride, dilation, groups, _DTYPES[kind], (x, w, y), bool(number("bias", 0)))
+    forward = Convolution(*shape, padding, stride, dilation, groups, dtype, (x, w, y), bool(number("bias", 0)))
+    return forward.in_directions(number("forw", 0))
 
 
 def _read_flags(words: list[str]) -> dict[str, str]:
-    flags = {name: default for name, (_, default) in (_FLAGS | _FIXED).items()}
+    flags = {}
     remaining = iter(words)
     for word in remaining:
         flag, equals, value = word.partition("=")

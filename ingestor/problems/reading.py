@@ -1,17 +1,20 @@
-"""What to tune on: graph files, folders of them, shape tables and MIOpenDriver command lines."""
+"""Finding the problems in graph files, folders of them, tables, and other tools' commands and lists."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ingestor.loading.formats import KINDS
-from ingestor.problems import miopen
+from ingestor.problems import benchdnn, miopen, rocmlir
 from ingestor.problems.convolutions import Convolution, Unsupported
+from ingestor.problems.scripts import list_lines
 from ingestor.problems.shape_table import ShapeTable, data_type
+from ingestor.problems.sweep_table import SweepTable, is_sweep, read_sheet
 from ingestor.trial.fingerprints import graph_id
 from umd.files import jsonc
 from umd.files.diagnostics import counted, quoted, shortened
@@ -25,6 +28,10 @@ _GRAPHS = (".json", ".fb")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _DESCRIPTORS = tuple(f".{kind}.json" for kind in KINDS)
 _MOST_FAULTS = 10
+_FILES = "A problem file is a graph named *.json or *.fb, a table, or a list for MIOpenDriver, rocMLIR or benchdnn."
+_TABLES = (
+    'A table has the sizes of convolutions, or varies the graph in its "template" column with ones like x.dims[0].'
+)
 
 
 class Benchmark(NamedTuple):
@@ -42,7 +49,7 @@ class Benchmark(NamedTuple):
 class Problems:
     """The problems in some files. `benchmarks` has each distinct graph, and each distinct convolution, once.
 
-    `dtypes` and `layouts` serve the rows of a table that name none. No search of a folder enters `avoid`.
+    `dtypes` and `layouts` serve the convolutions whose row or line names none. No search of a folder enters `avoid`.
     """
 
     def __init__(
@@ -64,7 +71,7 @@ class Problems:
         self._report_faults()
         if not self.benchmarks:
             reasons = "".join(f"; {reason}" for _, reason in self.skipped)
-            raise UkdError(f"{shortened(', '.join(arguments), 200)}: there is no problem to tune on{reasons}")
+            raise UkdError(f"{shortened(', '.join(arguments), 200)}: there is no problem to use{reasons}")
 
     def notes(self) -> Iterator[str]:
         """A sentence on each part of the input that was not used."""
@@ -104,39 +111,68 @@ class Problems:
             self._add(name, graph)
 
     def _read_list(self, path: Path) -> None:
-        """Reads a shape table or commands. The file's name says only which to try first."""
+        """Reads a table, a list or commands. The file's name says only which to try first."""
         is_table = path.suffix.lower() in (*_DELIMITERS, ".gz")
-        if not is_table and self._read_commands(_text(path), str(path), path.stem):
+        if not is_table and self._read_text(_text(path), path):
             return
         try:
-            table = ShapeTable(path)
+            sheet = read_sheet(path)
+            table = SweepTable(sheet) if is_sweep(sheet) else ShapeTable(sheet)
         except UkdError as error:
-            if not is_table:
-                kinds = "a graph named *.json or *.fb, a list of MIOpenDriver commands, or a shape table"
-                raise UkdError(f"{error}\nA problem file is {kinds}.") from None
-            if not self._read_commands(_cells_as_statements(path), str(path), path.stem):
-                raise
-        else:
-            self._read_table(table, path)
-
-    def _read_table(self, table: ShapeTable, path: Path) -> None:
+            if is_table and self._read_commands(_cells_as_statements(path), str(path), path.stem):
+                return
+            raise UkdError(f"{error}\n{_TABLES if is_table else _FILES}") from None
         if table.ignored:
             self.ignored_columns[path] = table.ignored
+        if isinstance(table, SweepTable):
+            self._read_sweep(table, path)
+        else:
+            self._read_shapes(table, path)
+
+    def _read_shapes(self, table: ShapeTable, path: Path) -> None:
         stem = path.stem
         for row in table:
             with self._at("row", path, row.line):
                 for convolution in row.convolutions(self._dtypes, self._layouts):
                     self._add_convolution(row.source or stem, convolution)
 
+    def _read_sweep(self, table: SweepTable, path: Path) -> None:
+        if len(table.lines) > MOST_PROBLEMS:
+            raise UkdError(f"{path}: there are more rows than the limit of {MOST_PROBLEMS:,}")
+        for index, line in enumerate(table.lines):
+            with self._at("row", path, line):
+                self._add(*table.problem(index))
+
+    def _read_text(self, text: str, path: Path) -> bool:
+        """Returns whether the text is a tuner's list, or has commands."""
+        if rocmlir.is_list(text):
+            parse = partial(rocmlir.parse_line, dtypes=self._dtypes)
+        elif benchdnn.is_list(text):
+            parse = partial(benchdnn.parse_line, dtypes=self._dtypes, layouts=self._layouts)
+        else:
+            return self._read_commands(text, str(path), path.stem)
+        return self._read_each("line", list_lines(text), parse, str(path), path.stem)
+
     def _read_commands(self, text: str, origin: str, group: str) -> bool:
-        """Returns whether the text has any."""
+        return self._read_each("command", miopen.find_commands(text), miopen.parse_command, origin, group)
+
+    def _read_each(
+        self,
+        noun: str,
+        items: Iterable[tuple[int, str]],
+        parse: Callable[[str], Iterable[Convolution]],
+        origin: str,
+        group: str,
+    ) -> bool:
+        """Reads texts, each with its line. Returns whether there are any."""
         # A log repeats each command at every step of a training run.
         seen = set()
-        for line, command in miopen.find_commands(text):
-            if command not in seen:
-                seen.add(command)
-                with self._at("command", origin, line):
-                    self._add_convolution(group, miopen.parse_command(command))
+        for line, text in items:
+            if text not in seen:
+                seen.add(text)
+                with self._at(noun, origin, line):
+                    for convolution in parse(text):
+                        self._add_convolution(group, convolution)
         return bool(seen)
 
     def _add_convolution(self, group: str, convolution: Convolution) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterator
 
 # What a shell would replace: a variable, an argument, or a command's output.
@@ -39,6 +40,12 @@ def statements(text: str, program: str) -> Iterator[tuple[int, str]]:
             for names in _CHANGE.findall(statement) if values else ():
                 for name in " ".join(names).split():
                     values.pop(name, None)
+
+
+def list_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each line of a plain list and its number, but for blank lines and what follows a #."""
+    lines = (line.partition("#")[0].strip() for line in re.split(r"\r\n?|\n", unicodedata.normalize("NFKC", text)))
+    return ((number, line) for number, line in enumerate(lines, 1) if line)
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -37,7 +37,7 @@ _SPELLINGS = {
     "out_layout": "output_layout",
     "bias": "has_bias use_bias with_bias",
     "relu": "has_relu use_relu with_relu",
-    "direction": "",
+    "direction": "dir",
     "forw": "",
     "source": "",
 }
@@ -56,7 +56,7 @@ _PER_AXIS = {
 # A column with such a word in its name, or such a value, may change the problem. Tools disagree on the short names:
 # "dh" counts from 0 in some and from 1 in others.
 _TELLING_NAME = re.compile(
-    r"(?:^|_)(?:pad|strid|dil|group|layout|dtype|data_?type|precision|bias|relu|activation|transpos|depthwise)"
+    r"(?:^|_)(?:pad|strid|dil|group|layout|dtype|data_?type|precision|bias|relu|activation|transpos|depthwise|dims)"
     r"|(?:stride|pad|padding|dilation|groups)s?(?:$|_)|^(?:[bfz]|d[dhw])$"
 )
 _TELLING_VALUE = re.compile(
@@ -65,7 +65,7 @@ _TELLING_VALUE = re.compile(
 )
 
 
-def _letters(name: str) -> str:
+def letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -73,12 +73,12 @@ def _meanings() -> dict[str, str]:
     meanings = {}
     for (template, words), (axis, taps) in product(_PER_AXIS.items(), AXES.items()):
         ours = template.format(axis=axis, taps=taps)
-        for word, along in product(map(_letters, words.split()), (axis, _AXIS_WORDS[axis])):
+        for word, along in product(map(letters, words.split()), (axis, _AXIS_WORDS[axis])):
             meanings[word + along] = meanings[along + word] = ours
     # This is a row's number far more often than it is the input's depth.
     del meanings["id"]
     for ours, others in _SPELLINGS.items():
-        meanings |= dict.fromkeys(map(_letters, [ours, *others.split()]), ours)
+        meanings |= dict.fromkeys(map(letters, [ours, *others.split()]), ours)
     return meanings
 
 
@@ -87,7 +87,7 @@ _MEANINGS = _meanings()
 
 def meaning(name: str) -> str:
     """Our name for a column, or an empty string if it is not one of ours."""
-    return _MEANINGS.get(_letters(name), "")
+    return _MEANINGS.get(letters(name), "")
 
 
 def find_columns(sheet: Sheet) -> dict[str, str]:
@@ -95,7 +95,7 @@ def find_columns(sheet: Sheet) -> dict[str, str]:
     columns: dict[str, str] = {}
     for name in sheet.names:
         if not (ours := meaning(name)):
-            _check_ignorable(sheet, name)
+            check_ignorable(sheet, name)
         elif columns.setdefault(ours, name) != name:
             both = f"{quoted(columns[ours])} and {quoted(name)}"
             raise UkdError(f"{sheet.path}: the column {quoted(ours)} is repeated, as {both}")
@@ -103,12 +103,13 @@ def find_columns(sheet: Sheet) -> dict[str, str]:
         if needed not in columns:
             raise UkdError(f'{sheet.path}: a shape table has the columns n, c, h, w, k, r and s; "{needed}" is missing')
     has_padding = any(ours.startswith("pad") for ours in columns)
-    if {"p", "y"} <= set(map(_letters, sheet.names)) and not has_padding:
+    if {"p", "y"} <= set(map(letters, sheet.names)) and not has_padding:
         raise UkdError(f'{sheet.path}: "p" may be the padding or the output\'s height; name it "pad_h" or "out_h"')
     return columns
 
 
-def _check_ignorable(sheet: Sheet, name: str) -> None:
+def check_ignorable(sheet: Sheet, name: str) -> None:
+    """Raises if the name or the values of a column that is not read suggest that it changes the problem."""
     words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).casefold()
     values = sorted(filter(_TELLING_VALUE.fullmatch, set(sheet.texts(name))))
     if values or _TELLING_NAME.search(words):

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
-from pathlib import Path
 
-from ingestor.problems.convolutions import Convolution, Unsupported
-from ingestor.problems.shape_columns import AXES, find_columns, meaning
+from ingestor.problems.convolutions import DIRECTIONS, Convolution, Unsupported
+from ingestor.problems.shape_columns import AXES, find_columns, letters, meaning
 from uhd.timings.csv_files import Cell, Sheet
 from umd.files.diagnostics import quoted
 from umd.files.errors import UkdError
@@ -15,9 +14,13 @@ from umd.graph.layout import Ints
 from umd.graph.registry import enum_value
 
 _DTYPES = {"fp32": "FLOAT", "float32": "FLOAT", "fp16": "HALF", "float16": "HALF", "bf16": "BFLOAT16"}
-_SWITCH_VALUES: dict[Cell, bool] = {None: False, 0: False, 1: True, "no": False, "yes": True}
-_FORWARD = re.compile(r"|f|fwd|fprop|forward", re.IGNORECASE)
-_BACKWARD = re.compile(r"[bw]|(?:bwd|backward).*|wrw|[dw]grad", re.IGNORECASE)
+SWITCH_VALUES: dict[Cell, bool] = {None: False, 0: False, 1: True, "no": False, "yes": True}
+# The spellings of each direction, without case or punctuation.
+_DIRECTIONS = {
+    "fwd": re.compile(r"f|fprop|(?:fwd|forward)[di]?"),
+    "bwd": re.compile(r"b|dgrad|(?:bwd|backward)(?:d|data|input)?"),
+    "wrw": re.compile(r"w|wrw|wgrad|(?:bwd|backward)(?:w|weights?|filters?)"),
+}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 _EMPTY = ("", None)
 
@@ -27,11 +30,17 @@ def data_type(name: str) -> str:
     return enum_value("DataType", _DTYPES.get(name.lower(), name))
 
 
+def check_separator(column: str, text: str) -> None:
+    """Raises for a whole number that reads as another where a point marks thousands."""
+    if _THOUSANDS.fullmatch(text):
+        raise UkdError(f"the point in {column} = {text} may mark decimals or thousands; save it without")
+
+
 class ShapeTable:
     """A file of shapes. `ignored` has the names of the columns that hold something and are not read."""
 
-    def __init__(self, path: Path) -> None:
-        self._sheet = Sheet(path, "n", meaning)
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet = sheet
         self._names = find_columns(self._sheet)
         self.ignored = [name for name in self._sheet.names if not meaning(name) and any(self._sheet.texts(name))]
 
@@ -51,7 +60,7 @@ class ShapeRow:
 
     def convolutions(self, dtypes: Sequence[str], layouts: Sequence[str]) -> Iterator[Convolution]:
         """A convolution for each of the types and layouts, where the row names none."""
-        self._check_forward()
+        directions = self._directions()
         axes = self._axes()
         size = tuple(map(self._number, axes))
         square = self._number("filter_size") if self._has("filter_size") else None
@@ -59,13 +68,15 @@ class ShapeRow:
         shape = (self._number("n"), self._number("c"), size, self._number("k"), taps)
         window = (self._per_axis("pad", axes, 0), self._per_axis("stride", axes, 1), self._per_axis("dil", axes, 1))
         groups, bias, relu = self._number("groups", default=1), self._switch("bias"), self._switch("relu")
+        if (bias or relu) and directions and not directions & DIRECTIONS["fwd"]:
+            raise Unsupported("a backward convolution fuses no bias or ReLU")
         dtypes = [self._text("dtype")] if self._has("dtype") else dtypes
         layouts = [self._text("layout")] if self._has("layout") else layouts
         for dtype, layout in product(dtypes, layouts):
             x, w, y = ((self._text(name) or layout).lower() for name in ("in_layout", "fil_layout", "out_layout"))
             convolution = Convolution(*shape, *window, groups, data_type(dtype), (x, w, y), bias, relu)
             self._check_output(axes, convolution)
-            yield convolution
+            yield from convolution.in_directions(directions)
 
     def _axes(self) -> str:
         if self._has("spatial_dim"):
@@ -76,13 +87,17 @@ class ShapeRow:
             return "dhw"
         return "hw" if self._has("h") or self._has("r") else "w"
 
-    def _check_forward(self) -> None:
-        direction = self._text("direction")
-        # As in MIOpenDriver, `forw` is a set of bits, and 0 stands for all of them.
-        if _BACKWARD.fullmatch(direction) or self._number("forw", least=0, default=0) in (2, 4, 6):
-            raise Unsupported("only forward convolutions are tuned")
-        if not _FORWARD.fullmatch(direction):
+    def _directions(self) -> int:
+        """A set of `DIRECTIONS`, as MIOpenDriver's `forw` is."""
+        if not self._text("direction"):
+            return self._number("forw", least=0, default=DIRECTIONS["fwd"])
+        word = letters(self._text("direction"))
+        bit = next((DIRECTIONS[name] for name, spellings in _DIRECTIONS.items() if spellings.fullmatch(word)), None)
+        if bit is None:
             raise self._bad("direction", "fwd, bwd or wrw")
+        if (bits := self._number("forw", least=0, default=0)) and not bits & bit:
+            raise UkdError(f"{self._names['forw']} is {bits}, but the direction is {self._text('direction')}")
+        return bit
 
     def _check_output(self, axes: str, convolution: Convolution) -> None:
         for axis, extent in zip(axes, convolution.output_size(), strict=True):
@@ -107,13 +122,13 @@ class ShapeRow:
             return default
         if type(value) is not int or value < least:
             raise self._bad(name, f"a whole number, {least} or more")
-        if "." in text and _THOUSANDS.fullmatch(text):
-            raise UkdError(f"the point in {self._names[name]} = {text} may mark decimals or thousands; save it without")
+        if "." in text:
+            check_separator(self._names[name], text)
         return value
 
     def _switch(self, name: str) -> bool:
         value = self._cells.get(name, _EMPTY)[1]
-        found = _SWITCH_VALUES.get(value.lower() if isinstance(value, str) else value)
+        found = SWITCH_VALUES.get(value.lower() if isinstance(value, str) else value)
         if found is None:
             raise self._bad(name, "true or false, or 1 or 0")
         return found

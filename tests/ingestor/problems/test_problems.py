@@ -101,8 +101,86 @@ def test_the_drivers_other_flags_are_read_as_columns(read):
     problems = read(
         header + "".join(f"1,4,1,8,8,2,1,3,{rest}\n" for rest in ("2,NHWC,1,", "3,,0,F", "2,,2,", "2,,,wrw"))
     )
-    assert shapes(problems) == ["1x4x8x8_k2x3x3_float_nhwc_nchw_nchw", "1x4x1x8x8_k2x1x3x3_float_nchw"]
-    assert list(problems.notes()) == ["Passed over 2 rows: only forward convolutions are tuned."]
+    assert shapes(problems) == [
+        "1x4x8x8_k2x3x3_float_nhwc_nchw_nchw",
+        "1x4x1x8x8_k2x1x3x3_float_nchw",
+        "1x4x8x8_k2x3x3_float_nchw_bwd",
+        "1x4x8x8_k2x3x3_float_nchw_wrw",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "op", "edges"),
+    [
+        ("bwd B dgrad backward_data BWD_D", "convolution_bwd_data", ["dy", "w", "dx"]),
+        ("wrw W wgrad backward-filter bwd_weights", "convolution_bwd_filter", ["x", "dy", "dw"]),
+    ],
+)
+def test_a_backward_row_has_the_tensors_of_its_forward_pass(read, words, op, edges):
+    header = HEADER.replace("source", "in_layout,direction")
+    graph = graph_of(read(header + "".join(ROW.replace("net", f"nhwc,{word}") for word in words.split())))
+    forward = graph_of(read(header + ROW.replace("net", "nhwc,")))
+    (node,) = graph.nodes
+    assert (node.op, node.attributes) == (op, forward.nodes[0].attributes)
+    assert [tensor.name for tensor in (*graph.inputs, *graph.outputs)] == edges
+    laid_out = {tensor.name: (tensor.dims, tensor.strides) for tensor in forward.tensors.values()}
+    for edge, uid in (node.inputs | node.outputs).items():
+        assert (graph.tensors[uid].dims, graph.tensors[uid].strides) == laid_out[edge[-1]]
+
+
+@pytest.mark.parametrize(
+    ("flag", "ends"), [("", "bias"), ("-F 0", "bias bwd wrw"), ("-F 2", "bwd"), ("-F 5", "bias wrw")]
+)
+def test_a_command_gives_each_of_its_directions(flag, ends):
+    assert [shape.split("_")[-1] for shape in shapes(Problems([f"MIOpenDriver conv -b 1 {flag}"]))] == ends.split()
+
+
+ROCMLIR = "-n 3 -c 6 -H 9 -W 7 -k 12 -y 3 -x 1 -p 1 -q 0 -u 1 -v 2 -l 2 -j 1 -m conv -t 1"
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("conv -F 1 -f GNC01 -I NGC01 -O NGC01 -g 1", "float_nchw"),
+        ("convbfp16 -F 4 -f GN01C -I N01GC -O N01GC -g 3", "g3_bfloat16_nhwc_wrw"),
+        ("-F 2 -f N01GC -I 01NGC -O NGC01 -g 1", "half_hwnc_nhwc_nchw_bwd"),
+        ("conv -F 1 -f GNC01 -I G0NC1 -O NGC01 -g 6", "g6_float_chnw_nchw_nchw"),
+        ("conv -F 1 -f G0NC1 -I NGC01 -O G01NC -g 6 -k 6", "g6_float_nchw_nchw_chwn"),
+    ],
+)
+def test_rocmlirs_lists(read, start, end):
+    kind, flags = start.split("-F")
+    problems = read(f"# MIOpenDriver has these too\n{kind}{ROCMLIR} -F{flags}\n", "configs", dtypes=["half"])
+    assert shapes(problems) == [f"3x6x9x7_k{6 if '-k' in flags else 12}x3x1_p1x0_s1x2_d2x1_{end}"]
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "shape"),
+    [
+        ('mb5ic3ih32oc8oh16kh7sh2ph3n"a stem*2"', "5x3x32x32_k8x7x7_p3x3_s2x2"),
+        ("g3mb1_ic6oc9_ih11oh11kh3dh1ph2_iw8ow4kw1sw2dw0pw0_nplain", "1x6x11x8_k9x3x1_p2x0_s1x2_d2x1_g3"),
+        ("oc5kh5ic3oh9ih9", "2x3x9x9_k5x5x5_p2x2"),
+        ("mb1ic2ih10oc2oh5kh3sh2ph0", "1x2x10x10_k2x3x3_after1x1_s2x2"),
+        ("mb1ic2ih10oc2oh5kh1sh2", "1x2x10x10_k2x1x1_s2x2"),
+        ("mb1ic2iw17oc4kw4", "1x2x17_k4x4"),
+        ("mb1ic2id5oc3kd3pd1 # a cube", "1x2x5x5x5_k3x3x3x3_p1x1x1"),
+    ],
+)
+def test_benchdnns_shapes(read, descriptor, shape):
+    problems = read(f"# shapes\n{descriptor}\n", "shapes_net", dtypes=["half"], layouts=["nhwc"])
+    assert shapes(problems) == [f"{shape}_half_nhwc"]
+    assert ("after" in shape) == (graph_of(problems).nodes[0].attributes["post_padding"][0] == 1 and "_p" not in shape)
+
+
+def test_aiters_tuned_tables(read):
+    table = (
+        "gfx,cu_num,N,C,D,H,W,K,kT,kH,kW,stride_d,stride_h,stride_w,pad_d,pad_h,pad_w,dil_d,dil_h,dil_w,groups,bias,"
+        "libtype,tile_m,tile_n,wave_m,wave_n,wgm,splitK,us,kernelName,err_ratio,tflops,bw\n"
+        "gfx950,256,2,6,5,9,11,4,3,1,2,2,1,3,1,0,2,1,1,2,2,True,flydsl,64,64,2,2,4,1,9.5,conv3d_bf16_64,0.0,1.5,2.5\n"
+    )
+    assert shapes(read(table, dtypes=["bfloat16"])) == [
+        "2x6x5x9x11_k4x3x1x2_p1x0x2_s2x1x3_d1x1x2_g2_bfloat16_nchw_bias"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -167,10 +245,22 @@ def test_each_bad_row_is_named_by_file_and_line(read, tmp_path, cells, message):
         (f"n,c,h,w,k,r,s\n1,1,{2**32},{2**32},1,3,3", "a.csv", "more elements than 64 bits can count"),
         ("n,c,h,w,r,s\n", "a.csv", '"k" is missing'),
         ("n,c,h,w,k,K,r,s\n", "a.csv", 'the column "k" is repeated'),
-        (HEADER, "a.csv", "there is no problem to tune on"),
+        (HEADER, "a.csv", "there is no problem to use"),
         ("{", "a.json", "a.json"),
         ("hello", "a.txt", "A problem file is a graph named"),
-        ("MIOpenDriver conv -F 2", "a.txt", "there is no problem to tune on; only forward"),
+        ("MIOpenDriver conv -m trans", "a.txt", "there is no problem to use; transposed"),
+        ("MIOpenDriver conv -F 8", "a.txt", "the direction must be 1 (forward), 2 (data), 4 (filter)"),
+        ("n,c,w,k,s,direction,relu\n1,1,8,1,3,bwd,1", "a.csv", "a backward convolution fuses no bias or ReLU"),
+        ("n,c,w,k,s,direction\n1,1,8,1,3,bwd_bias", "a.csv", "direction must be fwd, bwd or wrw"),
+        ("n,c,w,k,s,direction,forw\n1,1,8,1,3,bwd,1", "a.csv", "forw is 1, but the direction is bwd"),
+        ("conv -f GNC01 -I NGC01 -O NGC01 -n 1", "a", "a:1: error: rocMLIR has no default for --in_channels"),
+        (f"conv -f GNC01 -I NGC01 -O NGC00 {ROCMLIR}", "a", '"NGC00" is not an order of N, G, C, 0 and 1'),
+        (f"conv -f GNC01 -I GNC01 -O NGC01 -g 2 {ROCMLIR}", "a", "has no 4-D strides"),
+        ("ic1ih8oc1kh3\nic1ih8oc1kh3zz2", "a", 'a:2: error: "ic1ih8oc1kh3zz2" is not a benchdnn descriptor'),
+        ("--dir=BWD_D ic1ih8oc1kh3", "a", 'the option "--dir=BWD_D" may change the problems'),
+        ("ic1ih8oc1kh3sw2", "a", "iw is missing"),
+        ("ic1ih8oc1kh3sh0", "a", "sh must be 1 or more"),
+        ("ic1ih8oc1oh2kh3ph0", "a", "a graph has no negative padding"),
     ],
 )
 def test_unusable_files_are_refused(read, text, name, message):
@@ -209,7 +299,7 @@ def test_other_json_is_passed_over_and_a_damaged_graph_is_named(tmp_path):
         (f"./bin/MIOpenDriver conv {FLAGS}", NAME),
         ("MIOpenDriver conv", "100x3x32x32_k32x3x3_float_nchw"),
         ("convfp16 -n 1 -b 1 -g 0 -I NHWC -f NHWC -O NHWC", "1x3x32x32_k32x3x3_half_nhwc_bias"),
-        ("convbfp16 --batchsize 1 --in_layout NHWC -F 5", "1x3x32x32_k32x3x3_bfloat16_nhwc_nchw_nchw"),
+        ("convbfp16 --batchsize 1 --in_layout NHWC -F 1", "1x3x32x32_k32x3x3_bfloat16_nhwc_nchw_nchw"),
         ("conv -n 1 -_ 3 -! 8 -@ 1 -# 2 -$ 1 -^ 1", "1x3x8x32x32_k32x1x3x3_p1x0x0_s2x1x1_float_ncdhw"),
         ("conv -n 1 -H 33 -y 5 -x 5 -u 2 -v 2 -z same", "1x3x33x32_k32x5x5_p2x1_s2x2_float_nchw"),
         ("conv -n 1 -p 1 -z valid", "1x3x32x32_k32x3x3_float_nchw"),
@@ -232,8 +322,8 @@ def test_commands_are_found_in_scripts_and_logs(read):
         MIOpenDriver convfp16 -Z 1 -L 4
     """
     problems = read(script.replace("\n", "\r\n"), "run.sh", "utf-8-sig")
-    assert names(problems) == [f"run/{NAME}", "run/1x3x32x32_k8x3x3_float_nchw"]
-    assert problems.skipped.total() == 4
+    assert names(problems) == [f"run/{NAME}", f"run/{NAME}_wrw", "run/1x3x32x32_k8x3x3_float_nchw"]
+    assert problems.skipped.total() == 3
     assert next(iter(problems.benchmarks.values())).graph == graph_of(read(HEADER + ROW))
 
 
