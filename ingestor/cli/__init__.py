@@ -20,6 +20,7 @@ COMMANDS = (
     "check",
     "match",
     "select",
+    "coverage",
     "run",
     "compile",
     "verify",
