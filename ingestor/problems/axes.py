@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, permutations, product
+from math import prod
 
 from umd.files.diagnostics import quoted
 from umd.files.errors import GraphError
 from umd.graph import Graph, shapes
 from umd.graph.layout import Ints
-from umd.graph.shapes import block_scale, norms, resampling
+from umd.graph.shapes import attention, block_scale, delta_rule, norms, resampling
 from umd.graph.structure import Node
 
 # A tensor's uid, and the number of one of its axes.
@@ -25,11 +26,25 @@ _ATTENTION = {
     "o do": "bhse",
     "stats max sum_exp": "bhs",
     "rng_dump": "bhst",
-    "block_mask": "bh",
     "sink_token": "-h",
-    "seq_len_q seq_len_kv page_table_k page_table_v": "b",
+    "page_table_k page_table_v": "b",
 }
-_LETTERS = {"convolution": _CONVOLUTION, "sdpa": _ATTENTION, "resample": {"x dx y dy index": "nc"}}
+_DELTA_RULE = {"q k": "thd", "v": "the"}
+# By the first word of the op.
+_LETTERS = {
+    "convolution": _CONVOLUTION,
+    "sdpa": _ATTENTION,
+    "resample": {"x dx y dy index": "nc"},
+    "gdn": _DELTA_RULE,
+    "kda": _DELTA_RULE,
+    "moe": {
+        "token": "-rd",
+        "weight dweight": "edw",
+        "output doutput": "-rw",
+        "first_token_offset": "e",
+        "token_index token_ks": "-r",
+    },
+}
 # These letters differ where there are groups. In the first pair that the template has equal, one leads the other.
 _LOOSE_PAIRS = {"convolution": [("c", "f"), ("c", "k")], "sdpa": [("h", "g")]}
 
@@ -39,11 +54,15 @@ class Axes:
 
     def __init__(self, template: Graph) -> None:
         self._template = template
+        dims = {uid: tensor.dims for uid, tensor in template.tensors.items()}
         self._firm: dict[Axis, list[Axis]] = defaultdict(list)
         self._loose: dict[Axis, list[Axis]] = defaultdict(list)
         for node in template.nodes:
+            # What follows may count on the ranks that the op's rule asks for.
+            with _naming(node):
+                _check(node, dims)
             uids, by_letter = node.inputs | node.outputs, defaultdict(list)
-            for edge, axis, letter in _letters(node, {edge: template.tensors[uid].dims for edge, uid in uids.items()}):
+            for edge, axis, letter in _letters(node, {edge: dims[uid] for edge, uid in uids.items()}):
                 by_letter[letter].append((uids[edge], axis))
             by_letter.pop("-", None)
             for together in by_letter.values():
@@ -149,7 +168,17 @@ def _derived(node: Node, edges: shapes.EdgeDims) -> shapes.EdgeDims:
         case "block_scale_dequantize":
             return {"scale": block_scale.scale_dims(edges["x"], block_scale.block_dims(edges["x"], node.attributes))}
         case "sdpa_fwd" | "sdpa_bwd":
-            return {edge: (edges["q"][0] + 1, *dims[1:]) for edge, dims in edges.items() if edge.startswith("cu_seq")}
+            keys = attention.key_extent(edges, node.attributes)
+            usual = attention.edge_dims(edges["q"], edges["k"], edges["v"], keys)
+            # Lengths may come in a tensor of any rank.
+            lengths = {edge: usual[edge][: len(dims)] for edge, dims in edges.items() if "seq_len" in edge}
+            return {edge: dims for edge, dims in lengths.items() if prod(dims) != prod(edges[edge])} | {
+                "block_mask": usual["block_mask"]
+            }
+        case "gdn" | "kda":
+            sequences = edges["cu_seqlens"][0] - 1
+            states = edges["initial_state"][0] if "state_indices" in edges else sequences
+            return delta_rule.edge_dims(edges["q"], edges["v"], sequences, states, node.attributes)
     return _by_rule(node, edges)
 
 
@@ -170,4 +199,4 @@ def _naming(node: Node) -> Iterator[None]:
     try:
         yield
     except GraphError as error:
-        raise GraphError(f"the {node.op} node {quoted(node.name)} would be malformed: {error}") from None
+        raise GraphError(f"the {node.op} node {quoted(node.name)} is malformed: {error}") from None

@@ -53,7 +53,6 @@ class Template:
         for uid, tensor in graph.tensors.items():
             named[tensor.name].add(uid)
         self._tensors |= named
-        self.varied([])
 
     def setting(self, column: str) -> Setting | None:
         """What a column sets, or None for a plain name that the graph has no use for."""
@@ -175,7 +174,8 @@ def _strides(old: Tensor, dims: Ints, layout: str | None, given: dict[int, int])
         old = GraphBuilder().tensor(old.name, [2] * old.rank, layout=layout)
     strides, step, old_step = [0] * old.rank, 1, 1
     # Of two axes with one stride, that of size 1 is the inner one.
-    for axis in sorted(old.stride_order[::-1], key=lambda axis: (old.strides[axis], old.dims[axis] != 1)):
+    order = sorted(old.stride_order, key=lambda axis: (-old.strides[axis], old.dims[axis] == 1))
+    for axis in reversed(order):
         stride, is_single = old.strides[axis], old.dims[axis] <= 1
         if axis in given:
             strides[axis] = given[axis]

@@ -151,7 +151,7 @@ def test_rows_name_their_templates_and_an_empty_cell_changes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("header", "row", "message"),
     [
-        ("w.dims[1]", "3", 'sweep.csv:2: error: the convolution_fwd node "convolution_fwd_0" would be malformed: the'),
+        ("w.dims[1]", "3", 'sweep.csv:2: error: the convolution_fwd node "convolution_fwd_0" is malformed: the'),
         ("out.dims[2]", "3", "y needs dims [1, 8, 8, 8], found [1, 8, 3, 8]"),
         ("w.dims[2]", "11", "would be empty"),
         ("x.dims[3]", "9", "is not packed in the template, so it needs a column for strides[2]"),
