@@ -17,7 +17,7 @@ from ingestor.reference.evaluation import (
 from ingestor.reference.number_types import float_limits
 from umd.graph.layout import Ints
 
-# The most terms that a kernel is expected to add one after another into one float32 sum.
+# Terms that differ round both ways, so a longer sum of them drifts no further than one of this many.
 _LONGEST_CHAIN = 8192
 
 
@@ -85,8 +85,9 @@ def total(x: Estimate, axes: Ints) -> Estimate:
     sums = x.values.sum(axes, keepdims=True)
     chain: Array | int = terms
     if terms > _LONGEST_CHAIN:
-        # So long a sum drifts all the way only if its terms differ by less than it can resolve.
-        are_alike = np.ptp(x.values, axes, keepdims=True) < 8 * FLOAT32_ROUNDING * np.abs(sums)
+        # So long a sum drifts all the way only if the terms that make up most of it are near the largest.
+        peaks = np.abs(x.values).max(axes, keepdims=True)
+        are_alike = np.square(x.values).sum(axes, keepdims=True) > 0.8 * peaks * np.abs(sums)
         chain = np.where(are_alike, terms, _LONGEST_CHAIN)
     return Estimate(sums, (walk(terms) * np.abs(x.values) + x.error).sum(axes, keepdims=True) + drift(sums, chain))
 

@@ -54,6 +54,12 @@ def test_a_plain_loop_is_a_sound_norm(dtype, statistics, widths):
         assert fails_on(layernorm_graph(columns, dtype, 1e-5), partial(layernorm, statistics=statistics)) == []
 
 
+def test_the_bound_of_a_very_long_sum_is_loose_only_where_its_terms_are_alike():
+    graph = one_node("reduction", {"in": (1, 300_000), "out": (1, 1)}, mode="NORM1")
+    assert fails_on(graph, lambda **edges: np.cumsum(abs(edges["in"]), 1, np.float32)[:, -1]) == []
+    assert not passes(graph, lambda **edges: abs(edges["in"])[:, 256:].sum(1))
+
+
 @pytest.mark.parametrize(
     ("graph", "fault", "data"),
     [
@@ -149,3 +155,36 @@ def test_a_mask_from_indices_has_no_slack():
     mask = builder.pointwise("CMP_GE", builder.add(row, builder.constant("one", 1)), column)
     builder.output(builder.pointwise("BINARY_SELECT", x, builder.constant("zero", 0), mask))
     assert [passes(builder.build(), lambda x, k=k: np.tril(x, k)) for k in (0, 1, 2)] == [False, True, False]
+
+
+def test_quantizing_and_dequantizing_again_must_round():
+    builder = GraphBuilder()
+    x, result = builder.tensor("x", (8, 32)), builder.tensor("result", (8, 32))
+    y, scale = (
+        builder.tensor("y", x.dims, "FP4_E2M1", virtual=True),
+        builder.tensor("s", (8, 1), "FP8_E8M0", virtual=True),
+    )
+    builder.node("block_scale_quantize", {"x": x}, {"y": y, "scale": scale}, block_size=32)
+    builder.node("block_scale_dequantize", {"x": y, "scale": scale}, {"y": result}, block_size=[32])
+
+    def round_trip(x):
+        scale = 2 ** np.ceil(np.log2(abs(x).max(1, keepdims=True) / 6))
+        return cast(ml_dtypes.float4_e2m1fn)(x / scale) * scale
+
+    assert passes(builder.build(), round_trip)
+    assert not passes(builder.build(), lambda x: x)
+
+
+def test_maxima_that_rounding_makes_equal_may_have_either_index():
+    builder = GraphBuilder(intermediate="BFLOAT16")
+    x = builder.pointwise("TANH_FWD", builder.tensor("x", (1, 200, 16)))
+    outputs = {"y": builder.tensor("y", (1, 200, 1)), "index": builder.tensor("index", (1, 200, 1), "INT32")}
+    window = {"window": [16], "stride": [1], "pre_padding": [0], "post_padding": [0]}
+    builder.node("resample_fwd", {"x": x}, outputs, resample_mode="MAXPOOL", **window)
+
+    def pool(x, dtype, shift=0):
+        held = cast(dtype)(np.tanh(x))
+        return held.max(2), held.argmax(2) + shift
+
+    kernels = [partial(pool, dtype=ml_dtypes.bfloat16), partial(pool, dtype="f4"), partial(pool, dtype="f4", shift=1)]
+    assert [passes(builder.build(), kernel) for kernel in kernels] == [True, True, False]
