@@ -210,7 +210,7 @@ class PackVerifier:
         if self._is_over or kernel in self._failed or not (problem := self._problem(trial, "ordinary")):
             return False
         if problem.uncovered and any(tensor.ragged for tensor in case.graph.tensors.values()):
-            # Random offsets would lead a sound kernel out of bounds.
+            # Only a reference knows which offsets keep a sound kernel in bounds.
             self._report.unchecked[problem.uncovered] += 1
             return False
         try:

@@ -86,7 +86,7 @@ def choose_ragged(choose: Chooser, tensor: Tensor, lengths: str | None) -> tuple
     multiplier = choose(f"{name}.ragged_offset_multiplier", "kind", usual, (1, 2), RARELY, int, 1)
     if lengths and choose("graph.shared_offsets", "uid", False, [True], OFTEN):
         name = f"{lengths} {Fraction(row, multiplier)}"
-    dtype = choose("graph.offset_type", "dtype", "INT32", _INDEX_TYPES, SOMETIMES)
+    dtype = choose(f"{name}.offset_type", "dtype", "INT32", _INDEX_TYPES)
     dims = (1 + sum(tensor.dims[:1]), 1, 1, 1)
     return Tensor(tensor.uid + 1, f"{name} offsets", dtype, dims, (1, 1, 1, 1)), multiplier
 
