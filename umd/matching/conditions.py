@@ -12,7 +12,7 @@ from umd.files.documents import version_pair
 from umd.graph import Tensor
 from umd.graph.fields import read_field
 from umd.lazy import lazy
-from umd.matching.format import Umd
+from umd.matching.format import GRAPH_VERSION, Umd
 
 
 class Condition(NamedTuple):
@@ -53,11 +53,13 @@ def graph_conditions(matchers: Sequence[Umd], default_sdk_version: str = "1.0") 
 
 @cache
 def _graph_conditions(major: int, minor: int, allows_override: bool) -> Conditions:
-    graph = slot(GRAPH_SLOT)
+    graph, limit = slot(GRAPH_SLOT), "the matcher states"
+    if (major, minor) > GRAPH_VERSION:  # The kernel may handle such a graph, but its criteria would see only a part.
+        (major, minor), limit = GRAPH_VERSION, "ukd reads graphs up to"
     needed = tuple(make("at", INT, read_field(graph, "version_floor", ARRAY), constant(index)) for index in (0, 1))
     same_major, older_major = (make(op, BOOL, needed[0], constant(major)) for op in ("==", "<"))
     is_served = make("if", BOOL, same_major, make("<=", BOOL, needed[1], constant(minor)), older_major)
-    cause = f"the graph needs sdk_version {{}}.{{}}, and the matcher states {major}.{minor}"
+    cause = f"the graph needs sdk_version {{}}.{{}}, and {limit} {major}.{minor}"
     conditions = Conditions([Condition(is_served, cause, needed)])
     if not allows_override:
         cause = "the graph has is_override_shape_enabled, and the matcher lacks allow_override_shape"

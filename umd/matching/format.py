@@ -8,7 +8,9 @@ from umd.files.diagnostics import Diagnostic, Place
 from umd.files.documents import Expression, Header, Version, check_ceiling
 from umd.matching.pattern import PatternNodes
 
-SDK_VERSION = "1.4"
+# The newest version that a descriptor may state, and the newest whose graphs ukd reads whole.
+SDK_VERSION = "1.6"
+GRAPH_VERSION = (1, 4)
 MAX_LETS = 1024
 
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"

@@ -78,7 +78,7 @@ def knob(sets, range=(0, 1)):
         (change("ued", knobs=["block", "blocks"]), 'the KMD has no field "blocks"; did you mean "block"?', NONE),
         (change("ued", name="neg"), 'expected a name of the form "namespace:local", found "neg"', NONE),
         (change("ued", slots={}), "hipDNN's UED 1.1 form", NONE),
-        (change("ued", sdk_version="1.5.0"), "sdk_version 1.5.0 is not supported; the newest is 1.4", NONE),
+        (change("ued", sdk_version="1.7.0"), "sdk_version 1.7.0 is not supported; the newest is 1.6", NONE),
         (change("ued", graph_match={}), 'exactly one of "nodes" and "native"', NONE),
         (change("ued", graph_match={"nodes": [NODE | {"op": "matmul"}]}), "matmul has no operand", NONE),
         (knob("$x.rank"), "expected a numeric attribute of a pattern's node", NONE),

@@ -156,8 +156,8 @@ MEMBERS = [
       for key in ("version", "sdk_version", "revision") for text in ("1", "1.0.0", "+1.0", "1.0\n")),
     *(({key: 1.0}, 'expected a string "major.minor", found 1.0') for key in ("version", "sdk_version", "revision")),
     *(({"version": text}, f"version {text} is not supported; the newest is 1.0") for text in ("1.1", "2.0", "0.9")),
-    *(({"sdk_version": text}, f"sdk_version {text} is not supported; the newest is 1.4")
-      for text in ("1.5", "1.10", "2.0", "0.4")),
+    *(({"sdk_version": text}, f"sdk_version {text} is not supported; the newest is 1.6")
+      for text in ("1.7", "1.10", "2.0", "0.4")),
     ({"allow_override_shape": "yes"}, 'expected true or false, found "yes"'),
     ({"lets": {}}, 'unknown key "lets"; did you mean "let"?'),
     ({"match_symbol": "f"}, 'a matcher has exactly one of "criteria" and "match_symbol"'),

@@ -108,6 +108,13 @@ def test_a_graph_above_the_sdk_version_is_declined(sdk_version, accepts):
     assert match.reason == (None if accepts else reason)
 
 
+def test_a_graph_that_may_hold_what_is_not_read_is_declined_whatever_the_matcher_states():
+    subject = matcher(sdk_version="1.6")
+    assert subject.match(conv_relu(min_required_engine_api_version=(1, 4, 0)))
+    reason = subject.match(conv_relu(min_required_engine_api_version=(1, 5, 0))).reason
+    assert reason == "the graph needs sdk_version 1.5, and ukd reads graphs up to 1.4"
+
+
 def test_override_shape_must_be_allowed():
     graph = conv_relu(is_override_shape_enabled=True)
     assert matcher(allow_override_shape=True).match(graph)
