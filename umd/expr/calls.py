@@ -16,7 +16,7 @@ from umd.expr.operators import OPERATORS, call
 from umd.expr.printing import infix
 from umd.expr.resolver import Resolver
 from umd.expr.tree import Expr, constant, make
-from umd.expr.types import ARRAY, BOOL, FLOAT, INT, NUMBER, STRING, TENSOR, VALUE, Type, type_name
+from umd.expr.types import ARRAY, BOOL, FLOAT, INT, LIST, NUMBER, STRING, TENSOR, VALUE, Type, type_name
 from umd.files.diagnostics import Place
 from umd.float32 import round_to_float32
 
@@ -194,6 +194,19 @@ def listed(items: list[Expr]) -> Expr:
     if all(item.op == "constant" and item.value is not None and not item.is_reference for item in items):
         return constant(tuple([item.value for item in items]))
     return make("list", ARRAY, *items)
+
+
+def items_of(expr: Expr) -> list[Expr] | None:
+    """The items of a written list that a `let` or a parameter holds, unless they are known to be Ints."""
+    while expr.op == "let":
+        expr = expr.args[0]
+    if expr.is_stand_in or (expr.op == "symbol" and (expr.label or "").startswith("$let.")):
+        return [expr]  # Only a call or a pack will say what it holds, so its items may have any type.
+    if expr.type == LIST:
+        return list(expr.args)
+    if expr.op == "list" and all(item.op == "narrowed" for item in expr.args):
+        return [item.args[0] for item in expr.args]
+    return None
 
 
 def _shared_flavor(values: list[Expr]) -> str | None:

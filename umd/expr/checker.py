@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from umd.expr import errors
-from umd.expr.calls import Call, listed
+from umd.expr.calls import Call, items_of, listed
 from umd.expr.core import MAX_INT, MIN_INT
 from umd.expr.errors import Fault
 from umd.expr.expansion import InfixPlace, opened
@@ -18,10 +18,10 @@ from umd.expr.fault_log import MAX_NODES, NOWHERE, FaultLog
 from umd.expr.lets import Declarations
 from umd.expr.loops import Local, Locals, Loop, arguments_of
 from umd.expr.operators import OPERATORS
-from umd.expr.resolver import Resolver, indexed, require, split_reference
+from umd.expr.resolver import Resolver, require, split_reference
 from umd.expr.tokens import PREFIX, is_infix
 from umd.expr.tree import MAX_DEPTH, Expr, constant, make
-from umd.expr.types import ANY, BOOL, INT, TENSOR, VALUE, Type
+from umd.expr.types import ANY, ARRAY, BOOL, INT, LIST, TENSOR, VALUE, Type
 from umd.files.diagnostics import DescriptorError, Diagnostic, Place, has_errors
 from umd.files.documents import Expression
 
@@ -53,23 +53,23 @@ class Checker(FaultLog):
         self._declared.add_shapes(written)
 
     def lets(self) -> dict[str, Expr]:
-        """Every `let` without parameters. All are checked, whether or not anything reads them."""
+        """Every `let` that is a value. All are checked, whether or not anything reads them."""
         declared = self._declared.lets
         values = {name: self._let(name) for name, let in declared.items() if not let.parameters}
         for name, let in declared.items():
             if let.parameters and name not in self._lets_called:
                 self._apply(name, [Local(constant(None))] * len(let.parameters))
-        return values
+        return {name: value for name, value in values.items() if value.type != LIST}
 
     def let_keys(self) -> dict[str, object]:
         """For each `let`, a key that another checker shares only if the name means the same there."""
-        values = self.lets()
-        return {name: values[name].key if name in values else self for name in self._declared.lets}
+        self.lets()
+        return {name: self._lets[name].key if name in self._lets else self for name in self._declared.lets}
 
     def check(self, written: Expression, place: Place = NOWHERE, wanted: Type = VALUE) -> Expr:
         if wanted == TENSOR and is_infix(written):  # The formats take no operation there.
             return self.refuse(place, errors.REFERENCE_ONLY)
-        expr = self.expect(self._read(written, place), wanted)
+        expr = self.expect(self._read(written, place, is_named=wanted >= LIST), wanted)
         if expr.cost + self._let_cost > MAX_COST:
             return self.refuse(place, f"this could take more than the limit of {MAX_COST:,} steps; nest fewer loops")
         return expr
@@ -89,15 +89,18 @@ class Checker(FaultLog):
             raise DescriptorError(fork.faults)
         return expr
 
-    def _read(self, written: Expression, place: Place, is_compared: bool = False) -> Expr:
-        """An expression of any type. `is_compared` is for one side of `==`, `!=` or `in`."""
+    def _read(self, written: Expression, place: Place, is_compared: bool = False, is_named: bool = False) -> Expr:
+        """An expression of any type.
+
+        `is_compared` is for one side of `==`, `!=` or `in`, and `is_named` for what a `let` or a parameter will hold.
+        """
         if not self.admits_value(place):
             return constant(None)
         self._depth += 1
         try:
             if type(written) is str and written[:2] == PREFIX:
                 written, place = opened(written, place)
-            expr = self._translate(written, place) if self._depth <= MAX_DEPTH else None
+            expr = self._translate(written, place, is_named) if self._depth <= MAX_DEPTH else None
             if expr is None or expr.depth > MAX_DEPTH:
                 raise Fault(f"the expression, with the `let` names it reads, is deeper than the limit of {MAX_DEPTH}")
             is_compared_whole = is_compared and expr.flavor
@@ -113,14 +116,14 @@ class Checker(FaultLog):
     def _read_among(self, written: Expression, place: Place, names: Locals) -> Local:
         """An expression that can read these local names, and the number of values that it counted as."""
         outer, self._locals, before = self._locals, names, self._nodes
-        expr = self._read(written, place)
+        expr = self._read(written, place, is_named=True)
         self._locals = outer
         return Local(expr, self._nodes - before)
 
     def _read_items(self, written: list[Expression], place: Place, is_compared: bool = False) -> list[Expr]:
         return [self._read(item, place / index, is_compared) for index, item in enumerate(written[:MAX_NODES])]
 
-    def _translate(self, written: Expression, place: Place) -> Expr:
+    def _translate(self, written: Expression, place: Place, is_named: bool) -> Expr:
         match written:
             case str():
                 if written[:1] != "$":
@@ -144,7 +147,10 @@ class Checker(FaultLog):
             case int() | float():
                 return constant(written)
             case list():
-                return listed([self.expect(item, INT, " in an IntArray") for item in self._read_items(written, place)])
+                items = self._read_items(written, place)
+                if is_named and any(not item.type & INT for item in items):
+                    return make("list", LIST, *(self.expect(item, ANY, " in a list") for item in items))
+                return listed([self.expect(item, INT, " in an IntArray") for item in items])
             case dict():
                 raise Fault(errors.not_one_key(list(written)))
         raise Fault(errors.NULL)
@@ -157,18 +163,24 @@ class Checker(FaultLog):
         if operator.is_loop:
             return Loop(name, self._locals, self, self._read_among).typed(written, place)
         call = Call(name, place, self.scope, self)
-        if name == "shape" or name == "in":
-            items, items_place = opened(written[1], place / 1)
-            if isinstance(items, list) and name == "shape":
-                return self._shape(written[0], items, place)
-            if isinstance(items, list):
-                value = self._read(written[0], place / 0, is_compared=True)
-                return call.membership(value, self._read_items(items, items_place, is_compared=True))
+        if name == "in":
+            return self._membership(call, written, place)
+        if name == "shape" and isinstance(names := opened(written[1], place / 1)[0], list):
+            return self._shape(written[0], names, place)
         if name == "==" and len(written) > 2:
             return make("and", BOOL, *(self._link(call, written, index, place) for index in range(len(written) - 1)))
         if written is arguments:
             return call.typed(self._read_items(written, place, is_compared=name in ("==", "!=")))
         return call.typed([self._read(arguments, place)])
+
+    def _membership(self, call: Call, written: list[Expression], place: Place) -> Expr:
+        items, items_place = opened(written[1], place / 1)
+        value = self._read(written[0], place / 0, is_compared=isinstance(items, list))
+        if isinstance(items, list):
+            return call.membership(value, self._read_items(items, items_place, is_compared=True))
+        held = self._read(items, items_place)
+        choices = None if held.type == ARRAY else items_of(held)
+        return call.membership(value, choices) if choices else call.typed([value, held])
 
     def _link(self, call: Call, written: list[Expression], index: int, place: Place) -> Expr:
         """The test that one argument of a long `==` equals the next."""
@@ -216,7 +228,7 @@ class Checker(FaultLog):
             return expr
         if expr.is_reference and not expr.reads_item:
             return self._reference(f"{expr.label}{steps}", place)
-        return indexed(expr, [*split_reference(f"${name.removeprefix('$')}{steps}")[1:]])
+        return self.scope.follow(expr, name, [*split_reference(f"${name.removeprefix('$')}{steps}")[1:]])
 
     def _resolve(self, text: str) -> Expr:
         if text.partition(".")[0] != "$let" or text[1:] in self.scope.symbols:
@@ -225,7 +237,7 @@ class Checker(FaultLog):
         if self._is_left_to_pack(str(name)):
             return self.scope.resolve(text)
         require(str(name), self._declared.lets, "$let", "name")
-        return indexed(self._let(str(name)), steps)
+        return self.scope.follow(self._let(str(name)), f"$let.{name}", steps)
 
     def _is_left_to_pack(self, let: str) -> bool:
         """Whether this is a matcher on its own, whose pack may define the name."""
@@ -265,7 +277,7 @@ class Checker(FaultLog):
         let = self._declared.lets[name]
         outer, self._locals = self._locals, names
         self._lets_under_way.append(name)
-        value = self.check(let.written, let.place, ANY)
+        value = self.check(let.written, let.place, ANY | LIST)
         self._lets_under_way.pop()
         self._locals = outer
         return value

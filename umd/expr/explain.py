@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from umd.expr.interpreter import Interpreter
 from umd.expr.printing import LONGEST_CLAUSE, infix, show
 from umd.expr.tree import Expr, make
-from umd.expr.types import ARRAY
+from umd.expr.types import ARRAY, LIST
 from umd.files.diagnostics import one_line, shortened
 
 _MOST_VALUES = 20
@@ -58,12 +58,13 @@ def explain(clause: Expr, evaluate: Interpreter) -> Decline:
 def _deciding_parts(clause: Expr) -> Sequence[Expr]:
     op, args = clause.as_written
     if op == "or":  # "absent, or else ..." fails for the reason that the rest does
-        rest = [arg for arg in args if arg.as_written[0] != "not_present"]
-        return rest if len(rest) == 1 else ()
+        return args[-1:] if all(arg.as_written[0] == "not_present" for arg in args[:-1]) else ()
     return clause.args if op in ("and", "because") or (clause.op == "let") else ()
 
 
 def _shown_values(expr: Expr) -> Iterator[Expr]:
+    if expr.type == LIST:
+        return
     if not expr.is_reference:
         if expr.op == "let" and expr.sugar:
             yield replace(expr, label=shortened(infix(expr), LONGEST_CLAUSE))

@@ -97,10 +97,8 @@ class Declarations:
 
     def _bound(self, items: Expression, target: Expression = "$_", *, meanings: _Meanings) -> dict[str, list[str]]:
         match self._plain(items), target:
-            case list(references), str():
-                return {target: self._references(references, meanings)}
             case _, str():
-                return {target: []}
+                return {target: self._references([items], meanings)}
             case {"enumerate": [inner] | inner}, [_, name]:
                 return self._bound(inner, name, meanings=meanings)
             case {"zip": list(parts)}, list():
@@ -109,14 +107,22 @@ class Declarations:
         return {}
 
     def _references(self, items: list[Expression], meanings: _Meanings) -> list[str]:
-        found = []
-        for item in map(self._plain, items):
+        """The references that these may stand for, through written lists and the `let` names that hold them."""
+        found, pending = [], list(items)
+        for item in map(self._plain, pending):
+            self._steps_left -= 1
+            if self._steps_left < 0:
+                break
             match item:
+                case list():
+                    pending += item
+                case str() if item.startswith("$let.") and item[5:] in self.lets:
+                    pending.append(self.lets[item[5:]].written)
                 case {"var": str(name)}:
                     found += meanings.get(name, [])
                 case str():
                     found += meanings.get(item, [item])
-        self._steps_left -= len(items) + len(found)
+        self._steps_left -= len(found)
         return list(dict.fromkeys(found))
 
     def _plain(self, written: Expression) -> Expression:

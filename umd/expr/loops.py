@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from umd.expr import errors
-from umd.expr.calls import listed
+from umd.expr.calls import items_of, listed
 from umd.expr.core import MAX_LOOP_LENGTH
 from umd.expr.errors import Fault
 from umd.expr.expansion import expand, opened
@@ -103,15 +103,20 @@ class Loop:
             case _ if type(target) is not str:
                 raise Fault(errors.ONE_NAME, target_place)
             case list():
-                if len(written) > MAX_LOOP_LENGTH:
-                    raise Fault(errors.long_loop(self._name))
-                items = [self._read(item, place / index, self._outer) for index, item in enumerate(written)]
-                self._sources.append(_Source(target, items))
-                return listed([item.expr for item in items])
+                items = enumerate(written[: MAX_LOOP_LENGTH + 1])
+                return self._add_items(target, [self._read(item, place / index, self._outer) for index, item in items])
         array, size = self._read(written, place, self._outer)
+        if held := items_of(array):
+            return self._add_items(target, [Local(item, 1 if item.label else item.cost) for item in held])
         array = self._log.expect(array, ARRAY, f' for "{self._name}"')
         self._sources.append(_Source(target, array=Local(array, size)))
         return array
+
+    def _add_items(self, name: str, items: list[Local]) -> Expr:
+        if len(items) > MAX_LOOP_LENGTH:
+            raise Fault(errors.long_loop(self._name))
+        self._sources.append(_Source(name, items))
+        return listed([item.expr for item in items])
 
     def _rolled(self, written: Expression, place: Place) -> tuple[Expr, Expr]:
         """The core's loop, and its body."""

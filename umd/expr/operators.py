@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from umd.expr.core import MAX_LOOP_LENGTH
 from umd.expr.tree import Expr, because, constant, make
 from umd.expr.types import ANY, ARRAY, BOOL, FLOAT, INT, NUMBER, STRING, TENSOR, VALUE, Type
 
@@ -51,6 +52,17 @@ def _every(*conditions: Expr) -> Expr:
     return make("and", BOOL, *conditions) if len(conditions) > 1 else conditions[0]
 
 
+def _range(*bounds: Expr) -> Expr:
+    """A slice of a table of Ints. Each bound is looked up too, so that one past the table's ends is unknown."""
+    start, stop = bounds if len(bounds) == 2 else (constant(0), *bounds)
+    most = MAX_LOOP_LENGTH
+    positions = constant(tuple(range(2 * most + 1)))
+    from_end = make("-", INT, make("min", INT, start, constant(most)), constant(most + 1))
+    from_start = make("+", INT, make("max", INT, stop, constant(-most)), constant(most))
+    ends = (make("at", INT, positions, index) for index in (from_end, from_start))
+    return make("slice", ARRAY, constant(tuple(range(-most, most))), *ends)
+
+
 _LOOP = "a list, Bool, names"
 
 # fmt: off
@@ -78,6 +90,7 @@ OPERATORS = {
     "at": Operator(2, 2, (ARRAY, INT), INT, "An element; negative counts from the end"),
     "slice": Operator(2, 3, (ARRAY, INT), ARRAY, "The elements from a start, and before a stop if there is one",
                       sugar=lambda *args: make("tail" if len(args) == 2 else "slice", ARRAY, *args)),
+    "range": Operator(1, 2, (INT,), ARRAY, "The Ints from 0, or from a start, that are below a stop", sugar=_range),
     "len": Operator(1, 1, (ARRAY,), INT, "The number of elements", sugar=lambda items: make("length", INT, items)),
     "+": Operator(1, MANY, (NUMBER,), None, "Sum, also of one IntArray", SUM),
     "-": Operator(1, 2, (NUMBER,), None, "Difference, or negation", SUM,

@@ -33,6 +33,10 @@ class Resolver(ABC):
     def resolve(self, reference: str) -> Expr:
         """The core expression that reads a reference."""
 
+    def follow(self, value: Expr, name: str, steps: Steps) -> Expr:
+        """What a `let` or a parameter of this name holds, with the fields and indices that follow the name."""
+        return indexed(value, steps)
+
     def name_axes(self, tensor: str, names: list[object]) -> Expr:
         """Makes the names of a `shape` readable, and gives the test that the tensor's rank fits them."""
         raise Fault(SHAPE_OF_FORMULA)

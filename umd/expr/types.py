@@ -21,11 +21,13 @@ NUMBER = INT | FLOAT
 SCALAR = BOOL | NUMBER | STRING
 VALUE = SCALAR | ARRAY
 ANY = VALUE | TENSOR | NODE
+# A written list of anything but Ints. The checker puts its items in place, so no back end meets one.
+LIST: Type = frozenset({list})
 
 _TYPE_NAMES = {
     ANY: "anything", VALUE | TENSOR: "a value or Tensor", VALUE: "a scalar or IntArray", SCALAR: "a scalar",
     NUMBER: "a number", BOOL: "Bool", INT: "Int", FLOAT: "Float", STRING: "a string", ARRAY: "IntArray",
-    TENSOR: "Tensor", NODE: "a node",
+    TENSOR: "Tensor", NODE: "a node", LIST: "a list for a loop or for `in`",
 }  # fmt: skip
 
 

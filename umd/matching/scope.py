@@ -135,6 +135,11 @@ class Scope(Resolver):
             return _symbol(root, *steps)
         raise Fault(self._unbound(reference, str(root)))
 
+    def follow(self, value: Expr, name: str, steps: Steps) -> Expr:
+        if steps and str(steps[0]).isidentifier() and value.type & TENSOR:
+            return read_tensor(value if value.type == TENSOR else narrowed(value, TENSOR), name, steps)
+        return indexed(value, steps)
+
     def read_literal(self, literal: Expr, beside: Expr, faults: list[Diagnostic]) -> Any:
         match beside.flavor, literal.value:
             case "stride_order", str(alias):

@@ -48,7 +48,7 @@ FORMS = {
     ],
     "string": [],
     "array": [("map", "array", "int body")] * 2 + [(None, "int", "int"), ("slice", "array", "int"),
-                                                 ("slice", "array", "int", "int")],
+                                                 ("slice", "array", "int", "int"), ("range", "int", "int")],
 }
 # fmt: on
 

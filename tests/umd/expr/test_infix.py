@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import product
 from random import Random
 
 import pytest
@@ -102,9 +103,17 @@ HOLDING = [
     "$acc.q == 3 and $let.is_image($acc)",
     "[$let.scaled($conv.stride, d) for d in $x.dims] == [6, 24, 15, 18]",
     "$let.scaled($x.dims, $let.scaled([1], 2)) == 42",
+    "range($x.rank) == [0, 1, 2, 3] and [$x.dims[i] for i in range(-2, 0)] == [5, 6]",
+    "all(t.dtype in $let.floats for t in $let.io) and 'INT8' not in $let.floats",
+    "$let.all_are([$x, $w], $let.floats) and not $let.all_are($let.io, ['FLOAT'])",
+    "[t.dims[i] for i, t in enumerate($let.io)] == [2, 24]",
+    "$y.batch == 2 and all(shape(t, [batch, _, _, _]) for t in $let.io)",
+    "$let.larger.dims[0] == 24 and $let.all_are([$let.larger], ['HALF'])",
 ]
 # fmt: on
 LETS = {"is_image(t)": "= shape(t, [n, k, p, q])", "scaled(items, by)": "= sum(d * by for d in items)"}
+LETS |= {"io": ["$x", "$y"], "floats": "= ['FLOAT', 'HALF']", "larger": "= $x if $x.numel > $w.numel else $w"}
+LETS |= {"all_are(tensors, types)": "= all(t.dtype in types for t in tensors)"}
 
 
 @pytest.mark.parametrize("text", MEANINGS)
@@ -114,7 +123,8 @@ def test_infix_stands_for_its_json_logic(text):
 
 @pytest.mark.parametrize("text", HOLDING)
 def test_both_forms_hold_and_their_negation_does_not(text):
-    short, plain = matcher(f"= {text}", let=LETS), matcher(expand(f"= {text}"), let=expand(LETS))
+    plain_lets = {name: expand(written) for name, written in LETS.items()}
+    short, plain = matcher(f"= {text}", let=LETS), matcher(expand(f"= {text}"), let=plain_lets)
     assert [clause.key for clause in short.clauses] == [clause.key for clause in plain.clauses]
     assert short.match(GRAPH)
     assert not matcher(f"= not ({text})", let=LETS).match(GRAPH).decline.is_unknown
@@ -150,6 +160,31 @@ def test_contiguous_holds_at_any_rank(test):
 def test_a_matcher_without_a_pattern_may_loop_over_what_its_pack_binds():
     criteria = "= all(t.packed for t in [$q, $k]) and all([$q], has_layout($_, 'nhwc')) and $let.of_the_pack($q)"
     assert Matcher.from_json({**descriptor(criteria), "nodes": None}).symbols == {"$q.packed", "$k.packed", "$q"}
+
+
+def test_a_matcher_without_a_pattern_may_loop_over_a_list_in_its_own_let_or_its_pack_s():
+    criteria = "= all(t.packed for t in $let.own) and all(t.rank == 4 for t in $let.other) and 'HALF' in $let.types"
+    assert "$k.packed" in Matcher.from_json({**descriptor(criteria, let={"own": ["$q", "$k"]}), "nodes": None}).symbols
+
+
+def test_range_is_python_s_or_else_unknown():
+    (expr,) = matcher(let={"r": "= range($kernel.a, $kernel.b)"}).lets.values()
+    for a, b in product([-(2**63), -200, -65, -64, -3, 0, 2, 64, 65, 200, 2**63 - 1], repeat=2):
+        expected = tuple(range(a, b)) if a >= -64 and b <= 64 else None
+        assert Interpreter([], {"a": a, "b": b})(expr) == expected
+
+
+@pytest.mark.parametrize(
+    ("criteria", "message"),
+    [
+        ("len($let.io) == 2", 'expected IntArray for "len", but $let.io is a list for a loop or for `in`'),
+        ("$x.dtype in $let.types", '"FLOAT16" is not a data type'),
+        ("$let.first.rnk == 4", '$let.first has no field "rnk"; did you mean "rank"?'),
+    ],
+)
+def test_what_a_let_holds_is_checked_where_it_is_used(criteria, message):
+    (found,) = messages(descriptor(f"= {criteria}", let={"io": ["$x", "$y"], "types": ["FLOAT16"], "first": "$x"}))
+    assert found.startswith(message)
 
 
 @pytest.mark.parametrize("is_ascii", [True, False])
@@ -216,6 +251,7 @@ def test_what_is_printed_parses_back_to_the_same_expression():
         ({"criteria": "= " + nested(20, "all({} for t in [$x, $w])".format, "True")}, TOO_MANY),
         ({"criteria": "= 0 < " + nested(20, "$let.f({})".format, "1"), "let": {"f(a)": "= a + a"}}, TOO_MANY),
         ({"let": {f"f{n}(a)": f"= $let.f{n - 1}(a) + $let.f{n - 1}(a)" if n else 1 for n in range(20)}}, TOO_MANY),
+        ({"let": {"l": ["$x", "$let.l"]}, "criteria": "= all(shape(t, [n]) for t in $let.l)"}, "`let` names form"),
         ({"let": {"f(a)": "= $let.f(a + 1)"}}, "`let` names form a cycle: f -> f"),
         ({"criteria": "= all(True for [[[[a]]]] in $a)"}, "a loop has at most 16 names, in lists that nest 3 deep"),
         ({"let": {"f(a, a)": 1}}, '"a" cannot name a variable'),
