@@ -8,7 +8,7 @@ from ingestor.problems.convolutions import Convolution, Unsupported
 from umd.files.diagnostics import quoted
 from umd.files.errors import UkdError
 
-_LINE = re.compile(r"^[^\S\n]*+(?:conv\w*+[^\S\n]++)?(?=-)[^#\n]*-[IfO][^\S\n]+(?=\w*0)[NGC01]{5}\b", re.MULTILINE)
+_LINE = re.compile(r"^[^\S\n]*+(?:conv\w*+[^\S\n]++)?(?=-)[^#\n]*-[IfO][^\S\n]+(?=\w*G)[NGC01HW]{5}\b", re.MULTILINE)
 _SIZES = ("batchsize", "in_channels", "in_h", "in_w", "out_channels", "fil_h", "fil_w")
 _LAYOUTS = ("in_layout", "fil_layout", "out_layout")
 

@@ -1,6 +1,7 @@
 """Tables whose rows vary a template graph, in columns such as `q.dims[2]`."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from umd.graph.registry import checked
 _PART = re.compile(r".+\.(?:dims|strides|dtype|layout)\b.*", re.IGNORECASE)
 _LIST = re.compile(r"[\[(]?\s*([0-9]{1,18}(?:(?:\s*[,;x]\s*|\s+)[0-9]{1,18})*)\s*[\])]?", re.IGNORECASE)
 # Names for the sizes of attention, matrices and norms, which a table must give as dims.
-_SIZE = re.compile(r"(?i)[a-z]|.*(?:seq|head|hidden|dim|shape|len(?:gth)?$|causal|mask|eps|window).*")
+_SIZE = re.compile(
+    r"(?i)[a-z]|.*(?:seq|(?<!over)head|hidden|dim|shape|len(?:gth)?$|causal|mask|(?<![a-z])eps|window).*"
+)
+_EMPTY = ("", "-")
 
 
 def read_sheet(path: Path) -> Sheet:
@@ -37,33 +41,39 @@ class SweepTable:
         self._files = sheet.texts("template")
         names = [name for name in sheet.names if name.lower() not in ("template", "source") and any(sheet.texts(name))]
         self._cells = {name: list(zip(sheet.texts(name), sheet.values(name), strict=True)) for name in names}
-        self._templates = {file: self._read_template(file) for file in dict.fromkeys(self._files)}
-        self.ignored = [name for name in names if not any(name in used for *_, used in self._templates.values())]
+        rows = defaultdict(list)
+        for row, file in enumerate(self._files):
+            rows[file].append(row)
+        self._templates = {file: self._read_template(file, own) for file, own in rows.items()}
+        self._used = {name for *_, settings in self._templates.values() for name in settings}
+        self.ignored = [name for name in names if name not in self._used]
 
     def problem(self, row: int) -> tuple[str, Graph]:
         """A row's name and graph."""
         stem, template, settings = self._templates[self._files[row]]
-        cells = {name: cell for name in settings if (cell := self._cells[name][row])[0] not in ("", "-")}
+        cells = {name: column[row] for name, column in self._cells.items() if name in self._used}
+        cells = {name: cell for name, cell in cells.items() if cell[0] not in _EMPTY}
+        if foreign := cells.keys() - settings.keys():
+            raise UkdError(f"the template {quoted(stem)} has no {quoted(min(foreign))}; leave that cell empty")
         values = {name: _value(name, settings[name], *cell) for name, cell in cells.items()}
         parts = ("x".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in values.values())
         name = "_".join([stem, *(f"{column}={part}" for column, part in zip(values, parts, strict=True))])
         graph = template.varied((settings[column], value) for column, value in values.items())
         return f"{self._sources[row] or self._sheet.path.stem}/{name}", graph
 
-    def _read_template(self, file: str) -> tuple[str, Template, dict[str, Setting]]:
+    def _read_template(self, file: str, rows: list[int]) -> tuple[str, Template, dict[str, Setting]]:
         """The template's name, the template, and what the columns that its rows fill set in it."""
         table = self._sheet.path
         beside = (table.with_suffix(suffix) for suffix in (".json", ".fb"))
         path = table.parent / file.replace("\\", "/") if file else next(filter(Path.is_file, beside), None)
-        rows = [row for row, own in enumerate(self._files) if own == file]
         if path is None:
             cause = f'the row has no template; name a graph in a column "template", or save it as {table.stem}.json'
             raise self._sheet.error(rows[0], cause)
         try:
             template = Template(Graph.load(path))
-        except GraphError as error:
+        except (GraphError, ValueError) as error:  # A path may not hold a NUL.
             raise self._sheet.error(rows[0], f"the template {quoted(path.name)} cannot be used: {error}") from None
-        filled = [name for name, cells in self._cells.items() if any(cells[row][0] for row in rows)]
+        filled = [name for name, cells in self._cells.items() if any(cells[row][0] not in _EMPTY for row in rows)]
         settings = {name: setting for name in filled if (setting := self._setting(template, name))}
         first_to_set: dict[Setting, str] = {}
         for name, setting in settings.items():
@@ -93,7 +103,7 @@ def _value(column: str, setting: Setting, text: str, cell: Cell) -> Any:
     try:
         if field.kind in ("int", "ints"):
             check_separator("it", text)
-        if field.kind == "ints":
+        if field.kind == "ints" or least:
             return _integers(setting, text, cell, least)
         if field.optional and not setting.uids and text.lower() in ("null", "none"):
             return None
@@ -114,7 +124,7 @@ def _value(column: str, setting: Setting, text: str, cell: Cell) -> Any:
 
 def _integers(setting: Setting, text: str, cell: Cell, least: int) -> int | tuple[int, ...]:
     """One element, or a list such as 2x3x4. One number stands for every element of an attribute."""
-    if setting.axis is not None:
+    if setting.axis is not None or setting.field.kind == "int":
         if type(cell) is not int or cell < least:
             raise UkdError(f"expected a whole number, {least} or more; found {quoted(text)}")
         return cell

@@ -39,7 +39,8 @@ class Setting(NamedTuple):
 class Template:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._axes = graph, Axes(graph)
-        self._order = [graph.nodes.index(node) for node in graph.ordered_nodes]
+        positions = {id(node): index for index, node in enumerate(graph.nodes)}
+        self._order = [positions[id(node)] for node in graph.ordered_nodes]
         # A tensor goes by its name, or else by an edge that it is on. A node goes by its name, or else by its op.
         self._tensors: dict[str, set[int]] = defaultdict(set)
         self._nodes: dict[str, set[int]] = defaultdict(set)
@@ -133,6 +134,8 @@ class Template:
     def _of_tensor(self, tensor: Tensor, name: str) -> Setting:
         if name == "value" and not tensor.value_type:
             raise GraphError(f"{tensor.label} is not a constant")
+        if name == "dtype" and tensor.value_type:
+            raise GraphError(f"{tensor.label} is a constant, whose type cannot change")
         field = VALUE_ARMS[str(tensor.value_type)] if name == "value" else TENSOR_FIELDS[name]
         return Setting(name, field, (tensor.uid,), length=tensor.rank if field.kind == "ints" else 0)
 

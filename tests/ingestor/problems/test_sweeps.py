@@ -143,6 +143,9 @@ def test_rows_name_their_templates_and_an_empty_cell_changes_nothing(tmp_path):
     assert (first.name, second.name, third.name) == ("t/a_q.dims[2]=5_causal_mask=True", "t/a", "t/b_x.dims[0]=3")
     assert (first.graph.nodes[0].attributes["causal_mask"], second.graph) == (True, attention())
     assert list(problems.notes()) == [f'Ignored 1 column of {table}: "ms".']
+    table.write_text("template,conv_mode\nb.json,convolution\na.fb,convolution\n")
+    with pytest.raises(UkdError, match='3: error: the template "a" has no "conv_mode"'):
+        Problems([str(table)])
     table.write_text("q.dims[2]\n5\n")
     with pytest.raises(UkdError, match=r't\.csv:2: the row has no template; name a graph in a column "template"'):
         Problems([str(table)])
@@ -159,6 +162,8 @@ def test_rows_name_their_templates_and_an_empty_cell_changes_nothing(tmp_path):
         ("skip.dims[0]", str(2**62), "more elements than 64 bits can count"),
         ("x.dims[2]", "0", 'x.dims[2]: expected a whole number, 1 or more; found "0"'),
         ("x.dims[2]", "1.000", "may mark decimals or thousands"),
+        ("x.dims[0] x.alignment", "2 0", "x.alignment: expected a whole number, 1 or more"),
+        ("alpha.dtype", "half", "is a constant, whose type cannot change"),
         ("x.dims", "2x3", "expected 4 whole numbers"),
         ("x.dtype", "flaot", 'did you mean "FLOAT"'),
         ("x.dims[4]", "3", "dims has 4 elements, so none is at 4"),
