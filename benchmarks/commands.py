@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 from timeit import timeit
 
@@ -23,6 +24,9 @@ def commands(folder):
     catalogs.problem().save(layer)
     fused_layers(1000).save(chain)
     large = ("-d", catalogs.write_engine(folder / "large", "bench:conv", 10_000))
+    shapes = folder / "many.csv"
+    rows = (f"{n},{16 * c},{7 * h},{7 * h},64,3,3,1" for n, c, h in product(range(1, 51), range(1, 21), range(1, 11)))
+    shapes.write_text("\n".join(["n,c,h,w,k,r,s,pad", *rows]))
     return {
         "select, built-in engines": (0, "select", CONV, "--device", "cpu"),
         "select, built-in engines and their sm_90 model": (0, "select", CONV, "--device", "sm_90"),
@@ -30,6 +34,7 @@ def commands(folder):
         "select, 10,000 kernels": (0, "select", layer, *large),
         "select --explain, 10,000 kernels": (0, "select", layer, *large, "--explain"),
         "select, a graph of 3,000 nodes": (1, "select", chain),
+        "coverage, 10,000 convolutions with the sm_90 model": (0, "coverage", shapes, "--device", "sm_90"),
         "match": (0, *MATCH, ATTENTION),
         "match, a graph of 3,000 nodes": (1, *MATCH, chain),
         "check, built-in engines": (0, "check"),
