@@ -26,7 +26,7 @@ CONSISTENT = [{"==": ["$b.k", "$a.k"]}, {"==": ["$c.dims", ["$a.m", "$b.n"]]}]
 def starter(folder, *edits, without=None):
     """What `ukd new` writes, with one kernel. Each edit is a pair of old and new text in its source."""
     folder.mkdir(exist_ok=True)
-    for file in STARTER.iterdir():
+    for file in STARTER.glob("starter.*"):
         (folder / file.name).write_bytes(file.read_bytes())
     source = (STARTER / "starter.hip").read_text()
     for old, new in edits:
