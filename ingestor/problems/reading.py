@@ -115,13 +115,14 @@ class Problems:
         is_table = path.suffix.lower() in (*_DELIMITERS, ".gz")
         if not is_table and self._read_text(_text(path), path):
             return
+        hint = f"\n{_TABLES if is_table else _FILES}"
         try:
-            sheet = read_sheet(path)
+            sheet, hint = read_sheet(path), ""
             table = SweepTable(sheet) if is_sweep(sheet) else ShapeTable(sheet)
         except UkdError as error:
             if is_table and self._read_commands(_cells_as_statements(path), str(path), path.stem):
                 return
-            raise UkdError(f"{error}\n{_TABLES if is_table else _FILES}") from None
+            raise UkdError(f"{error}{hint}") from None
         if table.ignored:
             self.ignored_columns[path] = table.ignored
         if isinstance(table, SweepTable):

@@ -143,8 +143,8 @@ def test_rows_name_their_templates_and_an_empty_cell_changes_nothing(tmp_path):
     assert (first.name, second.name, third.name) == ("t/a_q.dims[2]=5_causal_mask=True", "t/a", "t/b_x.dims[0]=3")
     assert (first.graph.nodes[0].attributes["causal_mask"], second.graph) == (True, attention())
     assert list(problems.notes()) == [f'Ignored 1 column of {table}: "ms".']
-    table.write_text("template,conv_mode\nb.json,convolution\na.fb,convolution\n")
-    with pytest.raises(UkdError, match='3: error: the template "a" has no "conv_mode"'):
+    table.write_text("template,left_bound\na.fb,4\nb.json,4\n")
+    with pytest.raises(UkdError, match='3: error: the template "b" has no "left_bound"'):
         Problems([str(table)])
     table.write_text("q.dims[2]\n5\n")
     with pytest.raises(UkdError, match=r't\.csv:2: the row has no template; name a graph in a column "template"'):
