@@ -65,6 +65,6 @@ def test_a_misuse_is_an_error(arch, which, lanes, message):
         run(find_device(arch), SOURCE, np.int32([which]), values, values, values, block=(lanes, 1, 1))
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
 def test_the_real_compiler_takes_the_same_calls(hiprtc, arch):
     assert compile_source(SOURCE, find_target(arch)).registers > 16

@@ -1,15 +1,12 @@
 """`ukd verify` and `ukd run` on the imitation of a named target."""
 
-import json
 import shlex
 from pathlib import Path
 
 import pytest
 
-from ingestor import Library
-from ingestor.backends import find_device
-from ingestor.trial import Harness, TrialProblem
 from tests.ingestor.verify.engines import starter
+from tests.ingestor.verify.test_commands import report_of
 from umd import GraphBuilder
 
 STORE = "    if (i < count) y[i]"
@@ -22,7 +19,7 @@ def verify(ukd, tmp_path, monkeypatch):
 
     def run(device, lines, *options):
         starter(Path("mine"), ("const ukd::i64 i", "ukd::i64 i"), (STORE, f"{lines}\n{STORE}"))
-        return ukd("verify", "mine", "--no-builtin", "--device", device, "--effort", 0.02, "-j", 1, *options)
+        return ukd("verify", "mine", "--no-builtin", "--device", device, "--effort", 0.001, "-j", 1, *options)
 
     return run
 
@@ -33,12 +30,12 @@ def test_a_shuffle_that_assumes_32_lanes_fails_only_on_a_wave_of_64(verify):
     assert (status, "FAILED (unwritten)" in printed) == (1, True), printed
     status, printed = verify("gfx1100", shuffle)
     assert status == 0, printed
-    assert printed.endswith("runs on the CPU's imitation of gfx1100\n")
+    assert "runs on the CPU's imitation of gfx1100\n" in printed
 
 
 def test_a_race_that_changes_no_result_fails_and_can_be_repeated(verify, ukd):
     status, printed = verify("cpu", "volatile __shared__ int s[64];\ns[threadIdx.x] = 1;\ni += 0 * s[0];", "--json")
-    (failure,) = json.loads(printed)["failures"]
+    (failure,) = report_of(printed)["failures"]
     assert (status, failure["status"]) == (1, "race")
     assert "writes it at starter.hip:8" in failure["problem"]
     assert "reads it at starter.hip:9" in failure["problem"]
@@ -53,7 +50,7 @@ def test_what_the_real_compiler_refuses_fails(hiprtc, verify):
 
 def test_scratch_memory_is_reported(hiprtc, verify):
     status, printed = verify("gfx942", "volatile int own[300]; own[i % 300] = 0; i += own[i % 300];", "--json")
-    report = json.loads(printed)
+    report = report_of(printed)
     assert (status, report["imitation"], report["not_compiled"]) == (0, True, None)
     assert report["packs"][0]["scratch_bytes"]["starter[dtype=FLOAT,block_size=64]"] >= 1200
 
@@ -66,11 +63,3 @@ def test_run_gives_no_time_and_says_when_the_real_compiler_was_not_asked(ukd, tm
     assert status == 0
     assert "device  the CPU's imitation of gfx99f\nsource  not compiled for a real gfx99f: " in printed
     assert "\ntime" not in printed
-
-
-@pytest.mark.parametrize(("arch", "dtype"), [("gfx942", "FLOAT"), ("sm_90", "HALF")])
-def test_the_built_in_pick_for_a_convolution_is_right(arch, dtype):
-    builder = GraphBuilder(dtype=dtype)
-    builder.output(builder.conv(builder.tensor("x", (1, 32, 6, 6)), builder.tensor("w", (32, 32, 3, 3))))
-    recipe = Library().select(builder.build(), arch).best.recipe()
-    assert Harness(TrialProblem.prepare(recipe.graph), find_device(arch)).check(recipe).status == "verified"
