@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,10 @@ class SweepTable:
             if setting := template.setting(name):
                 return setting
             attributes = {attribute for node in template.graph.nodes for attribute in node.attributes}
-            hint = did_you_mean(name.rpartition(".")[2], attributes)
-            if hint or meaning(name) or _SIZE.fullmatch(name) or name.rpartition(".")[2] in attributes:
+            # Only a very close name is taken for a misspelling, since "time" is not far from "stride".
+            field = name.rpartition(".")[2].lower()
+            hint = did_you_mean(field, get_close_matches(field, attributes, cutoff=0.8 if len(field) > 5 else 1))
+            if hint or meaning(name) or _SIZE.fullmatch(name) or field in attributes:
                 advice = "; name what it sets, such as x.dims[0], or remove it"
                 raise GraphError(f"it may change the problem, and the template has no such field{hint or advice}")
         except GraphError as error:

@@ -137,12 +137,12 @@ def test_rows_name_their_templates_and_an_empty_cell_changes_nothing(tmp_path):
     attention().save(tmp_path / "a.fb")
     fused().save(tmp_path / "b.json")
     table = tmp_path / "t.csv"
-    table.write_text("template,q.dims[2],causal_mask,x.dims[0],ms\na.fb,5,yes,,1\na.fb,,,,2\nb.json,,,3,2\n")
+    table.write_text("template,q.dims[2],causal_mask,x.dims[0],time\na.fb,5,yes,,1\na.fb,,,,2\nb.json,,,3,2\n")
     problems = Problems([str(table)])
     first, second, third = problems.benchmarks.values()
     assert (first.name, second.name, third.name) == ("t/a_q.dims[2]=5_causal_mask=True", "t/a", "t/b_x.dims[0]=3")
     assert (first.graph.nodes[0].attributes["causal_mask"], second.graph) == (True, attention())
-    assert list(problems.notes()) == [f'Ignored 1 column of {table}: "ms".']
+    assert list(problems.notes()) == [f'Ignored 1 column of {table}: "time".']
     table.write_text("template,left_bound\na.fb,4\nb.json,4\n")
     with pytest.raises(UkdError, match='3: error: the template "b" has no "left_bound"'):
         Problems([str(table)])
