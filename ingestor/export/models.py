@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ingestor.export.files import Unit
-from uhd.models.forest import Forest, Words, _slots
+from uhd.models.forest import Floats, Forest, Words, _slots
 from uhd.models.linear_model import LinearModel
 from uhd.models.mlp_model import MlpModel
 from uhd.models.table_model import TableModel
@@ -23,12 +23,17 @@ def masks(words: Words) -> Words:
     return np.pad(words >> np.uint64(1), [(0, 0), (0, -words.shape[1] % _BLOCK)]) | _TOP_BIT
 
 
+def leaf_values(forest: Forest) -> Floats:
+    """For each word of those masks, the value of each bit."""
+    leaves = np.zeros((forest.words + -forest.words % _BLOCK, 64))
+    slots = _slots(np.uint64(2) << np.arange(63, dtype=np.uint64))
+    leaves[: forest.words, :63] = forest.leaf_values.reshape(-1, 64)[:, slots]
+    return leaves
+
+
 def forest_data(unit: Unit, about: str, forest: Forest) -> str:
     """The address of a `Forest`."""
     all_leaves = masks(forest.all_leaves[None])
-    leaves = np.zeros((all_leaves.size, 64))
-    slots = _slots(np.uint64(2) << np.arange(63, dtype=np.uint64))
-    leaves[: forest.words, :63] = forest.leaf_values.reshape(-1, 64)[:, slots]
     members = [
         str(all_leaves.size),
         number(float(forest.base)),
@@ -36,7 +41,7 @@ def forest_data(unit: Unit, about: str, forest: Forest) -> str:
         unit.numbers("double", "bounds", about, forest.all_bounds),
         unit.numbers("uint64_t", "masks", about, masks(forest.table)),
         unit.numbers("uint64_t", "all_leaves", about, all_leaves),
-        unit.numbers("double", "leaves", about, leaves),
+        unit.numbers("double", "leaves", about, leaf_values(forest)),
     ]
     return unit.constant("Forest", "forest", about, *members)
 

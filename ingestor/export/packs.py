@@ -78,12 +78,16 @@ def _kernel_tests(unit: Unit, pack: Pack, prefix: str, clauses: Clauses, first_k
 
 
 def _pattern(unit: Unit, pattern: Pattern) -> str:
-    def links(about: str, listed: Iterable[Link]) -> str:
-        rows = (braced(edge_key(link.edge), str(link.slot), number(link.optional)) for link in listed)
-        return unit.array("Link", "links", about, rows)
+    def links(step: Step, side: str, listed: Iterable[Link]) -> str:
+        # The edges of "any" are matched by membership, and their names are free text.
+        rows = (
+            braced(edge_key(each.edge) if step.opcodes else "0", str(each.slot), number(each.optional))
+            for each in listed
+        )
+        return unit.array("Link", side, step.id, rows)
 
     def row(step: Step) -> Code:
-        sides = links(f"into {step.id}", step.inputs), links(f"from {step.id}", step.outputs)
+        sides = links(step, "operands", step.inputs), links(step, "results", step.outputs)
         return braced(op_bits(step.opcodes or ()), *sides, *map(str, step.bypass or ()))
 
     steps = unit.array("Step", "steps", "", map(row, pattern.steps))

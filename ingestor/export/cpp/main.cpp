@@ -73,7 +73,9 @@ string object(std::initializer_list<std::pair<string_view, string>> members) {
 string shownArgument(const Argument& argument) {
     constexpr string_view kinds[] = {"pointer", "workspace", "scalar", "runtime_scalar"};
     const auto hex = [](uint8_t byte) { return string{"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]}; };
-    return object({{"name", json(argument.name)}, {"kind", json(kinds[int(argument.kind)])}, {"uid", json(argument.uid)},
+    return object({{"name", json(argument.name)},
+                   {"kind", json(kinds[int(argument.kind)])},
+                   {"uid", json(argument.uid)},
                    {"bytes", '"' + joined(argument.bytes, hex, "") + '"'}});
 }
 
@@ -175,13 +177,16 @@ int run(char** arguments) {
     bool withLaunches = false;
     while (*arguments) {
         const string word = *arguments++;
-        const auto value = [&]() -> string_view { return *arguments ? *arguments++ : throw Error(word + " needs a value"); };
+        const auto value = [&]() -> string_view {
+            return *arguments ? *arguments++ : throw Error(word + " needs a value");
+        };
         if (word == "-h" || word == "--help") {
             return std::fputs(usage, stdout), 0;
         } else if (word == "--knob") {
             const string_view setting = value(), name = setting.substr(0, setting.find('='));
             if (name == setting) throw Error("expected NAME=VALUE, found " + json(setting));
-            knobs.erase(std::remove_if(knobs.begin(), knobs.end(), [&](auto& old) { return old.name == name; }), knobs.end());
+            knobs.erase(std::remove_if(knobs.begin(), knobs.end(), [&](auto& old) { return old.name == name; }),
+                        knobs.end());
             knobs.push_back({name, parsed(setting.substr(name.size() + 1), lists)});
         } else if (word == "--max-workspace") {
             options.maxWorkspace = number<int64_t>(value());

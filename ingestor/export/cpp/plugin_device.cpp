@@ -112,7 +112,8 @@ Target describe(int device) {
     facts.memoryBusWidth = found.memoryBusWidth;
     facts.memoryClockRate = found.memoryClockRate;
     // An older runtime does not have this attribute.
-    if (int chip; !failed(hipDeviceGetAttribute(&chip, hipDeviceAttributePciChipId, device))) facts.pciChipId = chip & 0xFFFF;
+    if (int chip; !failed(hipDeviceGetAttribute(&chip, hipDeviceAttributePciChipId, device)))
+        facts.pciChipId = chip & 0xFFFF;
     return Target(std::move(facts));
 }
 

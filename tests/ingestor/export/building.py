@@ -22,7 +22,7 @@ def run(*command, **options):
 def build_plugin(project, **settings):
     """`settings` are CMake's variables."""
     run("cmake", "-S", project, "-B", project / "build", *(f"-D{name}={value}" for name, value in settings.items()))
-    run("cmake", "--build", project / "build", "--parallel", "2")
+    run("cmake", "--build", project / "build", "--parallel", "2", "--target", "ukd_plugin")
     return project / "build" / "libukd_engines.so"
 
 

@@ -30,7 +30,8 @@ struct Catalog::Impl {
 
     Candidate candidate(const Ranking& ranking, const Ranked& item) const {
         const char* id = query.engine.names + query.engine.nameStarts[item.kernel];
-        const size_t size = query.engine.nameStarts[item.kernel + 1] - query.engine.nameStarts[item.kernel], idSize = 36;
+        const size_t size = query.engine.nameStarts[item.kernel + 1] - query.engine.nameStarts[item.kernel],
+                     idSize = 36;
         return {{{id + idSize, size - idSize}, {id, idSize}, offers[item.offer].pack->relaxations, item.kernel},
                 scoreOf(ranking.by, item.raw)};
     }
@@ -70,7 +71,8 @@ struct Catalog::Impl {
     std::optional<double> speed(EngineOrder order) const {
         Arena other;
         std::optional<double> top;
-        if (order == EngineOrder::score) top = tflops(query.profile.calibratedRanking, ranked(other, true).items[0].kernel);
+        if (order == EngineOrder::score)
+            top = tflops(query.profile.calibratedRanking, ranked(other, true).items[0].kernel);
         return top ? top : tflops(query.profile.estimate, offers[0].kernels[0]);
     }
 
@@ -126,7 +128,9 @@ void checkOptions(const Options& options) {
         if (!isKnown) throw Error("no engine has a knob \"" + std::string(knob.name) + "\"");
     }
     for (std::string_view name : options.allow) {
-        const auto states = [&](const Engine& each) { return std::count(each.relaxations.begin(), each.relaxations.end(), name); };
+        const auto states = [&](const Engine& each) {
+            return std::count(each.relaxations.begin(), each.relaxations.end(), name);
+        };
         if (std::none_of(engines().begin(), engines().end(), states)) {
             throw Error("no pack has a relaxation \"" + std::string(name) + "\"");
         }
@@ -135,7 +139,8 @@ void checkOptions(const Options& options) {
 
 }  // namespace
 
-Catalog::Impl::Impl(const Engine& engine, const Graph& graph, const Target& target, const Options& options, bool firstIsEnough)
+Catalog::Impl::Impl(const Engine& engine, const Graph& graph, const Target& target, const Options& options,
+                    bool firstIsEnough)
     : engine(engine),
       query{*engine.impl, graph.impl->data, *target.impl, *engine.impl->profiles[target.impl->archClass], options, {}} {
     Setting *settings = arena.room<Setting>(options.knobs.size()), *next = settings;
@@ -187,8 +192,11 @@ std::vector<Knob> Catalog::knobs() const {
     if (top == items.end()) top = items.begin();
     std::vector<Knob> knobs;
     for (uint32_t field : engine.fieldKnobs) {
-        const auto cellOf = [&](const Ranked& item) { return engine.cells[item.kernel * engine.fields.size() + field]; };
-        uint32_t *cells = arena.room<uint32_t>(items.size()), *end = std::transform(items.begin(), items.end(), cells, cellOf);
+        const auto cellOf = [&](const Ranked& item) {
+            return engine.cells[item.kernel * engine.fields.size() + field];
+        };
+        uint32_t *cells = arena.room<uint32_t>(items.size()),
+                 *end = std::transform(items.begin(), items.end(), cells, cellOf);
         std::sort(cells, end);
         Knob& knob = knobs.emplace_back(Knob{engine.fields[field], toValue(engine.values[cellOf(*top)]), {}, {}});
         for (uint32_t cell : Span(cells, std::unique(cells, end) - cells)) {
@@ -253,7 +261,8 @@ std::vector<Catalog> select(const Graph& graph, const Target& target, const Opti
     for (const Catalog::Impl* catalog : found) {
         const Engine& engine = catalog->engine;
         const bool leads = preferred ? preferred == &engine : graph.impl->data.preferredEngine == engine.id;
-        precedence.emplace_back(!leads, engine.impl->rootRank, -catalog->speed(order).value_or(-INFINITY), precedence.size());
+        precedence.emplace_back(!leads, engine.impl->rootRank, -catalog->speed(order).value_or(-INFINITY),
+                                precedence.size());
     }
     std::sort(precedence.begin(), precedence.end());
     std::vector<Catalog> ordered;

@@ -126,7 +126,9 @@ Array list(Scope& s, std::initializer_list<Int> items) {
 }
 
 Array slice(Array items, Int start, Int stop) {
-    const auto place = [&](Int x) { return std::clamp<int64_t>(x.value < 0 ? x.value + items.size : x.value, 0, items.size); };
+    const auto place = [&](Int x) {
+        return std::clamp<int64_t>(x.value < 0 ? x.value + items.size : x.value, 0, items.size);
+    };
     if (!areKnown(items, start, stop)) return {};
     return {items.items + place(start), size_t(std::max(place(start), place(stop)) - place(start))};
 }

@@ -198,7 +198,8 @@ Span<Offer> findOffers(const Query& query, Arena& arena, bool firstIsEnough) {
     for (size_t index = 0; index < packs.size(); ++index) {
         const Pack& pack = packs[index];
         scopes[index] = nullptr;
-        needsSearch[index] = query.profile.kernels[index] && pack.admitsGraph(unbound) && isAllowed(pack, query.options, true);
+        needsSearch[index] =
+            query.profile.kernels[index] && pack.admitsGraph(unbound) && isAllowed(pack, query.options, true);
     }
     for (size_t index = 0; index < packs.size(); ++index) {
         if (needsSearch[index]) {

@@ -13,13 +13,15 @@ namespace {
 
 using Block = uint64_t __attribute__((vector_size(8 * Forest::block), aligned(8), may_alias));
 
-template <size_t width> [[gnu::always_inline]] inline void andBlocks(Span<Scorer::Mask> masks, size_t at, uint64_t* out) {
+template <size_t width>
+[[gnu::always_inline]] inline void andBlocks(Span<Scorer::Mask> masks, size_t at, uint64_t* out) {
     Block all[width];
 #pragma GCC unroll 8
     for (size_t index = 0; index < width; ++index) all[index] = reinterpret_cast<const Block*>(masks[0] + at)[index];
     for (size_t mask = 1; mask < masks.size(); ++mask) {
 #pragma GCC unroll 8
-        for (size_t index = 0; index < width; ++index) all[index] &= reinterpret_cast<const Block*>(masks[mask] + at)[index];
+        for (size_t index = 0; index < width; ++index)
+            all[index] &= reinterpret_cast<const Block*>(masks[mask] + at)[index];
     }
 #pragma GCC unroll 8
     for (size_t index = 0; index < width; ++index) reinterpret_cast<Block*>(out + at)[index] = all[index];

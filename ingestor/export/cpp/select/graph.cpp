@@ -74,7 +74,8 @@ Count bytesOf(const GraphData* graph) {
         if (tensor.numel.known) {
             total += (Wide{tensor.numel.value} * tensor.type->bits + 7) / 8;
         } else {
-            total += std::accumulate(tensor.dims.begin(), tensor.dims.end(), tensor.type->bits / 8.0L, std::multiplies());
+            total +=
+                std::accumulate(tensor.dims.begin(), tensor.dims.end(), tensor.type->bits / 8.0L, std::multiplies());
         }
     }
     return total;

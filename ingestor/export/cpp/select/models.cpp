@@ -79,7 +79,9 @@ struct Scoring {
     Ranked* const items;
     const size_t count;
 
-    const PackFeatures& featuresOf(const Offer& offer) const { return heuristic.packs[offer.pack - engine.packs.data()]; }
+    const PackFeatures& featuresOf(const Offer& offer) const {
+        return heuristic.packs[offer.pack - engine.packs.data()];
+    }
     double worst() const { return heuristic.prefersLow ? INFINITY : -INFINITY; }
 
     // Calls `visit` with each item and its whole row.
@@ -93,7 +95,8 @@ struct Scoring {
             for (uint32_t kernel : offer.kernels) {
                 chooseKernel(*offer.scope, engine, kernel);
                 writeFeatures(features.ofKernel, *offer.scope, row);
-                if (std::any_of(row, row + heuristic.featureCount, [](double x) { return std::isnan(x); })) return false;
+                if (std::any_of(row, row + heuristic.featureCount, [](double x) { return std::isnan(x); }))
+                    return false;
                 if (!visit(*item++, row)) return false;
             }
         }
@@ -133,11 +136,14 @@ struct Scoring {
             return scorer.flush(), isScored;
         };
         double* groups = arena.room<double>(count);
-        if (!scoreWith(*model.forest, [&](Ranked& item, double group) { return groups[&item - items] = group, true; })) {
+        if (!scoreWith(*model.forest,
+                       [&](Ranked& item, double group) { return groups[&item - items] = group, true; })) {
             return false;
         }
         // The lowest group wins a tie.
-        const auto merit = [&](size_t at) { return std::pair((heuristic.prefersLow ? -1 : 1) * items[at].raw, -groups[at]); };
+        const auto merit = [&](size_t at) {
+            return std::pair((heuristic.prefersLow ? -1 : 1) * items[at].raw, -groups[at]);
+        };
         size_t best = 0;
         for (size_t index = 1; index < count; ++index) best = merit(index) > merit(best) ? index : best;
         const uint32_t own = valueOfKey(model.groups, [&](size_t) { return groups[best]; }, none);
@@ -161,7 +167,9 @@ struct Scoring {
                 ofGraph = scorer.narrowed(model.forest->allLeaves, features.ofGraph.positions, row);
             }
             Scorer::Mask problem = features.isUsable ? ofGraph : nullptr;
-            if (problem) problem = scorer.narrowed(problem, features.ofPack.positions, writeFeatures(features.ofPack, scope, row));
+            if (problem)
+                problem =
+                    scorer.narrowed(problem, features.ofPack.positions, writeFeatures(features.ofPack, scope, row));
             Ranked* const end = first + offer.kernels.size();
             for (Ranked* item = first; problem && item != end; ++item) {
                 const uint32_t own = model.kernelRows[item->kernel];
@@ -188,7 +196,8 @@ struct Scoring {
 
 }  // namespace
 
-bool score(const Heuristic& by, const Engine::Impl& engine, Span<Offer> offers, Arena& arena, Ranked* items, size_t count) {
+bool score(const Heuristic& by, const Engine::Impl& engine, Span<Offer> offers, Arena& arena, Ranked* items,
+           size_t count) {
     return std::visit(Scoring{by, engine, offers, arena, items, count}, by.method);
 }
 

@@ -51,8 +51,12 @@ Any numberAt(flatbuffer::Cursor at, char code) {
     }
 }
 
-template <class T> T scalar(const Table& table, WireField field) { return table.scalar<T>(field.slot, T(field.absent)); }
-Int optionalInt(const Table& table, WireField field) { return Int(scalar<int64_t>(table, field), table.has(field.slot)); }
+template <class T> T scalar(const Table& table, WireField field) {
+    return table.scalar<T>(field.slot, T(field.absent));
+}
+Int optionalInt(const Table& table, WireField field) {
+    return Int(scalar<int64_t>(table, field), table.has(field.slot));
+}
 bool leadsOn(const Table& table, WireField field) { return table.scalar<uint32_t>(field.slot); }
 
 template <class T> const T& choice(Span<T> choices, uint64_t number) {
@@ -82,7 +86,8 @@ public:
         }
         name(root, w::name);
         if (root.has(w::id.slot)) root.field(w::id.slot).need(w::id.bytes);
-        if (root.has(w::preferred_engine_id.slot)) graph_.preferredEngine = scalar<int64_t>(root, w::preferred_engine_id);
+        if (root.has(w::preferred_engine_id.slot))
+            graph_.preferredEngine = scalar<int64_t>(root, w::preferred_engine_id);
         graph_.is_override_shape_enabled = Bool(scalar<bool>(root, w::is_override_shape_enabled));
         readTensors(tensors, dataType(root, w::intermediate_data_type), dataType(root, w::io_data_type));
         readNodes(nodes, dataType(root, w::compute_data_type));
@@ -129,7 +134,9 @@ private:
         if (!isUtf8(found)) unsound("a string is not UTF-8");
         return found;
     }
-    std::string_view name(const Table& table, WireField field) { return leadsOn(table, field) ? text(table, field) : ""sv; }
+    std::string_view name(const Table& table, WireField field) {
+        return leadsOn(table, field) ? text(table, field) : ""sv;
+    }
 
     Array ints(const Table& table, WireField field) {
         if (!table.has(field.slot)) return {nullptr, 0};
@@ -299,8 +306,11 @@ private:
         }
         for (const TensorData& tensor : graph_.tensors) {
             const bool byValue = isTrue(tensor.is_runtime_pass_by_value);
-            const bool isPlaced = isTrue(tensor.ragged) || tensor.alignment.value != wire::TensorAttributes::alignment.absent;
-            minor = std::max<int64_t>(minor, tensor.ragged_offset_multiplier.value != 1 ? 4 : isPlaced ? 3 : 2 * byValue);
+            const bool isPlaced =
+                isTrue(tensor.ragged) || tensor.alignment.value != wire::TensorAttributes::alignment.absent;
+            minor = std::max<int64_t>(minor, tensor.ragged_offset_multiplier.value != 1 ? 4
+                                             : isPlaced                                 ? 3
+                                                                                        : 2 * byValue);
             if (byValue && isTrue(equal(tensor.numel, Int(0))) && !isKnown(graph_.empty_by_value_tensor)) {
                 graph_.empty_by_value_tensor = &tensor;
             }

@@ -60,14 +60,16 @@ public:
         if (source.programs.empty()) launch.code = object(source);
         else launch.code = program(source, {code + 2, code[1]});
         launch.entry = source.entry, launch.sharedMemBytes = sharedMemBytes.value;
-        for (size_t axis = 0; axis < 3; ++axis) launch.grid[axis] = grid[axis].value, launch.block[axis] = block[axis].value;
+        for (size_t axis = 0; axis < 3; ++axis)
+            launch.grid[axis] = grid[axis].value, launch.block[axis] = block[axis].value;
     }
 
     void pointer(std::string_view name, Int uid) override { pass(name, Argument::Kind::pointer, {}, uid); }
     void workspace(std::string_view name) override { pass(name, Argument::Kind::workspace, {}, {}); }
 
     void scalar(std::string_view name, ScalarType type, Any value, Int uid, size_t length) override {
-        std::string& bytes = pass(name, uid.known ? Argument::Kind::runtimeScalar : Argument::Kind::scalar, type, uid).bytes;
+        std::string& bytes =
+            pass(name, uid.known ? Argument::Kind::runtimeScalar : Argument::Kind::scalar, type, uid).bytes;
         const size_t size = type == ScalarType::i64 ? 8 : 4;
         // The machine is little-endian, so a narrower integer is the start of a wider one.
         const auto append = [&](const auto& number) { bytes.append(reinterpret_cast<const char*>(&number), size); };
@@ -121,7 +123,8 @@ private:
         program.main.append(assembled.tail);
         for (std::string_view option : target.options) {
             std::string& text = program.options.emplace_back(option);
-            if (const size_t hole = text.find("{arch}"); hole != text.npos) text.replace(hole, 6, query_.target.facts.arch);
+            if (const size_t hole = text.find("{arch}"); hole != text.npos)
+                text.replace(hole, 6, query_.target.facts.arch);
         }
         for (std::string_view flag : assembled.flags) program.options.emplace_back(flag);
         return program;

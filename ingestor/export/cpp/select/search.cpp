@@ -46,7 +46,8 @@ private:
     bool finish(size_t depth) {
         const void** slots = nextSlots(depth);
         for (size_t slot = firstPatternSlot; slot < pattern_.slotCount; ++slot) {
-            if (!slots[slot]) slots[slot] = slot < firstPatternSlot + depth ? static_cast<const void*>(&noNode) : &noTensor;
+            if (!slots[slot])
+                slots[slot] = slot < firstPatternSlot + depth ? static_cast<const void*>(&noNode) : &noTensor;
         }
         stepsLeft_ -= stepsPerAssignment_;
         return visitor_.found(slots);
@@ -67,7 +68,10 @@ private:
         const uint64_t left = Edge::keyOf(node->spec->left), right = Edge::keyOf(node->spec->right);
         for (const Span<Link>& links : {step.inputs, step.outputs}) {
             for (const auto& [edge, slot, isOptional] : links) {
-                const TensorRef tensor = node->on(!isSwapped ? edge : edge == left ? right : edge == right ? left : edge);
+                const TensorRef tensor = node->on(!isSwapped      ? edge
+                                                  : edge == left  ? right
+                                                  : edge == right ? left
+                                                                  : edge);
                 if ((slots[slot] && slots[slot] != tensor) || !(isOptional || isKnown(tensor))) return false;
                 slots[slot] = tensor;
             }
@@ -179,7 +183,8 @@ private:
 
 }  // namespace
 
-void search(const Pattern& pattern, const GraphData& graph, uint64_t stepsPerAssignment, Arena& arena, Visitor& visitor) {
+void search(const Pattern& pattern, const GraphData& graph, uint64_t stepsPerAssignment, Arena& arena,
+            Visitor& visitor) {
     static_assert(limits::patternNodes < 64);
     if (graph.nodes.size() > pattern.steps.size()) return;
     Search(pattern, graph, stepsPerAssignment, arena, visitor).extend(0, 0);

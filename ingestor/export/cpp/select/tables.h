@@ -156,7 +156,8 @@ struct StaticOrder {
 struct Formula {};
 
 // `kernelRows` has the row of `kernelLeaves` for each kernel, or `none` if the model does not know the kernel.
-// Training demotes the kernels that failed, and those have higher `demotions`. It is null unless kernels may be skipped.
+// Training demotes the kernels that failed, and those have higher `demotions`. It is null unless kernels may be
+// skipped.
 struct Trees {
     const Forest* forest;
     const uint32_t* kernelRows;

@@ -69,7 +69,8 @@ Target::Target(DeviceFacts given) {
 Target Target::named(std::string_view arch) {
     const core::Device& device = knownTarget(arch).device;
     const auto fact = [](core::Int value) { return value.known ? std::optional(value.value) : std::nullopt; };
-    const auto memory = arch == "cpu" ? sysconf(_SC_PAGE_SIZE) * sysconf(_SC_PHYS_PAGES) : fact(device.total_global_mem);
+    const auto memory =
+        arch == "cpu" ? sysconf(_SC_PAGE_SIZE) * sysconf(_SC_PHYS_PAGES) : fact(device.total_global_mem);
     return Target({std::string(arch), device.warp_size.value, device.lds_size.value, fact(device.cu_count), memory,
                    fact(device.memory_bus_width), fact(device.memory_clock_rate), fact(device.pci_chip_id)});
 }

@@ -1,0 +1,226 @@
+"""The exported selection gives what Python's does."""
+
+import itertools
+import json
+from random import Random
+from typing import get_args
+
+import pytest
+from msgspec.structs import replace
+
+from ingestor import Library
+from ingestor.archs import ARCHS
+from ingestor.backends import find_target
+from ingestor.export.heuristics import MODELS
+from ingestor.export.refusals import REFUSED_ADAPTERS
+from ingestor.verify.rule import PackRule
+from tests.docs.pages import REPOSITORY
+from tests.ingestor.authoring import negation
+from tests.ingestor.export.samplers import HOSTILE, RANKED, write_samplers
+from tests.ingestor.export.twins import built_twins
+from tests.kernels.conv.cases import CASES
+from tests.umd.expr.generating import random_binding
+from uhd.models.format import Adapter
+from umd import Graph, GraphBuilder, Tensor
+from umd.expr import Expr
+from umd.expr.core import CORE
+from umd.expr.tree import walk
+from umd.files.diagnostics import has_errors
+from umd.files.errors import GraphError
+from umd.graph import OPS
+from umd.graph.numbers import ARRAY_DTYPES, DTYPE_BITS
+from umd.testing.explorer import Explorer
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    library = Library(write_samplers(tmp_path_factory.mktemp("engines")), cache_size=0)
+    assert not has_errors(library.diagnostics), "\n".join(map(str, library.diagnostics))
+    with built_twins(library, tmp_path_factory.mktemp("twins")) as twins:
+        yield twins
+
+
+def explored(pack, arch, count, misses):
+    """Graphs that the pack accepts, graphs that one clause declines, and others near those."""
+    rule = PackRule(pack, find_target(arch))
+    if not rule.is_usable:
+        return []
+    explorer = Explorer(rule, rule.space, random := Random(0))
+    cases = [explorer.accepted(3), *itertools.islice(explorer.afresh(), count)]
+    if misses and explorer.pool:
+        cases += [
+            explorer.near_miss(clause, 1) for clause in random.sample(pack.clauses, min(misses, len(pack.clauses)))
+        ]
+        cases += itertools.islice(explorer.neighbours(), 2 * misses)
+    return [case.graph for case in cases if case and case.graph]
+
+
+def test_the_built_in_engines_and_the_tutorial_s_on_generated_graphs(twins):
+    engines = [engine for engine in twins.library.engines if not engine.name.startswith("test:")]
+    verdicts = set()
+    for engine in engines:
+        for pack in engine.packs:
+            arch = "sm_90" if PackRule(pack, find_target("sm_90")).is_usable and len(engine.packs) > 3 else "gfx942"
+            for graph in explored(pack, arch, 1, 2):
+                verdicts.add((engine.name, bool(twins.agree(graph, arch, allow=sorted(pack.relaxations), every=9))))
+    assert verdicts == {(engine.name, verdict) for engine in engines for verdict in (False, True)}
+    assert "acme:matmul" in dict(verdicts)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942:sramecc+:xnack-", "gfx1100", "cpu"])
+def test_convolutions_with_the_shipped_model_and_without(twins, arch):
+    for case in Random(arch).sample(list(CASES.values()), 6):
+        assert twins.agree(case.graph(), arch, allow=["winograd"], every=9)
+    graph = CASES["3x3"].graph()
+    assert twins.agree(graph, arch, knobs=["family=winograd"], every=0).best.relaxations == {"winograd"}
+    assert twins.agree(graph, arch, max_workspace=0, every=0).best.workspace_bytes == 0
+
+
+def test_random_expressions(twins):
+    random, counts = Random(0), set()
+    for _ in range(20):
+        node, x, b = random_binding(random)[-3:]
+        tensors = {each.uid: each for each in (x, b, Tensor(2, "y", "FLOAT", (1,), (1,))) if each}
+        tensors = {uid: each if each.value else replace(each, value_type=None) for uid, each in tensors.items()}
+        attributes = negation().nodes[0].attributes | node.attributes
+        node = replace(
+            node, inputs={"in_0": 0} | ({"in_1": 1} if b else {}), outputs={"out_0": 2}, attributes=attributes
+        )
+        graph, arch = Graph("", tensors, (node,)), random.choice(["gfx942", "sm_70"])
+        counts.add(len(twins.agree(graph, arch, allow=["expressions"]).candidates))
+    assert len(counts) > 3
+
+
+def test_arithmetic_at_its_limits(twins):
+    assert len(twins.agree(negation(), allow=["arithmetic"]).candidates) == 150
+
+
+def test_every_field_of_every_op(twins):
+    served = set()
+    for pack in twins.library.engine("test:fields").packs:
+        for graph in explored(pack, "gfx942", 3, 0):
+            served |= {each.kernel for each in twins.agree(graph, allow=["fields"], every=99).candidates}
+    assert served >= {pack.kernels[0].name for pack in twins.library.engine("test:fields").packs}
+
+
+def test_constants_ragged_tensors_and_the_work_of_attention(twins):
+    graphs = []
+    for dtype in ARRAY_DTYPES:
+        builder = GraphBuilder()
+        value = True if dtype == "BOOLEAN" else 0x7B if DTYPE_BITS[dtype] == 8 else 2**24 + 1 if "INT" in dtype else 0.1
+        builder.output(builder.add(builder.tensor("x", (3, 2)), builder.constant("c", value, dtype)), "y")
+        graphs.append(builder.build())
+    x, *others = (graph := graphs[0]).tensors.values()
+    ragged = replace(x, ragged_offset_tensor_uid=others[0].uid, ragged_offset_multiplier=8)
+    graphs += [replace(graph, tensors=graph.tensors | {x.uid: ragged}), replace(graph, is_override_shape_enabled=True)]
+    graphs.append(attention := Graph.load(REPOSITORY / "examples" / "attention_fwd.json"))
+    changes = {"causal_mask": True, "causal_mask_bottom_right": True, "alibi_mask": True, "dropout_probability": 0.5}
+    changes |= {"left_bound": 4, "right_bound": 2}
+    graphs += [attention.with_attribute(0, *change) for change in changes.items()]
+    assert all(twins.agree(graph, allow=["fields"]) for graph in graphs)
+
+
+@pytest.mark.parametrize("arch", [*ARCHS, "gfx900", "gfx1250:xnack-", "sm_70", "sm_87", "sm_121", "cpu"])
+def test_every_target(twins, arch):
+    assert twins.agree(negation(), arch, allow=["fields"], knobs=[f"block={1000 + OPS['pointwise'].tag}"])
+    twins.agree(negation(), arch, allow=["many"], knobs=["block=300"])
+
+
+def test_no_operation_or_adapter_is_left_out(twins):
+    packs = [pack for engine in twins.library.engines for pack in engine.packs]
+    exprs = [expr for pack in packs for expr in (*pack.clauses, *pack.dispatch.limits.tests, *pack.defines.values())]
+    assert {expr.op for expr in walk(each for each in exprs if isinstance(each, Expr))} == CORE - {"symbol"}
+    listed = (each for engine in twins.library.engines for each in engine.heuristics.values())
+    tested = {entry.descriptor.adapter for each in listed for _, entry in each}
+    assert tested == {"static_order", "formula", *MODELS} == set(get_args(Adapter)) - set(REFUSED_ADAPTERS)
+
+
+def test_patterns_with_nodes_that_commute_may_be_skipped_or_are_of_any_op(twins):
+    kernels = set()
+    for first, has_middle, last, constant in itertools.product(("ADD", "SUB"), (0, 1), (1, 2, 3), (None, 3.0, 0.5)):
+        builder = GraphBuilder()
+        x, other = builder.tensor("x", (4, 4)), builder.tensor("other", (4, 4))
+        z = builder.tensor("z", (4,)) if constant is None else builder.constant("z", constant)
+        value = builder.pointwise(first, *((x, z) if last == 1 else (z, x)))
+        value = builder.pointwise("ELU_FWD", value) if has_middle else value
+        builder.output(builder.relu(value) if last == 1 else builder.matmul(*(other, value)[:: 5 - 2 * last]), "y")
+        for knobs in ((), ["alpha=0.1"]):
+            kernels |= {
+                each.kernel for each in twins.agree(builder.build(), knobs=knobs, allow=["patterns"]).candidates
+            }
+    assert kernels == {"b64", "b256", "by value"}
+
+
+def test_many_kernels_knobs_and_a_cap_on_the_workspace(twins):
+    for dims in ((12, 5), (2, 4), (7, 1), (60, 11), (6, 0)):
+        for options in ({}, {"max_workspace": 200}, {"knobs": ["block=2.0"]}, {"knobs": ["block=true"]}):
+            twins.agree(negation(dims), allow=["many"], every=0, **options)
+
+
+def test_text_stays_text(twins):
+    assert twins.agree(negation(), allow=["hostile"]).best.metadata["text"] == HOSTILE
+
+
+@pytest.mark.parametrize("name", [make.__name__[1:] for make in RANKED])
+def test_each_kind_of_heuristic(twins, name):
+    # NumPy adds in another order, and networks run in 32 bits.
+    tolerance = {"linear": 1e-12, "networks": 1e-4}.get(name, 0)
+    orders = set()
+    for dims, arch in itertools.product([(4, 6), (5, 70), (9, 64), (3,), (8, 300)], ["gfx942", "sm_90"]):
+        selection = twins.agree(negation(dims), arch, allow=[name], every=0, tolerance=tolerance)
+        orders.add(tuple(each.kernel for each in selection.candidates))
+    assert len(orders) > 1
+
+
+def test_the_order_of_engines(twins):
+    allow, leaders = ["trees", "merged", "unseen", "table"], set()
+    for dims, options in itertools.product([(4, 6), (9000, 64)], [{}, {"order": "score"}, {"engine": "test:table"}]):
+        leaders.add(twins.agree(negation(dims), allow=allow, every=0, **options).best.engine)
+    graph = replace(negation(), preferred_engine_id=twins.library.engine("test:merged").id)
+    assert leaders | {twins.agree(graph, allow=allow, every=0).best.engine} == {f"test:{name}" for name in allow}
+
+
+def test_damaged_graphs_are_refused_or_read_as_python_reads_them(twins):
+    random, statuses = Random(0), set()
+    sound = [CASES["3x3"].graph(), *explored(twins.library.engine("test:fields").packs[-1], "gfx942", 1, 0)]
+    for data in itertools.islice(itertools.cycle([graph.to_bytes() for graph in [*sound, negation()]]), 600):
+        damaged = bytearray(data[: random.randrange(len(data))] if random.random() < 0.05 else data)
+        for _ in range(random.choice([1, 1, 2, 4]) if damaged else 0):
+            place = random.randrange(len(damaged))
+            damaged[place] = random.choice([0, 1, 4, 0x7F, 0x80, 0xFF, damaged[place] ^ 1 << random.randrange(8)])
+        try:
+            Graph.from_bytes(damaged)
+        except GraphError:
+            status, text = twins.ask(damaged, "gfx942")
+            assert status == 2 and text.startswith("error: "), damaged.hex()
+        else:
+            status = not twins.agree(bytes(damaged), allow=["fields"], every=99)
+        statuses.add(status)
+    assert statuses == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gfx94g"], '"gfx94g" is not cpu or an arch'),
+        (["sm_9"], '"sm_9" is not cpu or an arch'),
+        (["gfx942:xnack"], "is not cpu or an arch"),
+        (["gfx942", "--knob", "tiles=1"], 'no engine has a knob "tiles"'),
+        (["gfx942", "--knob", "alpha=3"], 'the knob "alpha" takes a number from 0 to 2'),
+        (["gfx942", "--allow", "all"], 'no pack has a relaxation "all"'),
+        (["gfx942", "--engine", "none"], 'no engine "none" was exported'),
+        (["gfx942", "--max-workspace"], "--max-workspace needs a value"),
+        (["gfx942", "--explain"], 'there is no option "--explain"'),
+        ([], "Usage: ukd-select GRAPH.fb TARGET"),
+    ],
+)
+def test_bad_input_is_named(twins, arguments, message):
+    status, text = twins.ask(negation().to_bytes(), *arguments)
+    assert status == 2 and message in text
+
+
+def test_it_prints_the_candidates_of_ukd_select(twins, ukd, tmp_path):
+    CASES["3x3"].graph().save(path := tmp_path / "graph.fb")
+    ours, theirs = ukd("select", path, "--device", "sm_90", "--json"), twins.ask(path.read_bytes(), "sm_90")
+    assert json.loads(theirs[1])["candidates"] == json.loads(ours[1])["candidates"] != []
+    assert "`ukd convert` writes the binary form" in twins.ask(negation().to_json().encode(), "sm_90")[1]
