@@ -44,6 +44,7 @@ bool rule(const Fused& layer, int64_t tileK) {
 
 }  // namespace by_hand
 
+#pragma GCC visibility push(default)
 extern "C" {
 
 double ruleByHand(long count) {
@@ -109,3 +110,4 @@ double rankCatalogs(long count, long words, long features, const uint32_t* start
     return scores[0];
 }
 }
+#pragma GCC visibility pop

@@ -76,7 +76,7 @@ def harness(built, folder=None):
         export(Library(folder, builtin=False).engines, project := folder / "out")
         sources += project.glob("generated/*.cpp")
     (project / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
-    flags = "-std=c++17", "-O2", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{project}"
+    flags = "-std=c++17", "-O2", "-ffp-contract=off", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{project}"
     run("c++", *flags, project / "all.cpp", built / "build" / "libukd_select.a", "-o", project / "harness.so")
     return ctypes.CDLL(project / "harness.so")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from ingestor.trial.bench import Bench
 
 from ingestor import Library
 from ingestor.export import HANDWRITTEN
-from ingestor.trial.problem import Problem
+from ingestor.trial.harness import Harness
+from ingestor.trial.problem import TrialProblem
 from tests.ingestor.export.building import build_plugin, build_stand_in, export
 from tests.ingestor.export.hipdnn import Plugin
 from tests.kernels.conv.cases import CASES, assert_right
@@ -48,10 +48,10 @@ def handle(plugin):
 def run_through(handle, candidate, gpu, knobs=()):
     """Checks the plugin's result against the reference, between guard bands, in a graph capture and in place."""
     recipe = candidate.recipe()
-    bench = Bench(Problem.prepare(recipe.graph), gpu)
+    harness = Harness(TrialProblem.prepare(recipe.graph), gpu)
     by_value = [tensor.uid for tensor in recipe.graph.inputs if tensor.is_runtime_pass_by_value]
-    # The bench makes room for the workspace when it loads a recipe. From then on the plugin launches.
-    bench.plan(recipe)
+    # The harness makes room for the workspace when it loads a recipe. From then on the plugin launches.
+    harness.plan(recipe)
     with handle.context(recipe.engine, recipe.graph, knobs) as context:
         assert context.workspace_bytes == recipe.workspace_bytes
         streams = []
@@ -63,10 +63,10 @@ def run_through(handle, candidate, gpu, knobs=()):
             context.execute(arguments | {uid: ctypes.addressof(value) for uid, value in floats.items()}, workspace)
             handle.set_stream(None)
 
-        bench.plan = lambda _: SimpleNamespace(launch=launch)
-        outcome = bench.check(recipe)
+        harness.plan = lambda _: SimpleNamespace(launch=launch)
+        outcome = harness.check(recipe)
     assert streams and outcome.status == "verified", f"{candidate.kernel}: {outcome.message}"
-    return bench.outputs()[recipe.graph.outputs[0].uid]
+    return harness.outputs()[recipe.graph.outputs[0].uid]
 
 
 @pytest.mark.parametrize("name", ["3x3", "3x3 last", "1x1", "views", "half 3x3 last", "bfloat16 3x3", "depthwise"])

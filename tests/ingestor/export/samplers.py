@@ -42,8 +42,8 @@ def write_samplers(folder):
 def _tutorial(folder):
     """The engine as the tutorial leaves it."""
     page = REPOSITORY / "docs" / "tutorial.md"
-    with chdir(folder), patch("ingestor.cli.new.uuid4", (uid(str(n)) for n in itertools.count()).__next__):
-        new.callback("acme:matmul", None, False)
+    with chdir(folder), patch("ingestor.starter.uuid4", (uid(str(n)) for n in itertools.count()).__next__):
+        new(["acme:matmul"], standalone_mode=False)
         for fence in fences(page):
             if fence.info == "diff" or "file=" in fence.info:
                 Reader(page, None).follow(fence)

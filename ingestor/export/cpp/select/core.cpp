@@ -30,6 +30,8 @@ Text intern(std::string_view text, Arena& arena) {
     return arena.keep(Word{text, text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == text.npos, true});
 }
 
+bool haveSameText(Text a, Text b) { return a->text == b->text; }
+
 Bool equal(Array a, Array b) { return Bool(std::equal(a.begin(), a.end(), b.begin(), b.end()), areKnown(a, b)); }
 
 Bool equal(Any a, Any b) {

@@ -35,7 +35,7 @@ struct Choice {
 
 inline Float asFloat(Float x) { return x; }
 inline Float asFloat(Int x) { return Float(x.value, x.known); }
-inline Float asFloat(Any x) { return x.kind == Any::whole ? Float(x.number) : as<Float>(x); }
+UKD_INLINE Float asFloat(Any x) { return x.kind == Any::whole ? Float(x.number) : as<Float>(x); }
 inline Float asFloat32(Any x) {
     return x.kind == Any::whole ? Float(float(x.number)) : Float(float(x.fraction), x.kind == Any::real);
 }
@@ -52,8 +52,10 @@ inline long double exact(Any x) { return x.kind == Any::whole ? static_cast<long
 
 template <class T> Bool equal(Maybe<T> a, Maybe<T> b) { return Bool(a.value == b.value, areKnown(a, b)); }
 inline Bool equal(Bool a, Bool b) { return Bool(a.value == b.value, areKnown(a, b)); }
-inline Bool equal(Text a, Text b) {
-    return a && b ? Bool(a == b || (b->isForeign && a->isForeign && a->text == b->text)) : Bool();
+[[gnu::cold, gnu::pure]] bool haveSameText(Text, Text);
+UKD_INLINE Bool equal(Text a, Text b) {
+    if (__builtin_expect(a == b, 1)) return Bool(true, a);
+    return a && b ? Bool(b->isForeign && haveSameText(a, b)) : Bool();
 }
 Bool equal(Array, Array);
 Bool equal(Any, Any);
@@ -136,7 +138,7 @@ template <class... T> Result<T...> greatest(T... x) {
     return areKnown(x...) ? best : Result<T...>();
 }
 
-inline Int modulo(Int a, Int b) {
+UKD_INLINE Int modulo(Int a, Int b) {
     return areKnown(a, b) && b.value ? Int(b.value == -1 ? 0 : a.value % b.value) : Int();
 }
 inline Int floorDiv(Int a, Int b) {
@@ -150,7 +152,7 @@ inline Int ceilDiv(Int a, Int b) {
     return Int(a.value / b.value + (a.value % b.value && (a.value < 0) == (b.value < 0)));
 }
 inline Int gcd(Int a, Int b) { return fitted(std::gcd(magnitude(a.value), magnitude(b.value)), areKnown(a, b)); }
-inline Bool divisible(Int a, Int b) { return Bool(b.value && !modulo(a, b).value, areKnown(a, b)); }
+UKD_INLINE Bool divisible(Int a, Int b) { return Bool(b.value && !modulo(a, b).value, areKnown(a, b)); }
 
 inline Int absolute(Int x) { return fitted(magnitude(x.value), x.known); }
 inline Float absolute(Float x) { return ifFinite(std::fabs(x.value), x.known); }
@@ -168,7 +170,7 @@ Int leastOf(Array);
 Int greatestOf(Array);
 Text before(Scope&, Text, Text separator);
 inline Int length(Array items) { return Int(items.size, items.known); }
-inline Int at(Array items, Int index) {
+UKD_INLINE Int at(Array items, Int index) {
     const uint64_t place = index.value < 0 ? index.value + items.size : index.value;
     return index.known && place < items.size ? Int(items[place]) : Int();
 }

@@ -96,7 +96,7 @@ struct NodeData {
         }
         return &noTensor;
     }
-    template <class T> T attribute(size_t name) const { return as<T>(attributes[places[name]]); }
+    template <class T> UKD_INLINE T attribute(size_t name) const { return as<T>(attributes[places[name]]); }
 
     const uint8_t* places;
     const Any* attributes;  // The first is unknown.

@@ -7,6 +7,13 @@
 
 #include "ukd_select.h"
 
+// For what is shorter than a call. A compiler takes the late clauses of a matcher for rare, and would not inline it.
+#ifdef __OPTIMIZE__
+#define UKD_INLINE [[gnu::always_inline]] inline
+#else
+#define UKD_INLINE inline
+#endif
+
 namespace ukd::core {
 
 using namespace std::string_view_literals;
@@ -118,7 +125,7 @@ struct Any {
 };
 
 // The value, or unknown if it has another type.
-template <class T> T as(const Any& x) {
+template <class T> UKD_INLINE T as(const Any& x) {
     using std::is_same_v;
     if constexpr (is_same_v<T, Bool>) return Bool(x.number != 0, x.kind == Any::boolean);
     else if constexpr (is_same_v<T, Int>) return Int(x.number, x.kind == Any::whole);
@@ -136,8 +143,8 @@ inline bool isKnown(const Any& x) { return x.kind != Any::unknown; }
 inline bool isKnown(Text x) { return x; }
 inline bool isKnown(TensorRef x) { return x != &noTensor; }
 inline bool isKnown(NodeRef x) { return x != &noNode; }
-inline bool isTrue(Bool x) { return x.value; }
-inline bool isFalse(Bool x) { return x.known && !x.value; }
+UKD_INLINE bool isTrue(Bool x) { return __builtin_expect(x.value, 1); }
+UKD_INLINE bool isFalse(Bool x) { return __builtin_expect(x.known && !x.value, 1); }
 
 struct GraphData;
 struct Device;
@@ -162,7 +169,7 @@ struct Scope {
 
     TensorRef tensor(size_t slot) const { return static_cast<TensorRef>(slots[slot]); }
     NodeRef node(size_t slot) const { return static_cast<NodeRef>(slots[slot]); }
-    template <class T> T kernel(size_t field) const { return as<T>(values[cells[field]]); }
+    template <class T> UKD_INLINE T kernel(size_t field) const { return as<T>(values[cells[field]]); }
 
     // `stamp` is `anyKernel`, or `thisKernel` for a name that reads the kernel.
     bool knows(size_t let, uint32_t stamp) const { return stamps[let] == stamp; }
