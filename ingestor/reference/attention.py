@@ -29,7 +29,7 @@ from umd.graph.shapes.attention import MASK_BLOCK, ROW_STATISTICS
 MAX_SCORES = 1 << 32
 _SCORES_AT_ONCE = 1 << 18
 # The edges of dropout and of 8-bit scaling start with one of these.
-_UNCOVERED_EDGES = ("dropout", "rng_dump", "descale_", "scale_", "amax_")
+UNCOVERED_EDGES = ("dropout", "rng_dump", "descale_", "scale_", "amax_")
 # What a scaling, a sum and an exponential may cost, relative to their operands.
 _FEW_ROUNDINGS = 4 * FLOAT32_ROUNDING
 
@@ -136,7 +136,7 @@ class _Attention:
         floats = [tensors[edge].dtype for edge in ("q", "k", "v", "attn_mask") if edge in tensors]
         ragged = self.sequences.ragged["q"] + self.sequences.ragged["kv"]
         gaps = {
-            **{edge: edge.startswith(_UNCOVERED_EDGES) for edge in tensors},
+            **{edge: edge.startswith(UNCOVERED_EDGES) for edge in tensors},
             **{f"such a ragged {edge}": each.ragged and edge not in ragged for edge, each in tensors.items()},
             **{f"operands of type {dtype}": dtype not in IEEE_TYPES for dtype in floats},
             "dropout": attributes["dropout_probability"],

@@ -204,6 +204,8 @@ def _require_firm_bound(result: Estimate | Array, node: Node, is_read_again: boo
 def _as_read(result: Estimate, dtype: str) -> Estimate:
     """A result as a later node reads it, from a tensor of this type."""
     values, error = result
+    if np.min(error, initial=0) < 0:
+        raise Uncovered("a node reads a result that is only partly written")
     if dtype in ("FLOAT", "DOUBLE", "UNSET"):
         return result
     if dtype == "BOOLEAN":

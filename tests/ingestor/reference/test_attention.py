@@ -1,15 +1,20 @@
 """Attention means what PyTorch's does, and its bounds part flash attention from subtly wrong versions of it."""
 
+from random import Random
+
 import numpy as np
 import pytest
 
 from ingestor.reference import Malformed
+from ingestor.reference.attention import UNCOVERED_EDGES
 from ingestor.reference.evaluation import UNTOUCHED
 from ingestor.reference.inputs import HARD_DATA, hard_data_for
 from ingestor.runtime.arrays import numpy_dtype
 from ingestor.trial import TrialProblem
 from tests.ingestor.reference.checking import Checked, one_node
-from umd import Graph
+from umd.graph import OPS, Graph
+from umd.testing import space
+from umd.testing.choices import Constants
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -241,6 +246,16 @@ def test_a_length_that_the_caller_gives_is_checked():
 )
 def test_what_is_not_settled_is_uncovered(options):
     assert "does not cover attention with" in TrialProblem.prepare(attention(**options)).uncovered
+
+
+@pytest.mark.parametrize("op", ["sdpa_fwd", "sdpa_bwd"])
+def test_generated_ragged_graphs_get_a_result(op):
+    graphs, random = space.Space(space.one_node(op), space.Setting(), Constants(), malformed=False), Random(0)
+    pinned = {f"{edge}.present": False for edge in OPS[op].inputs | OPS[op].outputs if edge.startswith(UNCOVERED_EDGES)}
+    pinned |= {"graph.dtype": "HALF", "graph.ragged": True}
+    cases = [case for _ in range(30) if (case := graphs.make(pinned, random)) and case.elements < 20_000]
+    typed = [case.graph for case in cases if all(tensor.element_bytes for tensor in case.graph.tensors.values())]
+    assert sum(not TrialProblem.prepare(graph, data="special").uncovered for graph in typed) > 10
 
 
 def test_every_shared_attention_graph_has_a_result(shared_data):

@@ -22,6 +22,7 @@ WINDOW = {"pre_padding": [1], "post_padding": [1], "stride": [2]}
 CONV = {**WINDOW, "dilation": [1], "conv_mode": "CONVOLUTION"}
 POOL = {**WINDOW, "window": [2], "resample_mode": "MAXPOOL"}
 OPS = [*NORMS, "reduction", "resample_fwd", "resample_bwd", "block_scale_quantize", "block_scale_dequantize"]
+OPS += ["gdn", "kda", "moe_grouped_matmul", "moe_grouped_matmul_bwd"]
 
 
 def evaluate(op, edges, attributes, **given):
@@ -95,6 +96,7 @@ def test_generated_graphs_get_a_result(op):
     ("op", "edge"),
     [
         *[("convolution_bwd_data", "dy"), ("convolution_bwd_filter", "dy"), ("resample_bwd", "dy")],
+        *[("sdpa_fwd", "q"), ("sdpa_fwd", "k"), ("sdpa_bwd", "v")],
         *[("resample_fwd", "x"), ("rms_norm", "x"), ("batchnorm_bwd", "dy"), ("block_scale_quantize", "x")],
     ],
 )
@@ -121,7 +123,6 @@ def test_every_pointwise_mode_gets_a_result():
 
 def test_hipdnns_own_graphs_get_a_result(shared_data):
     graphs = [Graph.load(path) for path in (shared_data / "graphs").glob("*.json")]
-    graphs = [graph for graph in graphs if not graph.nodes[0].op.startswith("sdpa")]
     assert len(graphs) > 20
     for graph in graphs:
         problem = TrialProblem.prepare(graph)

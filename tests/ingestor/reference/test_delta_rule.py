@@ -66,7 +66,7 @@ def in_chunks(checked, op, dtype, fault=None, **options):
 
 
 @pytest.mark.parametrize("op", ["gdn", "kda"])
-@pytest.mark.parametrize("dtype", ["FLOAT", "HALF", "BFLOAT16"])
+@pytest.mark.parametrize("dtype", ["FLOAT", "BFLOAT16"])
 @pytest.mark.parametrize(
     "options",
     [

@@ -1,4 +1,4 @@
-"""`ukd run` and verify work on ragged, variable-length and paged attention, with a kernel of one thread for each row."""
+"""`ukd run` and verify work on ragged, variable-length and paged attention."""
 
 import json
 

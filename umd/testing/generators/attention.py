@@ -12,21 +12,26 @@ _INDICES = ("seq_len_q", "seq_len_kv", "cu_seq_len_q", "cu_seq_len_kv", "page_ta
 
 @generator("sdpa_fwd", "sdpa_bwd")
 def attention(node: Sketch) -> Shapes:
-    given_q, given_k = (given_dims(node, edge, least_rank=4, most_rank=4) for edge in ("q", "k"))
-    kv_heads = given_k[1] if given_k else node.count("kv_heads", (1, 2, 3, 4, 8))
+    given_q, given_k, given_v = (given_dims(node, edge, least_rank=4, most_rank=4) for edge in "qkv")
+    given_kv = given_k or given_v
+    kv_heads = given_kv[1] if given_kv else node.count("kv_heads", (1, 2, 3, 4, 8))
     q = batch, heads, queries, depth = given_q or (
-        node.size("batch"),
+        given_kv[0] if given_kv else node.size("batch"),
         kv_heads * node.count("heads_each", (1, 2, 3, 4), odds=OFTEN),
         node.size("queries"),
-        node.size("depth"),
+        given_k[3] if given_k else node.size("depth"),
     )
     kv_heads = 0 if node.defect("no_kv_heads", [1]) else math.gcd(kv_heads, heads)
-    keys = given_k[2] if given_k else (node.size("keys") if node.pick("cross", (False, True)) else queries)
-    value_heads = 1 if node.pick("one_value_head", (False, True), odds=SOMETIMES / 2) else kv_heads
-    value_depth = node.size("value_depth") if node.pick("own_depth", (False, True), odds=SOMETIMES) else depth
+    keys = given_kv[2] if given_kv else (node.size("keys") if node.pick("cross", (False, True)) else queries)
+    v = given_v or (
+        batch,
+        1 if node.pick("one_value_head", (False, True), odds=SOMETIMES / 2) else kv_heads,
+        keys,
+        node.size("value_depth") if node.pick("own_depth", (False, True), odds=SOMETIMES) else depth,
+    )
 
     present = _present_edges(node)
-    shapes: dict[str, Dims] = {"k": (batch, kv_heads, keys, depth), "v": (batch, value_heads, keys, value_depth)}
+    shapes: dict[str, Dims] = {"k": (batch, kv_heads, keys, depth), "v": v}
     if paged := [edge for edge in "kv" if f"page_table_{edge}" in present]:
         page = node.count("page", (1, 2, 3, 4, 16, 16, 64))
         width = -(-keys // page)

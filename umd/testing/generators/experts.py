@@ -8,8 +8,9 @@ from umd.testing.sketch import Shapes, Sketch, generator
 
 @generator("moe_grouped_matmul", "moe_grouped_matmul_bwd")
 def grouped_matmul(node: Sketch) -> Shapes:
-    _, rows, depth = given_dims(node, "token", least_rank=3, most_rank=3) or (1, node.size("rows"), node.size("k"))
-    experts, width = node.count("experts", (1, 2, 3, 4, 8)), node.size("n")
+    token, weight = (given_dims(node, edge, least_rank=3, most_rank=3) for edge in ("token", "weight"))
+    _, rows, depth = token or (1, node.size("rows"), weight[1] if weight else node.size("k"))
+    experts, _, width = weight or (node.count("experts", (1, 2, 3, 4, 8)), depth, node.size("n"))
     node.indices.update(("first_token_offset", *ROUTING["SCATTER"]))
     shapes = {"token": (1, rows, depth), "first_token_offset": (experts, 1, 1)}
     if node.op.opcode == "moe_grouped_matmul_bwd":
