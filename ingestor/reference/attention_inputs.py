@@ -61,15 +61,16 @@ def _choose_lengths(inputs: NodeInputs) -> None:
         given = [side for side in sides if not all(map(inputs.is_open, sequences.sources[side]))]
         lengths = blocks = sequences.lengths(given[0]) if given else _random_lengths(random, sequences.batch, extent)
         if ragged and not given:
-            if all(f"seq_len_{side}" in tensors and f"cu_seq_len_{side}" not in tensors for side in sides):
-                # Where lengths are stated, a sequence need not reach the start of the next.
-                blocks = random.integers(lengths, extent, endpoint=True)
             # Each offset must be a whole number of its multiplier.
             units = [(tensor.ragged_offset_multiplier, tensor.strides[2]) for tensor in ragged.values()]
             step = math.lcm(*(multiplier // math.gcd(multiplier, stride) for multiplier, stride in units))
             share = min(min(map(packed_rows, ragged.values())) / max(blocks.sum(), 1), 1)
             blocks = np.diff(np.rint(np.cumsum(blocks // step * step) * share).astype(int) // step * step, prepend=0)
-            lengths = np.minimum(lengths, blocks)
+            lengths = blocks
+            if all(f"seq_len_{side}" in tensors and f"cu_seq_len_{side}" not in tensors for side in sides):
+                # Where lengths are stated, a sequence may end before the next starts. The longest of several does not.
+                is_full = (blocks == blocks.max(initial=0)) & (blocks.size > 1)
+                lengths = blocks - np.where(is_full, 0, (blocks + 2) // 4)
         for side in sides:
             inputs.set_indices(f"seq_len_{side}", lengths)
             inputs.set_indices(f"cu_seq_len_{side}", np.cumsum([0, *lengths]))

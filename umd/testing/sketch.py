@@ -66,6 +66,11 @@ class Sketch:
         is_linked = self.given(edge) is not None
         return bool(self._choose(f"{self.name_of(edge)}.present", "presence", is_linked, (False, True), odds))
 
+    def follows(self, edge: str, is_usual: bool) -> bool:
+        """Decides whether an optional edge has a tensor, where another decision makes that likely or unlikely."""
+        is_usual = is_usual or self.given(edge) is not None
+        return bool(self._choose(f"{self.name_of(edge)}.present", "presence", is_usual, (False, True), 0))
+
     def edges(self, settled: Mapping[str, bool]) -> list[str]:
         """Decides which edges have a tensor. `settled` has those for which that follows from something else."""
         edges = {**self.op.inputs, **self.op.outputs}

@@ -117,6 +117,14 @@ def test_padded_rows_are_zero_but_ragged_ones_are_left_alone():
     assert (bounds == UNTOUCHED).nonzero()[0].tolist() == list(range(5, 15))
 
 
+def test_stated_lengths_leave_gaps_between_ragged_sequences():
+    inputs = Checked(attention(more=LENGTHS, ragged=["k"], sizes=(3, 5, 40, 8, 6))).inputs
+    lengths, blocks = inputs["seq_len_kv"].ravel(), np.diff(inputs["k.offsets"].ravel()) / 16
+    assert (min(lengths), max(lengths)) == (0, 40)
+    assert (blocks >= lengths).all()
+    assert (blocks > lengths).any()
+
+
 def test_sinks_alibi_and_block_masks_are_what_a_bias_would_be():
     more = {"sink_token": (1, 4, 1, 1), "block_mask": (1, 4, 2, 1), "max": (1, 4, 130, 1), "sum_exp": (1, 4, 130, 1)}
     checked = Checked(attention(more=more, sizes=(1, 130, 130, 2, 2), causal_mask=True, alibi_mask=True))

@@ -60,9 +60,17 @@ def attention(node: Sketch) -> Shapes:
 
 
 def _present_edges(node: Sketch) -> list[str]:
-    is_paged = any(edge in node.op.inputs and node.has(edge) for edge in ("page_table_k", "page_table_v"))
-    # The edges whose presence follows from that of others.
-    settled = {"seq_len_kv": True} if is_paged and not node.has("cu_seq_len_kv") else {}
+    """The edges that have a tensor. Those that go in pairs follow one decision, as a search changes one at a time."""
+    is_paged = is_cumulative = False
+    if node.op.opcode == "sdpa_fwd":
+        is_paged = node.follows("page_table_v", node.has("page_table_k")) or node.has("page_table_k")
+        is_cumulative = node.follows("cu_seq_len_kv", node.has("cu_seq_len_q"))
+    settled = {}
+    if is_paged and not is_cumulative:
+        node.follows("seq_len_q", True)
+        settled["seq_len_kv"] = True
+    else:
+        node.follows("seq_len_kv", node.has("seq_len_q"))
     if not node.has("attn_mask"):
         settled["dbias"] = False
     return node.edges(settled)
