@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections import Counter, defaultdict
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -38,24 +40,17 @@ def matrix_kernels(case, arch):
 
 @cache
 def trials():
-    """The candidates to run for each arch and type. Each kernel has a turn, on the case that has had the fewest."""
-    offers = [
-        (arch, case, each)
-        for arch, dtype in INSTRUCTIONS
-        for case in CASES.values()
-        if case.dtype == dtype
-        for each in matrix_kernels(case, arch)
-    ]
-    chosen = {key: [] for key in INSTRUCTIONS}
-    while offers:
-        arch, case, candidate = offer = min(offers, key=lambda offer: _turns(chosen, *offer[:2]))
-        chosen[arch, case.dtype].append((case, candidate))
-        offers = [each for each in offers if (each is not offer if EXHAUSTIVE else each[2].id != candidate.id)]
+    """The candidates to run, by arch and type. Each kernel has a turn, where the fewest others have had theirs."""
+    offers = defaultdict(list)
+    for (arch, dtype), (name, case) in product(INSTRUCTIONS, CASES.items()):
+        for candidate in matrix_kernels(case, arch) if case.dtype == dtype else ():
+            offers[candidate.id].append(((arch, dtype), name, candidate))
+    chosen, turns = {key: [] for key in INSTRUCTIONS}, Counter()
+    for own in offers.values():
+        for key, name, candidate in own if EXHAUSTIVE else [min(own, key=lambda o: (turns[o[0]], turns[o[1]]))]:
+            chosen[key].append(candidate)
+            turns.update([key, name])
     return chosen
-
-
-def _turns(chosen, arch, case):
-    return len(chosen[arch, case.dtype]), sum(used is case for each in chosen.values() for used, _ in each)
 
 
 def compiled(candidate, arch):
@@ -75,13 +70,13 @@ def order_of(names):
 
 
 def test_every_kernel_and_every_instruction_has_a_turn():
-    assert {each.id for pairs in trials().values() for _, each in pairs} == kernel_ids(LIBRARY, {"mfma", "wmma"})
+    assert {each.id for own in trials().values() for each in own} == kernel_ids(LIBRARY, {"mfma", "wmma"})
     assert all(trials().values())
 
 
 @pytest.mark.parametrize(("arch", "dtype"), INSTRUCTIONS)
 def test_kernels_are_right(arch, dtype):
-    for _, candidate in trials()[arch, dtype]:
+    for candidate in trials()[arch, dtype]:
         assert_right(candidate, find_device(arch))
 
 
