@@ -31,7 +31,7 @@ from ingestor.cli.common import (
     say_json,
     say_table,
 )
-from ingestor.cli.run import named_candidate, relaxations_of
+from ingestor.cli.kernel_names import named_candidate, relaxations_of
 from ingestor.recipe import Launch, Recipe, Source
 from ingestor.runtime.launches import compile_launch
 from ingestor.selection.catalog import NoKernelError

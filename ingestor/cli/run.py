@@ -25,11 +25,10 @@ from ingestor.cli.common import (
     timeout_option,
 )
 from ingestor.cli.imitation import imitation_facts, real_compile_note
-from umd.files.diagnostics import quoted
-from umd.files.errors import UkdError, did_you_mean
+from ingestor.cli.kernel_names import named_candidate, relaxations_of
+from umd.files.errors import UkdError
 
 if TYPE_CHECKING:
-    from ingestor import Candidate, Library, Selection
     from ingestor.backends import Device
     from ingestor.recipe import Recipe
     from ingestor.reference.inputs import Data
@@ -130,13 +129,6 @@ def command(
         sys.exit(NO)
 
 
-def relaxations_of(name: str | None, library: "Library") -> set[str]:
-    """The relaxations of the packs that have a kernel of this name or id."""
-    relaxed = [pack for engine in library.engines for pack in engine.packs if pack.relaxations]
-    homes = [pack for pack in relaxed if any(name in (kernel.name, str(kernel.id)) for kernel in pack.kernels)]
-    return {relaxation for pack in homes for relaxation in pack.relaxations}
-
-
 def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int) -> dict[str, Any]:
     """Checks a kernel that is right on ordinary data on each further kind, up to the first that it fails."""
     from ingestor.trial import TrialProblem
@@ -148,26 +140,6 @@ def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int) -> dict[str, An
         findings["data"].append(data)
         findings |= _findings(outcome)
     return findings
-
-
-def named_candidate(name: str, selection: "Selection", library: "Library") -> "Candidate":
-    from ingestor.selection.catalog import NoKernelError
-
-    for candidate in selection.candidates:
-        if name in (candidate.kernel, str(candidate.id)):
-            return candidate
-    homes = [(engine, pack, kernel) for engine in library.engines for pack in engine.packs for kernel in pack.kernels]
-    for engine, pack, kernel in homes:
-        if name in (kernel.name, str(kernel.id)):
-            reasons = "".join(
-                f"\n  {each.name}: {each.reason}"
-                for each in selection.declined
-                if each.engine == engine.name
-                and each.pack in (pack.name, None)
-                and (kernel in each.kernels or not each.kernels)
-            )
-            raise NoKernelError(f"{kernel.name} does not apply to this graph:{reasons}")
-    raise UkdError(f"no kernel {quoted(name)} is loaded{did_you_mean(name, (kernel.name for *_, kernel in homes))}")
 
 
 def _findings(outcome: "Outcome") -> dict[str, Any]:
