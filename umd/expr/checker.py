@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from copy import copy
 from keyword import iskeyword
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -43,7 +43,7 @@ class Checker(FaultLog):
         self._lets_under_way: list[str] = []
         self._references: dict[str, Expr] = {}
         self._locals = Locals()
-        self._depth = self._let_cost = 0
+        self._depth = self._let_cost = self._let_nodes = 0
 
     def declare_lets(self, lets: Mapping[str, Expression], place: Place) -> None:
         self._declared.add_lets(lets, place, self.faults)
@@ -247,10 +247,26 @@ class Checker(FaultLog):
         if name not in self._lets:
             if parameters := self._declared.lets[name].parameters:
                 raise Fault(errors.wrong_parameters(name, parameters, 0))
-            value = self._body(name, Locals())
+            value = self._shared_body(name)
             self._let_cost += value.cost
             self._lets[name] = replace(make("let", value.type, value, flavor=value.flavor), label=f"$let.{name}")
         return self._lets[name]
+
+    def _shared_body(self, name: str) -> Expr:
+        """The body of a `let`. The packs of an engine have many in common, and those without a fault are read once."""
+        place, origin = self._declared.lets[name].place, self._declared.origin(name)
+        scope, value, size = place.document.shared.get(origin, (None, None, 0))
+        if scope == self.scope:
+            self.admits_value(place, size)
+            self._lets_called.update(dict(origin))
+        else:
+            before = self._nodes - self._let_nodes
+            value = self._body(name, Locals())
+            size = self._nodes - self._let_nodes - before
+            if origin and not self.faults:
+                place.document.shared[origin] = self.scope, value, size
+        self._let_nodes += size
+        return cast(Expr, value)
 
     def _call_let(self, name: str, arguments: Any, place: Place) -> Expr:
         given = [self._read_among(*each, self._locals) for each in arguments_of(arguments, place)[:MAX_NODES]]

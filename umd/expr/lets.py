@@ -1,5 +1,6 @@
 """The `let` names of a pack as they are written, and the `shape` tests that they and the criteria hold."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,12 +19,16 @@ from umd.files.documents import Expression
 # For each loop's variable or parameter, the references that it stands for in turn.
 _Meanings = Mapping[str, list[str]]
 _LOOPS = frozenset(name for name, operator in OPERATORS.items() if operator.is_loop)
+_MOST_FOLLOWED = 64
+_LET_NAME = re.compile(r"\$let\.(\w+)")
 
 
 class Let(NamedTuple):
     written: Expression
     place: Place
     parameters: tuple[str, ...]
+    # Every name that follows `$let.` in its text.
+    mentions: list[str]
 
 
 class Declarations:
@@ -32,18 +37,19 @@ class Declarations:
     def __init__(self, scope: Resolver) -> None:
         self.lets: dict[str, Let] = {}
         self._scope = scope
-        self._may_call_shape = False
+        self._may_call_shape = self._has_shapes = False
         # Expressions that need more steps than this will be refused for their size.
         self._steps_left = 8 * MAX_NODES
 
     def add_lets(self, lets: Mapping[str, Expression], place: Place, faults: list[Diagnostic]) -> None:
         for key, written in lets.items():
             name, _, rest = key.removesuffix(")").partition("(")
-            let = Let(written, place / key, tuple(rest.replace(",", " ").split()))
+            text = repr(written)
+            let = Let(written, place / key, tuple(rest.replace(",", " ").split()), _LET_NAME.findall(text))
             for index, parameter in enumerate(let.parameters):
                 if not is_local_name(parameter) or parameter in let.parameters[:index]:
                     faults.append(place.key(key).error(bad_local(parameter)))
-            self._may_call_shape |= bool(let.parameters) and "shape" in repr(written)
+            self._may_call_shape |= bool(let.parameters) and "shape" in text
             first = self.lets.setdefault(name, let)
             if first is not let and (first.parameters, expand(first.written)) != (let.parameters, expand(written)):
                 faults.append(place.key(key).error(f"$let.{name} is already defined, at {first.place}"))
@@ -72,6 +78,23 @@ class Declarations:
                         else:
                             pending.append(arguments)
 
+    def origin(self, name: str) -> tuple[tuple[str, Place], ...]:
+        """A `let` and all that it may read, with their places. With the scope, they decide what it means.
+
+        It is empty for one that is in no file or reads very many, and where a `shape` changes the scope.
+        """
+        if self._has_shapes or not self.lets[name].place.document.data:
+            return ()
+        names, seen = [name], {name}
+        for each in names:
+            for mentioned in self.lets[each].mentions:
+                if mentioned not in seen and mentioned in self.lets:
+                    seen.add(mentioned)
+                    names.append(mentioned)
+            if len(names) > _MOST_FOLLOWED:
+                return ()
+        return tuple([(each, self.lets[each].place) for each in names])
+
     def _may_reach_shape(self, text: str) -> bool:
         """A quick test, since most expressions hold no `shape`."""
         return "shape" in text or (self._may_call_shape and "$let." in text)
@@ -81,6 +104,7 @@ class Declarations:
         arguments = [*map(self._plain, written if type(written) is list else [written])]
         match arguments:
             case [tensor, list(names)] if name == "shape":
+                self._has_shapes = True
                 for reference in self._references([tensor], meanings):
                     with suppress(Fault):
                         self._scope.name_axes(reference[1:], names)

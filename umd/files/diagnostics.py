@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from unicodedata import combining, east_asian_width
 
 from msgspec import Struct
@@ -87,6 +87,8 @@ class Document:
         self.data = data
         # Without "schema", a file is in the form of hipDNN's loader.
         self.has_schema = True
+        # What one reader of the file has worked out, for the others.
+        self.shared: dict[object, Any] = {}
         self._indexes: dict[int, _Index] = {}
 
     @property

@@ -10,7 +10,7 @@ import pytest
 from tests.umd.expr.generating import FORMS, Writer, random_binding, random_kernel
 from tests.umd.matching.writing import conv_relu, descriptor, faults, matcher, messages, nested, node
 from umd import GraphBuilder, Matcher
-from umd.expr import BOOL, NOWHERE, Checker, Interpreter, expand, explain, infix
+from umd.expr import BOOL, INT, NOWHERE, Checker, Interpreter, expand, explain, infix
 from umd.expr.tokens import MAX_BRACKETS, MAX_LENGTH
 from umd.expr.tree import walk
 from umd.files.diagnostics import Document, Place
@@ -282,3 +282,19 @@ def test_mutated_infix_raises_only_our_own_errors():
             assert checker.check(f"= {infix(expr)}").key == expr.key
             assert all(str(part.place) for part in walk([expr]))
     assert accepted > 10
+
+
+def test_packs_share_a_let_only_where_it_means_the_same():
+    engine, first, second = (Place(Document(name, b"{}")) for name in ("engine", "first", "second"))
+    scope = matcher().scope
+
+    def checked(pack, tile, kernel):
+        checker = Checker(Scope(tensors=scope.tensors, kernel=kernel), [])
+        checker.declare_lets({"own": "= $x.rank + $kernel.n", "top": "= $let.f(1)", "f(a)": "= a + $let.tile"}, engine)
+        checker.declare_lets({"tile": tile}, pack)
+        return {name: let.args[0] for name, let in checker.lets().items()}, checker.faults
+
+    (one, _), (other, _) = checked(first, 10, {"n": INT}), checked(second, 20, {"n": INT})
+    assert one["own"] is other["own"]
+    assert [Interpreter([])(lets["top"]) for lets in (one, other)] == [11, 21]
+    assert [len(checked(first, 10, {"m": INT})[1]) for _ in range(2)] == [1, 1]
