@@ -8,6 +8,7 @@ to pass, which spares its compile and hides nothing while the built-in engines v
 
 import json
 import math
+import re
 import shutil
 import sys
 import tempfile
@@ -22,10 +23,38 @@ from ingestor.trial.pool import WorkerPool
 from ingestor.verify import Options, PackReport
 from ingestor.verify.pack import PackVerifier
 from ingestor.verify.rule import PackRule
+from umd.expr import expand
 from umd.files import jsonc
 
 DESCRIPTORS = Path(__file__).parents[1] / "descriptors"
 ANOTHER = {"ADD": "SUB", "RELU_FWD": "ABS", "FLOAT": "HALF"}
+
+
+def substituted(expr, values):
+    """The expression with references or lists in the place of these loop variables and `let` names."""
+    match expr:
+        case {"var": str(text)} if (name := re.match(r"\w+", text)[0]) in values:
+            return values[name] + text.removeprefix(name)
+        case dict():
+            return {op: substituted(args, values) for op, args in expr.items()}
+        case list():
+            return [substituted(item, values) for item in expr]
+    return values.get(expr, expr) if str(expr).startswith("$") else expr
+
+
+def spelt_out(test):
+    """The test without its `because`, and with a clause for each item of a written list, so that each is mutated."""
+    match test:
+        case {"because": [condition, _]}:
+            return spelt_out(condition)
+        case {"all": [list(items), condition, str(name)]}:
+            return spelt_out({"and": [substituted(condition, {name: item}) for item in items]})
+        case {"and": clauses}:
+            parts = (part.get("and", [part]) if type(part) is dict else [part] for part in map(spelt_out, clauses))
+            return {"and": [clause for part in parts for clause in part]}
+        case {"or": clauses}:
+            return {"or": [*map(spelt_out, clauses)]}
+    return test
 
 
 def looser(test):
@@ -39,8 +68,8 @@ def looser(test):
                 dropped = [True] if op == "and" else []
                 for changed in (*dropped, *looser(arg)):
                     yield {op: [*args[:index], changed, *args[index + 1 :]]}
-        case "all", [items, condition]:
-            yield from ({op: [items, changed]} for changed in looser(condition))
+        case "all", [items, condition, *names]:
+            yield from ({op: [items, changed, *names]} for changed in looser(condition))
         case "in", [value, [str(), *_] as items]:
             yield {op: [value, [*items, "INT8"]]}
         case "in", [value, items]:
@@ -82,7 +111,8 @@ def mutants():
     """Each is a line that names it, its file and the place in it, and its JSON. A drop comes before what it covers."""
     for path in sorted(DESCRIPTORS.glob("*/*.umd.json")):
         matcher, file = jsonc.parse(path.read_bytes()), path.relative_to(DESCRIPTORS)
-        criteria = matcher["criteria"]
+        lists = {f"$let.{name}": items for name, items in matcher.get("let", {}).items() if type(items) is list}
+        criteria = spelt_out(substituted(expand(matcher["criteria"]), lists))
         dropped = [] if "and" in criteria else [True]
         for changed in (*dropped, *looser(criteria)):
             place, words = change(criteria, changed)

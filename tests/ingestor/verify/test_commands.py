@@ -233,7 +233,7 @@ def test_diff_chooses_the_kernel_and_the_device_too(ukd):
 
 def test_diff_reads_a_matcher_without_nodes_in_its_pack(ukd):
     changed = Path("dense.umd.json")
-    changed.write_text((RELU / changed).read_text().replace('"$x.alignment", 16', '"$x.alignment", 8'))
+    changed.write_text((RELU / changed).read_text().replace("$x.alignment, 16", "$x.alignment, 8"))
     status, printed = ukd("diff", RELU / changed, changed)
     assert status == 1
     assert "alignment 8" in printed

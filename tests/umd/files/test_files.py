@@ -121,10 +121,10 @@ def test_match_prints_the_bindings(ukd):
 
 def test_match_prints_the_clause_that_declined(ukd):
     status, printed = ukd("match", ATTENTION, ATTENTION_GRAPH, *KERNEL, "--kernel", "block_kv=48")
-    line = ATTENTION.read_text().partition('{"divisible": ["$k.seq"')[0].count("\n") + 1
+    line = ATTENTION.read_text().partition("divisible($k.seq")[0].count("\n") + 1
     assert status == 1
     assert printed.splitlines() == [
-        f"flash attention forward, grouped-query, 16-bit   declined at attention_fwd.umd.json:{line}",
+        f"flash attention forward, grouped-query, 16-bit   declined at attention_fwd.umd.json:{line}:8",
         "  divisible($k.seq, $kernel.block_kv) is false   $k.seq = 2048, $kernel.block_kv = 48",
     ]
 
