@@ -63,9 +63,9 @@ def _deciding_parts(clause: Expr) -> Sequence[Expr]:
 
 
 def _shown_values(expr: Expr) -> Iterator[Expr]:
-    if expr.type == LIST:
-        return
-    if not expr.is_reference:
+    if expr.type == LIST and expr.op == "let":  # It has no value, so its items are shown.
+        yield from _shown_values(expr.args[0])
+    elif not expr.is_reference:
         if expr.op == "let" and expr.sugar:
             yield replace(expr, label=shortened(infix(expr), LONGEST_CLAUSE))
         for index, arg in enumerate(expr.as_written[1]):

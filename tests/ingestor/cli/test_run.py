@@ -126,7 +126,7 @@ def test_a_matcher_that_accepts_nonsense_is_a_failure(run, altered_relu):
     builder = GraphBuilder()
     x, y = builder.tensor("x", (2, 3)), builder.tensor("y", (3, 2))
     builder.node("pointwise", {"in_0": x}, {"out_0": y}, operation="RELU_FWD")
-    status, printed = run(builder.build(), *altered_relu("", '"$x.dims", "$y.dims"', '"$x.rank", "$y.rank"'))
+    status, printed = run(builder.build(), *altered_relu("", "$x.dims == $y.dims", "$x.rank == $y.rank"))
     assert status == 1
     assert "accepts a graph that has no right result" in printed
 

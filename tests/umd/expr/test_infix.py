@@ -217,12 +217,16 @@ def test_a_fault_in_a_body_is_reported_once_even_if_nothing_calls_it():
          "all(d < 2 for d in $conv.stride) is false   $conv.stride = [1, 2]"),
         ("$let.small($w)", "t.numel", "$w.numel < 9 is false (in $let.small($w))   $w.numel = 1728"),
         ("$let.first($w) < 9", "$let.first", "$let.first($w) < 9 is false   $let.first($w) = 24, $w = tensor \"w\""),
+        ("$let.total($let.all) < 9", "$let.total",
+         '$let.total($let.all) < 9 is unknown   $let.total($let.all) = unknown, $w = tensor "w", $mask = unknown'),
         ("because($x.packed and $w.rank < 4, 'no\\n2D')", "$w.rank", "no\\n2D: $w.rank < 4 is false   $w.rank = 4"),
         ("not_present($y) or because(False, 'no y')", "False", "no y: False is false"),
     ],
 )  # fmt: skip
 def test_a_decline_points_to_its_clause(text, at, detail):
-    source = json.dumps(descriptor(f"= {text}", let={"small(t)": "= t.numel < 9", "first(t)": "= t.dims[0]"}))
+    lets = {"small(t)": "= t.numel < 9", "first(t)": "= t.dims[0]"}
+    lets |= {"all": ["$w", "$mask"], "total(tensors)": "= sum(t.numel for t in tensors)"}
+    source = json.dumps(descriptor(f"= {text}", let=lets))
     decline = Matcher.from_json(source).match(GRAPH).decline
     assert (decline.where, decline.detail) == (f"<matcher>:1:{source.index(at) + 1}", detail)
 
