@@ -26,6 +26,7 @@ constexpr int warpSize = __AMDGCN_WAVEFRONT_SIZE;
 constexpr int warpSize = 32;
 #endif
 
+#include "constants.h"
 #include "cpu_math.h"
 #include "signature.h"
 

@@ -79,9 +79,9 @@ class Dialect:
             tmp_path,
             """#include "ukd.h"
             extern "C" __global__ void kernel(double* real, ukd::i64* whole) {
-                constexpr double reals[] = {R0, R1, R2, R3, R4, R5, R6, R7};
+                constexpr double reals[] = {R0, R1, R2, R3, R4, R5, R6, R7, -INFINITY, NAN};
                 constexpr ukd::i64 wholes[] = {LIST, N, YES, 1-MINUS, sizeof(ukd::T), sizeof(R1), sizeof(value)};
-                for (int i = 0; i < 8; ++i) real[i] = reals[i];
+                for (int i = 0; i < 10; ++i) real[i] = reals[i];
                 for (int i = 0; i < 9; ++i) whole[i] = wholes[i];
             }""",
             **{f"R{i}": real for i, real in enumerate(reals)},
@@ -92,8 +92,8 @@ class Dialect:
             T="HALF",
             value="unsigned char",
         )
-        real, whole = run(device, source, np.zeros(8), np.zeros(9, np.int64))
-        assert list(map(repr, real.tolist())) == list(map(repr, reals))
+        real, whole = run(device, source, np.zeros(10), np.zeros(9, np.int64))
+        assert list(map(repr, real.tolist())) == [*map(repr, reals), "-inf", "nan"]
         assert whole.tolist() == [3, -4, 2**40, -(2**63), 1, 3, 2, 4, 1]
 
     def test_memory_is_filled_copied_and_read(self, device):
