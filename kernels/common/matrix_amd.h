@@ -5,6 +5,11 @@
 // the ones that it can read 16 bytes at a time.
 #pragma once
 
+#if !defined(__gfx90a__) && !defined(__gfx942__) && !defined(__gfx950__) && !defined(__GFX11__) && \
+    !defined(__gfx1200__) && !defined(__gfx1201__)
+#error "matrix.h has no matrix instruction for this arch; test $device.matrix_instruction in a criterion"
+#endif
+
 namespace ukd {
 namespace amd {
 

@@ -31,6 +31,13 @@ INSTRUCTIONS = {
     ("gfx1201", "HALF"): "v_wmma_f32_16x16x16_f16",
     ("gfx1201", "BFLOAT16"): "v_wmma_f32_16x16x16_bf16",
 }
+ONE_FOR_EACH_ARCH = [
+    ("gfx90a", "BFLOAT16"),
+    ("gfx942", "FLOAT"),
+    ("gfx950", "HALF"),
+    ("gfx1100", "HALF"),
+    ("gfx1201", "HALF"),
+]
 
 
 def matrix_kernels(case, arch):
@@ -80,7 +87,7 @@ def test_kernels_are_right(arch, dtype):
         assert_right(candidate, find_device(arch))
 
 
-@pytest.mark.parametrize("name", ["3x3", "1x1", "half to float"])
+@pytest.mark.parametrize("name", ["3x3", "1x1", "half to float"] if EXHAUSTIVE else ["1x1"])
 def test_gemm_is_right_with_amd_s_way_of_loading(name):
     candidates = LIBRARY.select(CASES[name].graph(), "gfx1100", {"family": "gemm"}).candidates
     for candidate in candidates if EXHAUSTIVE else candidates[:1]:
@@ -97,7 +104,7 @@ def test_floats_keep_every_bit():
 
 
 @pytest.mark.usefixtures("hiprtc")
-@pytest.mark.parametrize(("arch", "dtype"), INSTRUCTIONS)
+@pytest.mark.parametrize(("arch", "dtype"), INSTRUCTIONS if EXHAUSTIVE else ONE_FOR_EACH_ARCH)
 def test_the_main_loop_multiplies_matrices_while_wide_loads_are_under_way(arch, dtype):
     from tests.kernels.conv.disassembly import loops
 
@@ -119,7 +126,7 @@ def test_the_main_loop_multiplies_matrices_while_wide_loads_are_under_way(arch, 
 
 
 @pytest.mark.usefixtures("hiprtc")
-@pytest.mark.parametrize(("arch", "dtype"), [key for key in INSTRUCTIONS if EXHAUSTIVE or key[1] == "HALF"])
+@pytest.mark.parametrize(("arch", "dtype"), INSTRUCTIONS if EXHAUSTIVE else [("gfx1100", "HALF")])
 def test_gathers_do_not_spill(arch, dtype):
     """Reading x and w an element at a time takes the most registers."""
     kernels = matrix_kernels(Case((8, 250, 13, 13), (130, 250, 3, 3), dtype, conv=SAME, alignment=4), arch)

@@ -47,8 +47,10 @@ def test_kernels_are_right(device, name):
             assert_right(candidate, device)
 
 
-@pytest.mark.parametrize(("case", "families"), FAR_CASES)
-def test_offsets_past_32_bits(device, case, families):
+@pytest.mark.parametrize(
+    ("arch", "case", "families"), [*(("cpu", *each) for each in FAR_CASES), ("gfx942", FAR_CASES[0][0], {"mfma"})]
+)
+def test_offsets_past_32_bits(arch, case, families):
     """Without the harness, which would poison gigabytes of gaps. Pages that nothing touches take no memory."""
     graph, random = case.graph(), np.random.default_rng(0)
     arrays = {
@@ -58,10 +60,10 @@ def test_offsets_past_32_bits(device, case, families):
     for tensor in graph.inputs:
         arrays[tensor.uid][...] = random.normal(size=tensor.dims)
     ((uid, (values, bound)),) = expected(graph, arrays).items()
-    candidates = one_of_each_family(LIBRARY, graph, "cpu")
+    candidates = one_of_each_family(LIBRARY, graph, arch)
     for family in families:
         arrays[uid][...] = np.nan
-        Plan(candidates[family].recipe(), device).execute(arrays)
+        Plan(candidates[family].recipe(), find_device(arch)).execute(arrays)
         assert (abs(arrays[uid] - values) <= bound).all(), family
 
 
