@@ -6,7 +6,8 @@
 #include "matrix.h"
 using ukd::i64, ukd::Pack, ukd::T;
 using Matrix = ukd::Matrix<T>;
-using Run = Pack<T, 8>;
+// Eight elements, two to a word. As single elements they would be unpacked at once, which waits for their load.
+using Run = Pack<unsigned, 4>;
 
 constexpr int WAVE = Matrix::WAVE, RUNS = Matrix::RUNS, TERMS = Matrix::TERMS, THREADS = TILE_Q / 16 * WAVE;
 // Shallow heads can do with 128 registers, which lets another block hide the waits of the first.
@@ -32,9 +33,9 @@ struct Head {
     i64 stride;
     int rows;
 
-    template <int N>
-    __device__ __forceinline__ Pack<T, N> read(int row, int column) const {
-        return row < rows ? *reinterpret_cast<const Pack<T, N>*>(first + row * stride + column) : Pack<T, N>{};
+    template <class Words>
+    __device__ __forceinline__ Words read(int row, int column) const {
+        return row < rows ? *reinterpret_cast<const Words*>(first + row * stride + column) : Words{};
     }
 };
 
@@ -53,7 +54,7 @@ struct KeyTile {
     Run runs[(TILE_K * DEPTH / 8 + THREADS - 1) / THREADS];
 
     __device__ __forceinline__ void fetch(const Head& k, int start) {
-        for_own_items<TILE_K, DEPTH / 8>([&](int n, int key, int run) { runs[n] = k.read<8>(start + key, run * 8); });
+        for_own_items<TILE_K, DEPTH / 8>([&](int n, int key, int run) { runs[n] = k.read<Run>(start + key, run * 8); });
     }
     __device__ __forceinline__ void store(Shared& shared) const {
         for_own_items<TILE_K, DEPTH / 8>([&](int n, int key, int run) {
@@ -64,18 +65,19 @@ struct KeyTile {
 
 // The same for values, which are transposed in pieces of eight keys by two columns.
 struct ValueTile {
-    Pack<T, 2> pieces[(TILE_K * DEPTH / 16 + THREADS - 1) / THREADS][8];
+    unsigned pieces[(TILE_K * DEPTH / 16 + THREADS - 1) / THREADS][8];
 
     __device__ __forceinline__ void fetch(const Head& v, int start) {
         for_own_items<TILE_K / 8, DEPTH / 2>([&](int n, int run, int pair) {
-            for (int e = 0; e < 8; ++e) pieces[n][e] = v.read<2>(start + run * 8 + e, pair * 2);
+            for (int e = 0; e < 8; ++e) pieces[n][e] = v.read<unsigned>(start + run * 8 + e, pair * 2);
         });
     }
     __device__ __forceinline__ void store(Shared& shared) const {
         for_own_items<TILE_K / 8, DEPTH / 2>([&](int n, int run, int pair) {
             for (int side = 0; side < 2; ++side) {
                 Run column;
-                for (int e = 0; e < 8; ++e) column[e] = pieces[n][e][side];
+                for (int i = 0; i < 4; ++i)
+                    column[i] = (pieces[n][2 * i] >> side * 16 & 0xffff) | pieces[n][2 * i + 1] >> side * 16 << 16;
                 *reinterpret_cast<Run*>(&shared.v_transposed[Matrix::line_of(pair * 2 + side)][run * 8]) = column;
             }
         });
@@ -125,9 +127,9 @@ template <int BLOCKS>
 __device__ __forceinline__ void write_row(T* row, const float (&sums)[BLOCKS][RUNS][8], int run) {
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
-        Run rounded;
+        Pack<T, 8> rounded;
         for (int e = 0; e < 8; ++e) rounded[e] = ukd::from_float<T>(sums[block][run][e]);
-        *reinterpret_cast<Run*>(row + block * 32 + Matrix::wide_row(threadIdx.x % WAVE, run)) = rounded;
+        *reinterpret_cast<Pack<T, 8>*>(row + block * 32 + Matrix::wide_row(threadIdx.x % WAVE, run)) = rounded;
     }
 }
 
@@ -150,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     KeyTile key_tile;
     key_tile.fetch(k, first_key);
     for_own_items<TILE_Q, DEPTH / 8>([&](int, int row, int run) {
-        *reinterpret_cast<Run*>(&shared.q[row][run * 8]) = q.read<8>(top + row, run * 8);
+        *reinterpret_cast<Run*>(&shared.q[row][run * 8]) = q.read<Run>(top + row, run * 8);
     });
     __syncthreads();
     Matrix::Fragment own_queries[DEPTH / TERMS];
