@@ -30,12 +30,11 @@ struct Strides {
 // One head of q, k or v. Rows past its end read as zeros.
 struct Head {
     const T* first;
-    i64 stride;
-    int rows;
+    int stride, rows;
 
     template <class Words>
     __device__ __forceinline__ Words read(int row, int column) const {
-        return row < rows ? *reinterpret_cast<const Words*>(first + row * stride + column) : Words{};
+        return row < rows ? *reinterpret_cast<const Words*>(first + unsigned(row * stride + column)) : Words{};
     }
 };
 
@@ -144,9 +143,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     // Under a causal mask the last queries have the most work, so they start first.
     const int top = (gridDim.x - 1 - blockIdx.x) * TILE_Q;
     const int head = blockIdx.y, batch = blockIdx.z, group = head / heads_per_group;
-    const Head q{q_ptr + batch * q_strides.batch + head * q_strides.head, q_strides.row, queries};
-    const Head k{k_ptr + batch * k_strides.batch + group * k_strides.head, k_strides.row, keys};
-    const Head v{v_ptr + batch * v_strides.batch + group * v_strides.head, v_strides.row, keys};
+    const Head q{q_ptr + batch * q_strides.batch + head * q_strides.head, int(q_strides.row), queries};
+    const Head k{k_ptr + batch * k_strides.batch + group * k_strides.head, int(k_strides.row), keys};
+    const Head v{v_ptr + batch * v_strides.batch + group * v_strides.head, int(v_strides.row), keys};
     const int first_key = max(top + band_start, 0), end_key = min(top + TILE_Q - 1 + band_end, keys);
 
     KeyTile key_tile;
@@ -221,7 +220,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
 
     // A query that sees no key gets zeros, and minus infinity in `stats`.
     combine_by_query(total, [](float a, float b) { return a + b; });
-    for_each_sum(results, [&](int run, int, float& result) { result *= total[run] == 0 ? 0 : 1 / total[run]; });
+    float inverse[RUNS];
+    for (int run = 0; run < RUNS; ++run) inverse[run] = total[run] == 0 ? 0 : 1 / total[run];
+    for_each_sum(results, [&](int run, int, float& result) { result *= inverse[run]; });
     for (int run = 0; run < RUNS; ++run) {
         const int query = top + row[run];
         if (query >= queries) continue;
