@@ -39,35 +39,45 @@ const double* boundOf(const double* first, size_t count, double value) {
     return first;
 }
 
+// GCC widens the result of __builtin_ctzll in a step of its own, which is a quarter of the work of scoring.
+UKD_INLINE size_t lowestBit(uint64_t word) {
+#ifdef __x86_64__
+    asm("rep bsf %0, %0" : "+r"(word) : : "cc");
+    return word;
+#else
+    return __builtin_ctzll(word);
+#endif
+}
+
 }  // namespace
 
 Scorer::Scorer(const Forest& forest, Arena& arena)
-    : forest_(forest), arena_(arena), rows_(arena.room<Mask>(forest.starts.size() + 1)),
-      queued_(arena.room<uint64_t>(lanes * forest.words)) {}
+    : forest_(forest), arena_(arena), rows_(arena.room<Mask>(forest.starts.size())),
+      room_(arena.room<uint64_t>(lanes * forest.words)) {}
 
-bool Scorer::intersect(Mask first, Mask second, Indices features, const double* row, uint64_t* result) {
+Scorer::Mask Scorer::intersect(Mask mask, Indices features, const double* row, uint64_t* room) {
     size_t count = 0;
-    rows_[count++] = first;
-    if (second) rows_[count++] = second;
+    rows_[count++] = mask;
     for (uint32_t feature : features) {
-        if (std::isnan(row[feature])) return false;
+        if (std::isnan(row[feature])) return nullptr;
         const size_t start = forest_.starts[feature], ranges = forest_.starts[feature + 1] - start;
         if (ranges == 1) continue;
         const size_t index = boundOf(forest_.bounds + start, ranges, row[feature]) - forest_.bounds;
         rows_[count++] = forest_.rows + index * forest_.words;
     }
-    andAll({rows_, count}, forest_.words, result);
-    return true;
+    if (count == 1) return mask;
+    andAll({rows_, count}, forest_.words, room);
+    return room;
 }
 
 Scorer::Mask Scorer::narrowed(Mask mask, Indices features, const double* row) {
-    if (features.empty()) return mask;
-    uint64_t* result = arena_.room<uint64_t>(forest_.words);
-    return intersect(mask, nullptr, features, row, result) ? result : nullptr;
+    return features.empty() ? mask : intersect(mask, features, row, arena_.room<uint64_t>(forest_.words));
 }
 
 bool Scorer::add(Mask problem, Mask kernel, Indices features, const double* row, double& result) {
-    if (!intersect(problem, kernel, features, row, queued_ + count_ * forest_.words)) return false;
+    if (problem != problem_) flush(), problem_ = problem;
+    queued_[count_] = features.empty() ? kernel : intersect(kernel, features, row, room_ + count_ * forest_.words);
+    if (!queued_[count_]) return false;
     results_[count_++] = &result;
     if (count_ == lanes) flush();
     return true;
@@ -75,13 +85,14 @@ bool Scorer::add(Mask problem, Mask kernel, Indices features, const double* row,
 
 void Scorer::flush() {
     if (!count_) return;
-    Mask masks[lanes];
+    for (size_t lane = count_; lane < lanes; ++lane) queued_[lane] = queued_[0];
     double sums[lanes] = {};
-    for (size_t lane = 0; lane < lanes; ++lane) masks[lane] = queued_ + (lane < count_ ? lane : 0) * forest_.words;
     const double* leaves = forest_.leaves;
+#pragma GCC unroll 4
     for (size_t word = 0; word < forest_.words; ++word, leaves += 64) {
+        const uint64_t possible = problem_[word];
 #pragma GCC unroll 8
-        for (size_t lane = 0; lane < lanes; ++lane) sums[lane] += leaves[unsigned(__builtin_ctzll(masks[lane][word]))];
+        for (size_t lane = 0; lane < lanes; ++lane) sums[lane] += leaves[lowestBit(possible & queued_[lane][word])];
     }
 #pragma GCC unroll 8
     for (size_t lane = 0; lane < lanes; ++lane) {

@@ -131,7 +131,7 @@ struct Scoring {
             Scorer scorer(forest, arena);
             const bool isScored = eachRow([&](Ranked& item, const double* row) {
                 if (!isWanted(item, row[model.groups.features[0]])) return true;
-                return scorer.add(forest.allLeaves, nullptr, {every, heuristic.featureCount}, row, item.raw);
+                return scorer.add(forest.allLeaves, forest.allLeaves, {every, heuristic.featureCount}, row, item.raw);
             });
             return scorer.flush(), isScored;
         };
