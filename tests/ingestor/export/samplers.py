@@ -15,10 +15,11 @@ from tests.docs.pages import REPOSITORY, fences
 from tests.docs.test_samples import Reader
 from tests.ingestor.authoring import NODE, Authored, pointer, scalar, uid
 from tests.uhd.models.ranked import Ranked
-from tests.uhd.models.writing import grouped_by, stump, table_file
+from tests.uhd.models.writing import grouped_by, stump, table_file, tree_file
 from tests.umd.expr import generating
 from uhd.models import flatbuffer
 from uhd.models.features import is_one_of
+from uhd.models.format import features_hash
 from umd.graph import OPS
 from umd.graph.fields import ATTRIBUTE_TYPES, TENSOR_FIELDS
 from umd.matching.positional import RAGGED_FIELDS
@@ -29,12 +30,13 @@ WHOLE_GRAPH = {"<=": [1, "$graph.node_count"]}
 
 
 def write_samplers(folder):
-    for make in (_expressions, _arithmetic, _fields, _patterns, _many, _hostile, *RANKED):
+    for make in (_expressions, _arithmetic, _fields, _patterns, _many, _hostile, _bare, *RANKED):
         engine = make(folder / make.__name__)
         engine.ued["sdk_version"] = "1.4"
         for pack in (engine.kdp, *(each for name, each in engine.extra.items() if name.endswith("kdp.json"))):
             pack["relaxations"] = [engine.name.partition(":")[2]]
         engine.write()
+    Authored(folder / "no packs", "test:no_packs").write().joinpath("neg.kdp.json").unlink()
     _tutorial(folder)
     return folder
 
@@ -172,10 +174,26 @@ def _many(folder):
     engine.clauses.append({"<": [{"%": ["$kernel.block", 50]}, "$x.numel"]})
     engine.udd["workspace_bytes"] = {"*": ["$kernel.block", "$x.rank"]}
     engine.kernels[:] = [engine.kernel(f"k{n}", block=n, tile=2 + n % 5, step=n % 12) for n in range(1, 300)]
+    # These trees' masks for each kernel would pass the limit that the tests set.
+    trees, contract = [stump(n % 3, n, n % 7, -(n % 5)) for n in range(400)], features_hash(FEATURES, {})
+    folder.mkdir()
+    (folder / "model.bin").write_bytes(tree_file(trees, len(FEATURES), contract))
+    model = {"adapter": "tree_data", "tree_data": {"artifact": "model.bin"}, "attach": {"engine": engine.name}}
+    engine.add("uhd", "trees", **model, features_signature=FEATURES, features_hash=contract)
     for arch in ("gfx942", "gfx11-generic", "gfx1100", "sm_80+", "sm_89+", "sm_90", "cpu"):
         engine.kernels.append(engine.kernel(arch, block=300, tile=1, step=0) | {"arch": [arch], "priority": 1})
         flags = {"all": ["-DALL=1"], "hip": ["-ffast-math"], "cuda": ["--use_fast_math"]}
         engine.kernels[-1]["kernel_source"]["build"] = {"flags": flags, "defines": {"TYPE": "unsigned int", "ON": True}}
+    return engine
+
+
+def _bare(folder):
+    """Kernels with no metadata, one of which has lost its source, and a pack with no kernels."""
+    engine = _engine(folder)
+    engine.kmd["fields"], engine.ued["knobs"] = [], []
+    engine.kernels[:] = [engine.kernel("whole") | {"arch": ["gfx942"]}, engine.kernel("lost") | {"arch": ["sm_90"]}]
+    engine.kernels[1]["kernel_source"]["source"] = "lost.hip"
+    engine.add_pack("empty")
     return engine
 
 

@@ -157,6 +157,10 @@ def test_many_kernels_knobs_and_a_cap_on_the_workspace(twins):
             twins.agree(negation(dims), allow=["many"], every=0, **options)
 
 
+def test_a_kernel_with_no_metadata_applies_unless_it_has_no_source(twins):
+    assert twins.agree(negation(), "gfx942", allow=["bare"]) and not twins.agree(negation(), "sm_90", allow=["bare"])
+
+
 def test_text_stays_text(twins):
     assert twins.agree(negation(), allow=["hostile"]).best.metadata["text"] == HOSTILE
 

@@ -5,6 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 
@@ -23,7 +24,8 @@ KINDS = {Pointer: "pointer", Workspace: "workspace", Scalar: "scalar", RuntimeSc
 
 @contextmanager
 def built_twins(library, folder):
-    project = export(library, folder / "out")
+    with patch("ingestor.export.heuristics._MOST_MASK_BYTES", 900_000):
+        project = export(library, folder / "out")
     generated = "".join(f'#include "{path}"\n' for path in sorted(project.glob("generated/*.cpp")))
     (folder / "generated.cpp").write_text(generated)
     (folder / "handwritten.cpp").write_text(f'#include "select.cpp"\n#include "{HERE}/repeating.cpp"\n')

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "generated/registry.h"
+
 namespace ukd::core {
 
 namespace {
@@ -46,11 +48,12 @@ Int wholeCount(Count count) { return count && std::fabs(*count) < 0x1p63L ? Int(
 
 Count flopsOf(Scope& s, NodeRef node) {
     if (!node->spec->flops) return {};
-    const void** slots = s.arena->room<const void*>(1 + node->spec->edges.size());
+    Arena arena;
+    const void** slots = arena.room<const void*>(1 + node->spec->edges.size());
     size_t slot = 0;
     slots[slot++] = node;
     for (const EdgeSpec& edge : node->spec->edges) slots[slot++] = node->on(Edge::keyOf(edge.name));
-    Scope own(*s.arena, s.graph, s.device, slots, flopsLetCount);
+    Scope own(arena, s.graph, s.device, slots, flopsLetCount);
     const Any count = node->spec->flops(own);
     if (!isKnown(count)) return {};
     return count.kind == Any::whole ? count.number : static_cast<long double>(std::trunc(count.fraction));
@@ -108,14 +111,14 @@ Bool hasLayout(TensorRef tensor, Array order) {
     return Bool(order.size == tensor->dims.size && isDense(*tensor, order));
 }
 
-Bool may_overlap_itself(Scope& s, TensorRef tensor) {
+Bool may_overlap_itself(Scope&, TensorRef tensor) {
     if (!isKnown(tensor)) return {};
     const size_t rank = tensor->dims.size;
-    auto* axes = s.arena->room<std::array<int64_t, 2>>(rank);
+    std::array<int64_t, 2> axes[limits::rank];
     for (size_t axis = 0; axis < rank; ++axis) axes[axis] = {tensor->strides[axis], tensor->dims[axis]};
     std::sort(axes, axes + rank);
     Wide span = 1;
-    for (const auto& [stride, size] : Span(axes, rank)) {
+    for (const auto& [stride, size] : Span(&axes[0], rank)) {
         if (size > 1 && stride < span) return Bool(true);
         span += Wide{size - 1} * stride;
     }

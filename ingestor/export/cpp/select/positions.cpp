@@ -16,23 +16,21 @@ bool isOpKnown(NodeRef node) { return node->spec && node->spec != ops.data(); }
 bool isRagged(NodeRef node) { return anyEdge(node, [](const Edge& edge) { return isTrue(edge.tensor->ragged); }); }
 bool isUnsettled(NodeRef node) { return anyEdge(node, [](const Edge& edge) { return edge.spec->isUnsettled; }); }
 
-// Every tensor once, in the order in which hipDNN lists them. It is null if that order is not known.
-Span<TensorRef> listedTensors(Scope& s) {
-    const Span<TensorData> tensors = s.graph->tensors;
-    TensorRef* listed = s.arena->room<TensorRef>(tensors.size());
-    std::vector<char> isListed(tensors.size());
-    size_t count = 0;
-    for (const NodeData& node : s.graph->nodes) {
+// Every tensor once, in the order in which hipDNN lists them, if that order is known.
+std::optional<std::vector<TensorRef>> listedTensors(const GraphData& graph) {
+    std::vector<TensorRef> listed;
+    std::vector<char> isListed(graph.tensors.size());
+    for (const NodeData& node : graph.nodes) {
         if (!isOpKnown(&node) || isRagged(&node) || isUnsettled(&node)) return {};
         for (size_t rank = 0; rank < node.spec->edges.size(); ++rank) {
             for (const Edge& edge : node.edges) {
-                if (edge.spec->rank == rank && !std::exchange(isListed[edge.tensor - tensors.data()], true)) {
-                    listed[count++] = edge.tensor;
+                if (edge.spec->rank == rank && !std::exchange(isListed[edge.tensor - graph.tensors.data()], true)) {
+                    listed.push_back(edge.tensor);
                 }
             }
         }
     }
-    return {listed, count};
+    return listed;
 }
 
 bool isPlainAttention(NodeRef node) {
@@ -63,13 +61,13 @@ bool isCounted(NodeRef node) {
 NodeRef nodeAt(Scope& s, uint64_t index) { return index < s.graph->nodes.size() ? &s.graph->nodes[index] : &noNode; }
 
 TensorRef tensorAt(Scope& s, uint64_t index) {
-    const Span<TensorRef> listed = listedTensors(s);
-    return index < listed.size() ? listed[index] : &noTensor;
+    const auto listed = listedTensors(*s.graph);
+    return listed && index < listed->size() ? (*listed)[index] : &noTensor;
 }
 
 Int tensorCount(Scope& s) {
-    const Span<TensorRef> listed = listedTensors(s);
-    return Int(listed.size(), listed.data());
+    const auto listed = listedTensors(*s.graph);
+    return listed ? Int(listed->size()) : Int();
 }
 
 Bool isDataDependent(NodeRef node) {
