@@ -37,8 +37,6 @@ def _source(value: object, indent: str | None = "") -> str:
         ]
     elif isinstance(value, dict):
         opening, closing, items = "{", "}", [(f"{key!r}: ", item) for key, item in value.items()]
-    elif isinstance(value, tuple) and any(isinstance(item, Struct) for item in value):
-        opening, closing, items = "(", ",)", [("", item) for item in value]
     elif isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     else:
@@ -49,7 +47,7 @@ def _source(value: object, indent: str | None = "") -> str:
         return line
     inner = indent + "    "
     lines = "".join(f"{inner}{label}{_source(item, inner)},\n" for label, item in items)
-    return f"{opening}\n{lines}{indent}{closing[-1]}"
+    return f"{opening}\n{lines}{indent}{closing}"
 
 
 def generate(root_schema: Path = ROOT_SCHEMA) -> str:

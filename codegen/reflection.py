@@ -1,17 +1,17 @@
 """Compiles a schema with flatc, and reads the `.bfbs` that describes it."""
 
-import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
-from flatbuffers.table import Table
 from msgspec import Struct
 
+from uhd.models.flatbuffer import Buffer, BufferTable
 from umd.files.errors import UkdError
 
 # flatc's BaseType, in order, with scalars as `struct` formats.
 BASE_TYPES = ("none", "B", *"?bBhHiIqQfd", "string", "vector", "object", "union", "array")
+_MOST_ITEMS = 1 << 16
 
 
 class SchemaError(UkdError):
@@ -27,7 +27,6 @@ class Field(Struct):
     index: int
     default: float
     optional: bool
-    deprecated: bool
     annotations: dict[str, str]
 
 
@@ -51,69 +50,48 @@ class Schema(Struct):
     enums: list[Enum]
 
 
-class _Reflected:
-    """One table of flatc's reflection.fbs, read by slot."""
-
-    def __init__(self, data: bytes, offset_at: int) -> None:
-        self.data = data
-        self.table = Table(data, offset_at + struct.unpack_from("<I", data, offset_at)[0])
-
-    def _offset(self, slot: int) -> int:
-        return int(self.table.Offset(4 + 2 * slot))
-
-    def number(self, slot: int, code: str, default: int = 0) -> int:
-        offset = self._offset(slot)
-        return struct.unpack_from("<" + code, self.data, self.table.Pos + offset)[0] if offset else default
-
-    def text(self, slot: int) -> str:
-        offset = self._offset(slot)
-        return self.table.String(self.table.Pos + offset).decode() if offset else ""
-
-    def child(self, slot: int) -> "_Reflected":
-        return _Reflected(self.data, self.table.Pos + self._offset(slot))
-
-    def children(self, slot: int) -> list["_Reflected"]:
-        offset = self._offset(slot)
-        count = self.table.VectorLen(offset) if offset else 0
-        return [_Reflected(self.data, self.table.Vector(offset) + 4 * index) for index in range(count)]
-
-    def name(self) -> str:
-        return self.text(0).rpartition(".")[2]
-
-    def annotations(self, slot: int) -> dict[str, str]:
-        return {pair.text(0): pair.text(1) for pair in self.children(slot)}
+# These functions read the tables of flatc's reflection.fbs, by slot.
 
 
-def _field(field: _Reflected) -> Field:
-    type_ = field.child(1)
-    base = BASE_TYPES[type_.number(0, "b")]
-    return Field(
-        name=field.name(),
-        slot=field.number(2, "H"),
-        base=base,
-        element=BASE_TYPES[type_.number(1, "b")],
-        index=type_.number(2, "i", -1),
-        default=field.number(5, "d") if base in ("f", "d") else field.number(4, "q"),
-        optional=bool(field.number(11, "?")),
-        deprecated=bool(field.number(6, "?")),
-        annotations=field.annotations(9),
-    )
+def _children(table: BufferTable, slot: int) -> list[BufferTable]:
+    return table.tables(slot, _MOST_ITEMS, "items")
 
 
-def _object(item: _Reflected) -> Object:
-    fields = sorted(map(_field, item.children(1)), key=lambda field: field.slot)
-    live = [field for field in fields if not field.deprecated]
-    return Object(item.name(), live, item.number(4, "i"), item.annotations(5))
+def _name(table: BufferTable) -> str:
+    return table.text(0).rpartition(".")[2]
 
 
-def _enum(item: _Reflected) -> Enum:
-    values = item.children(1)
-    members = values[1:] if item.number(2, "?") else []
+def _annotations(table: BufferTable, slot: int) -> dict[str, str]:
+    return {pair.text(0): pair.text(1) for pair in _children(table, slot)}
+
+
+def _type(table: BufferTable, slot: int) -> tuple[str, str, int]:
+    """A type's `base`, `element` and `index`, as `Field` has them."""
+    type_ = table.table(slot)
+    assert type_
+    return BASE_TYPES[type_.scalar(0, "b")], BASE_TYPES[type_.scalar(1, "b")], type_.scalar(2, "i", -1)
+
+
+def _field(field: BufferTable) -> Field:
+    base, element, index = _type(field, 1)
+    default = field.scalar(5, "d") if base in ("f", "d") else field.scalar(4, "q")
+    optional = field.scalar(11, "?", False)
+    return Field(_name(field), field.scalar(2, "H"), base, element, index, default, optional, _annotations(field, 9))
+
+
+def _object(item: BufferTable) -> Object:
+    live = [_field(field) for field in _children(item, 1) if not field.scalar(6, "?")]  # not deprecated
+    return Object(_name(item), sorted(live, key=lambda field: field.slot), item.scalar(4, "i"), _annotations(item, 5))
+
+
+def _enum(item: BufferTable) -> Enum:
+    values = _children(item, 1)
+    members = values[1:] if item.scalar(2, "?") else []
     return Enum(
-        name=item.name(),
-        values={value.name(): value.number(1, "q") for value in values},
-        members={value.name(): value.child(3).number(2, "i") for value in members},
-        annotations=item.annotations(4),
+        name=_name(item),
+        values={_name(value): value.scalar(1, "q") for value in values},
+        members={_name(value): _type(value, 3)[2] for value in members},
+        annotations=_annotations(item, 4),
     )
 
 
@@ -128,5 +106,5 @@ def compile_schema(path: Path) -> Schema:
             ) from None
         if done.returncode:
             raise SchemaError((done.stdout + done.stderr).strip())
-        root = _Reflected(Path(folder, path.stem + ".bfbs").read_bytes(), 0)
-    return Schema([_object(item) for item in root.children(0)], [_enum(item) for item in root.children(1)])
+        root = Buffer(Path(folder, path.stem + ".bfbs").read_bytes(), b"BFBS").root()
+    return Schema([_object(item) for item in _children(root, 0)], [_enum(item) for item in _children(root, 1)])

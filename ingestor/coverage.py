@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -193,7 +193,7 @@ class _Declines:
 
     def _decline(self, query: Query) -> tuple[str, Decline]:
         ops = dict.fromkeys(node.op for node in query.graph.nodes)
-        if not (packs := [pack for pack in self._packs if _is_for(pack, ops)]):
+        if not (packs := [pack for pack in self._packs if pack.is_for(ops)]):
             return "", Decline(f"no pack is for {' or '.join(ops) or 'a graph with no nodes'}")
         misses = [self._miss(pack, query) for pack in packs]
         _, pack, failure = min(misses, key=lambda miss: miss.distance)
@@ -218,11 +218,6 @@ class _Declines:
             failed = [clause for clause, holds in self._clauses(pack) if not holds(binding, {})]
             misses.append(_Miss((step, len(failed)), pack, (failed[0], binding) if failed else None))
         return min(misses, key=lambda miss: miss.distance)
-
-
-def _is_for(pack: Pack, ops: Iterable[str]) -> bool:
-    steps = pack.pattern.steps
-    return not steps or steps[0].opcodes is None or any(op in steps[0].opcodes for op in ops)
 
 
 def _lowered_clauses(pack: Pack) -> list[tuple[Expr, Predicate]]:

@@ -122,7 +122,15 @@ class Library:
             pass
         knobs = self._checked(knobs) if knobs else {}
         allow = self.allow if allow is None else self.checked_relaxations(allow)
-        selection = self._select(graph, device, knobs, engine, max_workspace, order, allow)
+        if order not in (None, "estimate", "score"):
+            raise UkdError(f'engines are ordered by "estimate" or by "score", not by {quoted(order)}')
+        if not isinstance(graph, Graph | bytes | memoryview):
+            raise TypeError(f"expected a Graph, from Graph.load() or a builder's build(), not {type(graph).__name__}")
+        target = find_target(device or self.device)
+        query = Query(
+            graph if isinstance(graph, Graph) else Graph.from_bytes(graph), target, knobs, max_workspace, allow
+        )
+        selection = self._select(query, None if engine is None else self.engine(engine).name, order or "estimate")
         return remember(cache, key, selection, self._cache_size)
 
     def plan(
@@ -150,35 +158,19 @@ class Library:
             return Plan(fastest(selection.candidates, measure, where), where)
         return Plan(selection.best.recipe(), where)
 
-    def _select(
-        self,
-        graph: Graph | bytes,
-        device: str | None,
-        knobs: Mapping[str, Any],
-        engine: str | int | None,
-        max_workspace: int | None,
-        order: EngineOrder | None,
-        allow: frozenset[str],
-    ) -> Selection:
-        if order not in (None, "estimate", "score"):
-            raise UkdError(f'engines are ordered by "estimate" or by "score", not by {quoted(order)}')
-        if not isinstance(graph, Graph | bytes | memoryview):
-            raise TypeError(f"expected a Graph, from Graph.load() or a builder's build(), not {type(graph).__name__}")
-        target, (linked, indexes) = find_target(device or self.device), self._loaded
-        if target.arch not in indexes:
-            indexes[target.arch] = PackIndex(linked.engines, target.arch)
-        graph = graph if isinstance(graph, Graph) else Graph.from_bytes(graph)
-        query = Query(graph, target, knobs, max_workspace, allow)
-        preferred = None if engine is None else self.engine(engine).name
+    def _select(self, query: Query, preferred: str | None, order: EngineOrder) -> Selection:
+        (linked, indexes), arch = self._loaded, query.target.arch
+        if arch not in indexes:
+            indexes[arch] = PackIndex(linked.engines, arch)
         if not self._cache_size:
-            return indexes[target.arch].select(query, preferred, order or "estimate")
-        by_structure, shapes = self._by_structure, frozenset([tensor.dims for tensor in graph.tensors.values()])
-        key: tuple[Any, ...] = linked, shapes, device or self.device, repr(knobs), max_workspace, allow
+            return indexes[arch].select(query, preferred, order)
+        by_structure, shapes = self._by_structure, frozenset([tensor.dims for tensor in query.graph.tensors.values()])
+        key: tuple[Any, ...] = linked, shapes, query.target, repr(query.knobs), query.max_workspace, query.allow
         # The whole structure takes long to compare, so that waits until the same shapes come again.
         if (earlier := by_structure.get(key)) is not None and earlier.query.structure != query.structure:
             key += (query.structure,)
             earlier = by_structure.get(key)
-        selection = indexes[target.arch].select(query, preferred, order or "estimate", earlier)
+        selection = indexes[arch].select(query, preferred, order, earlier)
         if earlier is None:
             remember(by_structure, key, selection, self._cache_size)
         return selection

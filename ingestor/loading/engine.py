@@ -9,7 +9,6 @@ from ingestor.loading.formats import Kmd, Ued
 from ingestor.loading.pack import Pack
 from uhd.models.format import Uhd
 from umd.files.diagnostics import Diagnostic
-from umd.lazy import lazy
 
 
 def engine_id(name: str) -> int:
@@ -25,7 +24,7 @@ class Engine(EngineDefinition):
 
     def __init__(self, ued: Entry[Ued], kmd: Entry[Kmd], trusted: bool, faults: list[Diagnostic]) -> None:
         super().__init__(ued, kmd, faults)
-        self.trusted = trusted
+        self.id, self.trusted = engine_id(self.name), trusted
         self.packs: list[Pack] = []
         # The disabled ones too, so that a model which was trained with them still serves the rest.
         self.sound_packs: list[Pack] = []
@@ -34,10 +33,6 @@ class Engine(EngineDefinition):
 
     def __repr__(self) -> str:
         return f"<engine {self.name}>"
-
-    @lazy
-    def id(self) -> int:
-        return engine_id(self.name)
 
     def heuristics_for(self, role: str, arch: str) -> list[Entry[Uhd]]:
         """The heuristics to try in order: the arch's own, with attached ones first and by root, then the defaults."""

@@ -1,6 +1,6 @@
 """A pack, once its matchers, its UDD and its kernels are checked against one another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ingestor.loading import archs
 from ingestor.loading.definition import EngineDefinition
@@ -106,6 +106,10 @@ class Pack:
         """The native symbols that the pack needs."""
         named = [self.native_graph_match, *(umd.match_symbol for umd in self.native_matchers)]
         return [symbol for symbol in (*named, self.udd.descriptor.dispatch_symbol) if symbol]
+
+    def is_for(self, opcodes: Iterable[str]) -> bool:
+        """Whether the pattern can start from one of these ops. A pack with no pattern is for any."""
+        return not self.pattern.steps or not set(opcodes).isdisjoint(self.pattern.steps[0].opcodes or ())
 
     def _knob_target(self, knob: RuntimeKnob) -> tuple[int, str]:
         place = self.engine.ued.place / "knobs" / self.engine.ued.descriptor.knobs.index(knob) / "sets"

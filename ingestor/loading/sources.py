@@ -1,6 +1,8 @@
 """Finding a kernel's code without leaving its root, and checking its defines and flags."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
+from os.path import dirname
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,13 @@ from msgspec.structs import asdict
 
 from ingestor.backends.flags import flag_fault
 from ingestor.backends.program import built_in_files
-from ingestor.loading.files import Entry, Root
+from ingestor.loading.files import Entry
 from ingestor.loading.formats import Defines, EmbeddedSource, Flags, FlagsByBackend, HipSource, Hsaco, KernelSource, Ukd
 from ingestor.recipe import SAFE_TEXT_RULE, Flag, is_safe_text
 from umd.expr import STRING, Checker, Expr
 from umd.expr.tokens import is_infix
 from umd.expr.tree import walk
-from umd.files.diagnostics import Diagnostic, Document, Place, quoted
+from umd.files.diagnostics import Diagnostic, Place, quoted
 
 
 class Code(Struct, frozen=True):
@@ -34,7 +36,7 @@ class SourceFinder:
 
     def __init__(self, checker: Checker) -> None:
         self._checker = checker
-        self._found: dict[tuple[str, str, str], Path | None] = {}
+        self._find = cache(_find)
         self._checked: dict[tuple[bool, str], Expr] = {}
 
     def code(
@@ -49,12 +51,9 @@ class SourceFinder:
             key, name, symbol, build = "file", source.file, source.symbol, None
         else:
             return Code(kind, None, "", {})
-        document = entry.place.document
-        where = (kind, document.file.rpartition("/")[0], name)
-        if where not in self._found:
-            self._found[where] = _find(name, kind == "embedded_source", document, entry.root)
-        path, defines = self._found[where], build.defines if build else {}
-        written_flags = build.flags if build else []
+        folder = dirname(entry.place.document.file)  # noqa: PTH120 - a Path for each kernel would slow loading
+        path = self._find(name, kind == "embedded_source", folder, entry.root.folder)
+        defines, written_flags = (build.defines, build.flags) if build else ({}, [])
         unchecked = [value for value in defines.values() if type(value) is not int and not _is_plain(value)]
         if path and not unchecked and not written_flags:
             return Code(kind, path, symbol, defines)
@@ -111,15 +110,15 @@ def _is_graph_text(expr: Expr) -> bool:
     return expr.op == "entry" and expr.type == STRING and not expr.flavor
 
 
-def _find(name: str, is_embedded: bool, document: Document, root: Root) -> Path | None:
+def _find(name: str, is_embedded: bool, beside: str, root: Path) -> Path | None:
     """A source's file. An embedded one is in a `kernels` folder beside the descriptor or above it, or is built in."""
-    places: Iterable[Path] = [document.folder / name]
+    places: Iterable[Path] = [Path(beside, name)]
     if is_embedded:
-        name, folder = name.removeprefix("kernels/"), document.folder.resolve()
+        name, folder = name.removeprefix("kernels/"), Path(beside).resolve()
         places = (above / "kernels" / name for above in (folder, *folder.parents))
     for path in places:
         try:
-            if path.is_file() and (found := path.resolve()).is_relative_to(root.folder.resolve()):
+            if path.is_file() and (found := path.resolve()).is_relative_to(root.resolve()):
                 return found
         except (OSError, ValueError, RuntimeError):  # a name that is too long, holds a NUL or loops
             continue

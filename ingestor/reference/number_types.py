@@ -5,13 +5,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from umd.graph.numbers import ARRAY_DTYPES
+from umd.graph.numbers import DTYPES
 
 INTEGERS = ("INT4", "INT8", "UINT8", "INT32", "INT64")
 
 # ml_dtypes holds each value of a packed type in a byte of its own.
-_PACKED = {"FP4_E2M1": "float4_e2m1fn", "FP6_E2M3": "float6_e2m3fn", "FP6_E3M2": "float6_e3m2fn", "INT4": "int4"}
-VALUE_TYPES = {name: np.dtype(array_name) for name, array_name in (ARRAY_DTYPES | _PACKED).items()}
+VALUE_TYPES = {dtype: np.dtype(array_name) for dtype, (_, array_name) in DTYPES.items()}
 
 
 def float_limits(dtype: str) -> Any:

@@ -69,7 +69,7 @@ def explain_declines(query: Query, engines: Sequence[Engine], index: Mapping[Pac
         if not engine.packs:
             yield Declined(engine.name, None, Decline("the engine has no usable pack"))
         for pack in engine.packs:
-            has_the_op = not pack.pattern.steps or not opcodes.isdisjoint(pack.pattern.steps[0].opcodes or ())
+            has_the_op = pack.is_for(opcodes)
             # The engine's packs for this arch say more about a graph of other ops than one for another arch can.
             if not (has_the_op or index[pack].for_arch) and any(index[each].for_arch for each in engine.packs):
                 continue
@@ -158,7 +158,7 @@ def _kernel_declines(
 
 def _first_failures(kernel_filter: KernelFilter, binding: Binding, pending: int) -> dict[Decline, dict[int, int]]:
     """The first test that each of these kernels fails. A decline has a bitset for each block, under its start."""
-    clauses, limits = kernel_filter.kernel_tests(binding[GRAPH_SLOT])
+    clauses, limits = kernel_filter.kernel_tests(binding[GRAPH_SLOT].writes_nothing)
     tests: list[tuple[Expr, Callable[[Interpreter], Decline]]] = [(each, partial(explain, each)) for each in clauses]
     tests += [(limit.test, limit.decline) for limit in limits]
     failures: dict[Decline, dict[int, int]] = defaultdict(lambda: defaultdict(int))

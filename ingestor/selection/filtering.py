@@ -26,19 +26,15 @@ from umd.matching.conditions import Condition
 from umd.matching.search import Search
 
 
-class Query:
+class Query(Struct, eq=False, dict=True):
     """One graph on one target. It keeps the work that packs with the same pattern or matcher can share."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        target: Target,
-        knobs: Mapping[str, Any],
-        max_workspace: int | None,
-        allow: frozenset[str] = frozenset(),
-    ) -> None:
-        self.graph, self.target, self.knobs, self.max_workspace, self.allow = graph, target, knobs, max_workspace, allow
-        self.shared: dict[Any, Any] = {}
+    graph: Graph
+    target: Target
+    knobs: Mapping[str, Any]
+    max_workspace: int | None
+    allow: frozenset[str] = frozenset()
+    shared: dict[Any, Any] = {}
 
     @lazy
     def structure(self) -> bytes:
@@ -71,7 +67,7 @@ class KernelFilter:
         self.usable = self.for_arch & bitset(bool(kernel.code) for kernel in pack.kernels)
         self.kernels: Callable[..., tuple[Kernel, ...]] = lru_cache(maxsize=256)(partial(members, pack.kernels))
         self.classes = cache(partial(KernelClasses, [kernel.metadata for kernel in pack.kernels]))
-        self._filters: dict[bool, BitsetFilter] = {}
+        self._filter = cache(self._lowered_filter)
 
     @property
     def is_usable(self) -> bool:
@@ -89,16 +85,16 @@ class KernelFilter:
             return Verdict("pattern")
         if not self._takes_tensors(binding, {}):
             return Verdict("tensors", binding)
-        passed = self._filter(query.graph)(binding, self.usable)
+        passed = self._filter(query.graph.writes_nothing)(binding, self.usable)
         may_refuse = passed and (pack.symbols or query.max_workspace is not None)
         if may_refuse and (refused := self._refusals(query, binding, self.kernels(passed))):
             return Verdict(None, binding, passed, passed & ~bitset(map(refused.__contains__, pack.kernels)), refused)
         return Verdict(None, binding, passed, passed)
 
-    def kernel_tests(self, graph: Graph) -> tuple[list[Expr], list[Condition]]:
+    def kernel_tests(self, writes_nothing: bool) -> tuple[list[Expr], list[Condition]]:
         """The clauses and the limits that each kernel must pass."""
         clauses = [clause for clause in self.pack.clauses if clause.kernel_fields]
-        return clauses, [] if graph.writes_nothing else self.pack.dispatch.limits
+        return clauses, [] if writes_nothing else self.pack.dispatch.limits
 
     def _refusals(self, query: Query, binding: Binding, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
         """The cause for each kernel that a native matcher, its plan builder's launches or the workspace cap refuses."""
@@ -186,12 +182,10 @@ class KernelFilter:
     def _takes_tensors(self) -> Predicate:
         return self.pack.engine.lowered(lower_predicate, self.pack.tensor_conditions.tests)
 
-    def _filter(self, graph: Graph) -> BitsetFilter:
-        if graph.writes_nothing not in self._filters:
-            clauses, limits = self.kernel_tests(graph)
-            groups = [*_by_fields(clauses), *_by_fields(limit.test for limit in limits)]
-            self._filters[graph.writes_nothing] = bitset_filter([(tests, self.classes(key)) for key, tests in groups])
-        return self._filters[graph.writes_nothing]
+    def _lowered_filter(self, writes_nothing: bool) -> BitsetFilter:
+        clauses, limits = self.kernel_tests(writes_nothing)
+        groups = [*_by_fields(clauses), *_by_fields(limit.test for limit in limits)]
+        return bitset_filter([(tests, self.classes(fields)) for fields, tests in groups])
 
     def _set_knobs(self, binding: Binding, knobs: Mapping[str, Any]) -> bool:
         """Replaces the attributes that run-time knobs set. False if the node of one was skipped."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -78,7 +78,7 @@ class Ranker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._chains: dict[tuple[str, str], list[Heuristic]] = {}
+        self._chain = cache(self._listed_for)
         self._by_kernels: dict[tuple[Any, ...], Any] = {}
         self._orders: dict[tuple[Any, ...], Sequence[int]] = {}
         self._logged: set[Heuristic] = set()
@@ -122,11 +122,9 @@ class Ranker:
             for _, entry in listed
         }
 
-    def _chain(self, role: str, arch: str) -> list[Heuristic]:
-        if (role, arch) not in self._chains:
-            ids = dict.fromkeys(entry.descriptor.id for entry in self._engine.heuristics_for(role, arch))
-            self._chains[role, arch] = [self._heuristics[id] for id in ids]
-        return self._chains[role, arch]
+    def _listed_for(self, role: str, arch: str) -> list[Heuristic]:
+        ids = dict.fromkeys(entry.descriptor.id for entry in self._engine.heuristics_for(role, arch))
+        return [self._heuristics[id] for id in ids]
 
     def _first_to_rank(self, chain: Sequence[Heuristic], matches: Sequence[PackMatch], arch: str) -> Ranking:
         fallbacks: tuple[str, ...] = ()

@@ -19,6 +19,7 @@ from umd.graph.registry import (
     flatten_edge,
     integer,
     integers,
+    refuse_unknown,
     require_op,
 )
 from umd.graph.spec import Edge
@@ -71,9 +72,7 @@ class GraphBuilder:
         **options: Any,
     ) -> Tensor:
         """Adds a tensor, dense in `layout` unless it has `strides`. Options are other fields of `Tensor`."""
-        if unknown := options.keys() - TENSOR_OPTIONS:
-            option = min(unknown)
-            raise GraphError(f'a tensor has no option "{option}"{did_you_mean(option, TENSOR_OPTIONS)}')
+        refuse_unknown(options, TENSOR_OPTIONS, "a tensor has no option")
         while self._next_uid in self._tensors:
             self._next_uid += 1
         dims = checked(_TENSOR["dims"], dims)
@@ -219,9 +218,7 @@ class GraphBuilder:
         return known
 
     def _uids(self, complaint: str, edges: dict[str, Edge], given: Edges) -> dict[str, int]:
-        if unknown := given.keys() - edges.keys():
-            name = min(unknown)
-            raise GraphError(f'{complaint} "{name}"{did_you_mean(name, edges)}')
+        refuse_unknown(given, edges, complaint)
         uids = {}
         for name, edge in edges.items():
             match given.get(name):

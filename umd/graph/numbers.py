@@ -3,45 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
-DTYPE_BITS = {
-    "DOUBLE": 64,
-    "INT64": 64,
-    "FLOAT": 32,
-    "INT32": 32,
-    "HALF": 16,
-    "BFLOAT16": 16,
-    "UINT8": 8,
-    "INT8": 8,
-    "BOOLEAN": 8,
-    "FP8_E4M3": 8,
-    "FP8_E5M2": 8,
-    "FP8_E8M0": 8,
-    "FP8_E4M3_FNUZ": 8,
-    "FP8_E5M2_FNUZ": 8,
-    "FP6_E2M3": 6,
-    "FP6_E3M2": 6,
-    "FP4_E2M1": 4,
-    "INT4": 4,
+# Each type's bits, and the name that NumPy, ml_dtypes and PyTorch agree on.
+DTYPES = {
+    "FLOAT": (32, "float32"),
+    "HALF": (16, "float16"),
+    "BFLOAT16": (16, "bfloat16"),
+    "DOUBLE": (64, "float64"),
+    "UINT8": (8, "uint8"),
+    "INT8": (8, "int8"),
+    "INT32": (32, "int32"),
+    "INT64": (64, "int64"),
+    "BOOLEAN": (8, "bool"),
+    "FP8_E4M3": (8, "float8_e4m3fn"),
+    "FP8_E5M2": (8, "float8_e5m2"),
+    "FP8_E8M0": (8, "float8_e8m0fnu"),
+    "FP8_E4M3_FNUZ": (8, "float8_e4m3fnuz"),
+    "FP8_E5M2_FNUZ": (8, "float8_e5m2fnuz"),
+    "FP6_E2M3": (6, "float6_e2m3fn"),
+    "FP6_E3M2": (6, "float6_e3m2fn"),
+    "FP4_E2M1": (4, "float4_e2m1fn"),
+    "INT4": (4, "int4"),
 }
+DTYPE_BITS = {dtype: bits for dtype, (bits, _) in DTYPES.items()}
 DTYPE_BYTES = {dtype: bits // 8 for dtype, bits in DTYPE_BITS.items() if bits >= 8}
-
-# NumPy, ml_dtypes and PyTorch agree on these names. Types of under a byte are packed, which no array type is.
-ARRAY_DTYPES = {
-    "FLOAT": "float32",
-    "HALF": "float16",
-    "BFLOAT16": "bfloat16",
-    "DOUBLE": "float64",
-    "UINT8": "uint8",
-    "INT8": "int8",
-    "INT32": "int32",
-    "INT64": "int64",
-    "BOOLEAN": "bool",
-    "FP8_E4M3": "float8_e4m3fn",
-    "FP8_E5M2": "float8_e5m2",
-    "FP8_E8M0": "float8_e8m0fnu",
-    "FP8_E4M3_FNUZ": "float8_e4m3fnuz",
-    "FP8_E5M2_FNUZ": "float8_e5m2fnuz",
-}
+# A graph packs the types of under a byte, and no array type is laid out like that.
+ARRAY_DTYPES = {dtype: array_name for dtype, (bits, array_name) in DTYPES.items() if bits >= 8}
 GRAPH_DTYPES = {array_name: name for name, array_name in ARRAY_DTYPES.items()}
 
 

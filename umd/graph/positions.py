@@ -27,6 +27,7 @@ _PLAIN_ATTENTION = {
     *("q", "k", "v", "o", "do", "dq", "dk", "dv", "scale", "seed", "offset"),
     *("stats", "max", "sum_exp", "rng_dump", "amax_s", "amax_o"),
 }
+_FLOPS_NAMES = [f"flops_by_type.{op.table}" for op in OPS.values()]
 _ATTENTION = ("sdpa_fwd", "sdpa_bwd")
 _PRODUCTS = ("matmul", "convolution_fwd", "convolution_bwd_data", "convolution_bwd_filter")
 _NOT_FLOATS = {"UNSET", "BOOLEAN", "UINT8", "INT4", "INT8", "INT32", "INT64"}
@@ -57,7 +58,7 @@ def by_position(graph: GraphStructure) -> dict[str, Any]:
         found |= {f"tensors[{index}]": tensor for index, tensor in enumerate(listed.values())}
         found["tensor_count"] = len(listed)
     if not graph.is_override_shape_enabled:
-        found |= zip(_flops_names(), by_type.values(), strict=True)
+        found |= zip(_FLOPS_NAMES, by_type.values(), strict=True)
     return found
 
 
@@ -72,11 +73,6 @@ def _edge_ranks(opcode: str) -> dict[str, int]:
     edges = OPS[opcode].inputs | OPS[opcode].outputs
     names = dict.fromkeys([*_LISTED_FIRST.get(opcode, ()), *sorted(edges, key=lambda name: edges[name].slot)])
     return {name: rank for rank, name in enumerate(names)}
-
-
-@cache
-def _flops_names() -> list[str]:
-    return [f"flops_by_type.{op.table}" for op in OPS.values()]
 
 
 def _is_counted(node: Node, edges: Mapping[str, Tensor]) -> bool:

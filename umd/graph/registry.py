@@ -3,7 +3,7 @@
 import numbers
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from umd.files.errors import GraphError, did_you_mean
@@ -121,11 +121,14 @@ def checked(field: Attribute, value: Any) -> Any:
         raise GraphError(f"{field.name}: {error}") from None
 
 
+def refuse_unknown(given: Mapping[str, object], known: Collection[str], complaint: str) -> None:
+    if unknown := given.keys() - known:
+        raise GraphError(f'{complaint} "{min(unknown)}"{did_you_mean(min(unknown), known)}')
+
+
 def checked_attributes(op: Op, values: Mapping[str, Any]) -> dict[str, Any]:
     """Every attribute of the op, from some of them."""
-    if unknown := values.keys() - op.attributes.keys():
-        name = min(unknown)
-        raise GraphError(f'{op.opcode} has no attribute "{name}"{did_you_mean(name, op.attributes)}')
+    refuse_unknown(values, op.attributes, f"{op.opcode} has no attribute")
     return {name: checked(field, values.get(name)) for name, field in op.attributes.items()}
 
 

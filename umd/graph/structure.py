@@ -47,8 +47,10 @@ class GraphStructure(Struct, frozen=True, dict=True, eq=False):
         check_counts(len(self.nodes), len(tensors))
         for tensor in tensors.values():
             dims = tensor.dims
-            if not MAX_RANK >= len(dims) == len(tensor.strides):
-                raise _bad_rank(tensor)
+            if (rank := len(dims)) > MAX_RANK:
+                raise GraphError(f"{tensor.label} has {rank} dims; the limit is {MAX_RANK}")
+            if rank != len(tensor.strides):
+                raise GraphError(f"{tensor.label} has {rank} dims but {len(tensor.strides)} strides")
             for size in dims:
                 if size < 0:
                     raise GraphError(f"{tensor.label} has a negative dim: {list(dims)}")
@@ -128,9 +130,3 @@ def check_counts(nodes: int, tensors: int) -> None:
 
 def repeated_uid(first: Tensor, second: Tensor) -> GraphError:
     return GraphError(f"{second.label} repeats the uid of {first.label}")
-
-
-def _bad_rank(tensor: Tensor) -> GraphError:
-    if tensor.rank > MAX_RANK:
-        return GraphError(f"{tensor.label} has {tensor.rank} dims; the limit is {MAX_RANK}")
-    return GraphError(f"{tensor.label} has {tensor.rank} dims but {len(tensor.strides)} strides")

@@ -4,18 +4,9 @@ Each family of ops has a module. The parts of its rules are public too, for call
 generators, which must also give dims to a malformed one.
 """
 
-from umd.graph.shapes import (  # noqa: F401  (they register their ops)
-    attention,
-    block_scale,
-    convolution,
-    delta_rule,
-    experts,
-    matmul,
-    norms,
-    pointwise,
-    reduction,
-    resampling,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
 from umd.graph.shapes.common import RULES, EdgeDims, broadcast, can_broadcast
 from umd.graph.shapes.convolution import WINDOW, convolution_groups, output_extent, output_extents
 
@@ -29,3 +20,7 @@ __all__ = [
     "output_extent",
     "output_extents",
 ]
+
+# Importing a family's module registers its ops.
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
