@@ -67,7 +67,7 @@ class Tie(Struct):
 
 
 class Coverage(Struct):
-    """The counts of `declined` add up to the problems that are not served."""
+    """What a library serves of some problems. The counts of `declined` add up to those that it does not."""
 
     target: str
     problems: int

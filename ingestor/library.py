@@ -189,5 +189,5 @@ class Library:
 
 
 def _names(allow: Collection[str]) -> frozenset[str]:
-    """A bare string is one name."""
+    """The names as a set. A bare string is one name."""
     return frozenset([allow] if isinstance(allow, str) else allow)

@@ -128,7 +128,7 @@ def say_list(heading: str, lines: Sequence[str]) -> None:
 
 
 def say_json(document: object) -> None:
-    """Takes structs and UUIDs too. Infinities and NaN become null, as JSON has none."""
+    """Prints a document, which may hold structs and UUIDs. Infinities and NaN become null, as JSON has none."""
     # msgspec's own encoder refuses a path that is not UTF-8.
     text = json.dumps(msgspec.to_builtins(document, enc_hook=str))
     print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))

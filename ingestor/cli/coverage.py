@@ -72,7 +72,9 @@ def command(
 def _render(report: "Coverage", passed_over: int) -> None:
     def share(count: int) -> str:
         # Rounding must make neither a few look like none, nor most look like all.
-        part = min(max(count / report.problems, 0.001), 0.999) if 0 < count < report.problems else bool(count)
+        part = count / report.problems
+        if 0 < part < 1:
+            part = min(max(part, 0.001), 0.999)
         return f"{count:,} ({part:.1%})"
 
     unread = f", and {passed_over:,} more could not be read as graphs" if passed_over else ""
@@ -112,6 +114,6 @@ def _unused(report: "Coverage") -> list[str]:
             names[not each.applies, f"{each.engine} / {each.pack}"].append(each.kernel)
     return [
         f"{pack}: {counted(len(kernels), 'kernel')} {'with no problem to serve' if never else 'always outranked'}: "
-        + ", ".join(kernels[:_MOST_KERNELS] + ["..."] * (len(kernels) > _MOST_KERNELS))
+        + ", ".join(kernels if len(kernels) <= _MOST_KERNELS else [*kernels[:_MOST_KERNELS], "..."])
         for (never, pack), kernels in sorted(names.items(), key=lambda item: item[0][0])
     ]

@@ -10,6 +10,8 @@ _LOG_SECONDS = 10
 
 
 class Display:
+    """A progress line, shown for the length of a `with` block."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
         self._bar = Progress(BarColumn(20), TextColumn("{task.description}"), console=self._console, transient=True)

@@ -13,7 +13,7 @@ NO_MATCH, ANY_ARCH, _GENERIC, _NAMED = 0, 1, 2, 10_000
 
 
 def closeness(entries: Sequence[str], arch: str) -> int:
-    """A named arch beats a generic, which beats any. Of two `sm_N+`, the later is the closer."""
+    """How closely a list names an arch: by name, then by a generic, then as any. Of two `sm_N+`, the later wins."""
     return max(_closeness(entry, without_features(arch)) for entry in entries) if entries else ANY_ARCH
 
 

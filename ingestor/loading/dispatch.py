@@ -139,7 +139,7 @@ class Dispatch:
 
 
 def _named(value: Expr) -> Expr:
-    """Several limits read one formula, which is then computed once."""
+    """The value as a `let`, so that it is computed once however many limits read it."""
     return make("let", value.type, value) if value.args else value
 
 

@@ -24,7 +24,7 @@ _NO_ID = UUID(int=0)
 
 
 class Root(Struct, frozen=True):
-    """No source or model outside `folder` is opened. The lower `rank` wins."""
+    """A folder of descriptors. No source or model outside it is opened. The lower `rank` wins."""
 
     folder: Path
     rank: int
@@ -41,7 +41,7 @@ class Root(Struct, frozen=True):
 
 
 class Entry(Struct, Generic[Descriptor]):
-    """A descriptor that is not `sound` is kept only so that the rest of its faults can be found."""
+    """A descriptor and its place. One that is not `sound` is kept only so that the rest of its faults can be found."""
 
     descriptor: Descriptor
     place: Place
@@ -108,7 +108,7 @@ class DescriptorTable:
         return descriptor
 
     def _read_pack(self, members: dict[str, Any], place: Place, root: Root) -> None:
-        """Inline kernels become entries of their own, so that a fault in one costs only that one."""
+        """Reads a pack. Inline kernels become entries of their own, so that a fault in one costs only that one."""
         listed = members.get("kernelDescriptors")
         for index, kernel in enumerate(listed if isinstance(listed, list) else ()):
             if isinstance(kernel, dict):

@@ -25,7 +25,7 @@ SOLE_LAUNCH = ""
 
 
 class Kernel(Struct, eq=False):
-    """`metadata` has the defaults filled in. `family` is the UKD that it was written in."""
+    """One kernel of a pack. `metadata` has the defaults filled in. `family` is the UKD that it was written in."""
 
     id: UUID
     name: str
@@ -37,12 +37,15 @@ class Kernel(Struct, eq=False):
 
     @property
     def standing(self) -> tuple[int, int]:
-        """Sorts kernels of equal score: the higher priority first, then the lower id."""
+        """The key that sorts kernels of equal score: the higher priority first, then the lower id."""
         return -self.priority, self.id.int
 
 
 class KernelReader:
-    """`launches` names the UDD's launches, or is None under a plan builder, which takes whatever sources there are."""
+    """A reader of one pack's UKDs.
+
+    `launches` names the UDD's launches, or is None under a plan builder, which takes whatever sources there are.
+    """
 
     def __init__(
         self, schema: MetadataSchema, checker: Checker, pack_arch: tuple[str, ...], launches: Sequence[str] | None
@@ -55,7 +58,7 @@ class KernelReader:
         self._launches = launches
 
     def read(self, entry: Entry[Ukd], all_faults: list[Diagnostic]) -> list[Kernel]:
-        """A fault costs all the UKD's kernels. One whose code is missing has no `code`."""
+        """A UKD's kernels, or none if it has a fault. One whose code is missing has no `code`."""
         ukd = entry.descriptor
         faults: list[Diagnostic] = []
         arch = self._arch(ukd, entry.place, faults) if ukd.arch else self._pack_arch

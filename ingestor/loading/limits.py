@@ -44,7 +44,7 @@ class Limits(Conditions):
         self._within("shared_mem_bytes", shared, 0, self._device("lds_size"), place / "shared_mem_bytes")
 
     def add_scalar(self, name: str, type: ScalarType, value: Expr, place: Place, length: int | None = None) -> None:
-        """With a `length`, the value is an array of at most so many whole numbers."""
+        """Adds the limits of an argument. With a `length`, the value is an array of at most so many whole numbers."""
         if type == "f32":
             tests = [
                 make("!", BOOL, make("<", BOOL, constant(low), value, constant(high)))

@@ -38,6 +38,8 @@ class MetadataField(Strict):
 
 
 class MetadataSchema:
+    """The fields of a KMD, with their types and defaults. Faults in them are added to `faults`."""
+
     def __init__(self, fields: Sequence[MetadataField], place: Place, faults: list[Diagnostic]) -> None:
         self.fields = {field.name: field for field in fields}
         self.types = {name: _TYPES[field.type][0] for name, field in self.fields.items()}
@@ -61,7 +63,7 @@ class MetadataSchema:
         return TypedDict("Metadata", types, total=False)  # type: ignore[operator]
 
     def values(self, written: Mapping[str, Any]) -> dict[str, Any] | None:
-        """None if any is wrong; `value` then says why."""
+        """The checked values, or None if any is wrong; `value` then says why."""
         try:
             values: dict[str, Any] = msgspec.convert(written, self._typed_dict)
         except msgspec.ValidationError:

@@ -85,7 +85,7 @@ class Pack:
         }
         self.kernels: list[Kernel] = [kernel for ukd in ukds for kernel in reader.read(ukd, kernel_faults)]
         if not has_errors(faults):
-            self._check_umbrella(faults)
+            self._check_whole_graph(faults)
             self._check_exactness(reader.fields_set, faults)
             self._check_enum_fields(faults)
 
@@ -121,12 +121,12 @@ class Pack:
             self.checker.refuse(place, 'expected a numeric attribute of a pattern\'s node, such as "$node.alpha"')
         return -1, ""
 
-    def _check_umbrella(self, faults: list[Diagnostic]) -> None:
-        def is_umbrella(index: int) -> bool:
+    def _check_whole_graph(self, faults: list[Diagnostic]) -> None:
+        def counts_nodes(index: int) -> bool:
             has_pattern = bool(self.matchers[index].descriptor.nodes)
             return has_pattern and "$graph.node_count" in references(self.clauses_by_matcher[index])
 
-        if not self.engine.ued.descriptor.graph_match and not any(map(is_umbrella, range(len(self.matchers)))):
+        if not self.engine.ued.descriptor.graph_match and not any(map(counts_nodes, range(len(self.matchers)))):
             cause = (
                 'nothing says which whole graphs this pack serves: give the engine a "graph_match", '
                 'or list a matcher that has "nodes" and constrains $graph.node_count'

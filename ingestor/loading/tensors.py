@@ -28,7 +28,7 @@ class TensorUse(NamedTuple):
 
 
 def tensor_conditions(uses: Sequence[TensorUse] | None, criteria_read: Container[str], place: Place) -> Conditions:
-    """`uses` is None where they are not known yet, because a plan builder will choose them."""
+    """The conditions on the tensors that launches take. `uses` is None while a plan builder has yet to choose them."""
     empty = read_field(_GRAPH, "empty_by_value_tensor", TENSOR)
     cause = "{} is passed by value, and has no element"
     conditions = Conditions([Condition(_not(_present(empty)), cause, (empty,), place)])

@@ -134,7 +134,8 @@ def _letters(node: Node, edges: shapes.EdgeDims) -> Iterator[tuple[str, int, str
         if node.op in norms.NORMS:
             yield from ((edge, *pair) for pair in _norm_letters(node, edge, edges))
         elif node.op == "matmul":
-            inner = {"a": "mk", "b": "kn", "c": "mn"}[edge] if len(dims) > 1 else "k" * (edge != "c")
+            of_matrix, of_vector = {"a": ("mk", "k"), "b": ("kn", "k"), "c": ("mn", "")}[edge]
+            inner = of_matrix if len(dims) > 1 else of_vector
             batch = {axis: end for axis, end in from_end.items() if dims[axis] > 1 or dims[:-2] == fullest[:-2]}
             batch |= zip(reversed(from_end), reversed(inner), strict=False)
             yield from ((edge, *pair) for pair in batch.items())
@@ -172,9 +173,8 @@ def _derived(node: Node, edges: shapes.EdgeDims) -> shapes.EdgeDims:
             usual = attention.edge_dims(edges["q"], edges["k"], edges["v"], keys)
             # Lengths may come in a tensor of any rank.
             lengths = {edge: usual[edge][: len(dims)] for edge, dims in edges.items() if "seq_len" in edge}
-            return {edge: dims for edge, dims in lengths.items() if prod(dims) != prod(edges[edge])} | {
-                "block_mask": usual["block_mask"]
-            }
+            changed = {edge: dims for edge, dims in lengths.items() if prod(dims) != prod(edges[edge])}
+            return changed | {"block_mask": usual["block_mask"]}
         case "gdn" | "kda":
             sequences = edges["cu_seqlens"][0] - 1
             states = edges["initial_state"][0] if "state_indices" in edges else sequences

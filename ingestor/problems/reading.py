@@ -42,7 +42,7 @@ class Benchmark(NamedTuple):
 
     @property
     def graph(self) -> Graph:
-        """A convolution's graph is built anew each time, since a short run needs few of a long table's."""
+        """The graph. A convolution's is built anew each time, since a short run needs few of a long table's."""
         return self.source if isinstance(self.source, Graph) else self.source.graph()
 
 
@@ -145,7 +145,7 @@ class Problems:
                 self._add(*table.problem(index))
 
     def _read_text(self, text: str, path: Path) -> bool:
-        """Returns whether the text is a tuner's list, or has commands."""
+        """Reads a tuner's list, or commands. Returns whether the text is either."""
         if rocmlir.is_list(text):
             parse = partial(rocmlir.parse_line, dtypes=self._dtypes)
         elif benchdnn.is_list(text):

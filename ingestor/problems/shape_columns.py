@@ -55,11 +55,11 @@ _PER_AXIS = {
 }
 # A column with such a word in its name, or such a value, may change the problem. Tools disagree on the short names:
 # "dh" counts from 0 in some and from 1 in others.
-_TELLING_NAME = re.compile(
+_SIGNIFICANT_NAME = re.compile(
     r"(?:^|_)(?:pad|strid|dil|group|layout|dtype|data_?type|precision|bias|relu|activation|transpos|depthwise|dims)"
     r"|(?:stride|pad|padding|dilation|groups)s?(?:$|_)|^(?:[bfz]|d[dhw])$"
 )
-_TELLING_VALUE = re.compile(
+_SIGNIFICANT_VALUE = re.compile(
     r"b?f(?:p|loat)?(?:16|32)|float|half|int8|n(?:cd?hw|d?hwc)|(?:bwd|backward)\w*|wrw|[dw]grad|trans(?:posed?)?|deconv",
     re.IGNORECASE,
 )
@@ -111,8 +111,8 @@ def find_columns(sheet: Sheet) -> dict[str, str]:
 def check_ignorable(sheet: Sheet, name: str) -> None:
     """Raises if the name or the values of a column that is not read suggest that it changes the problem."""
     words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).casefold()
-    values = sorted(filter(_TELLING_VALUE.fullmatch, set(sheet.texts(name))))
-    if values or _TELLING_NAME.search(words):
+    values = sorted(filter(_SIGNIFICANT_VALUE.fullmatch, set(sheet.texts(name))))
+    if values or _SIGNIFICANT_NAME.search(words):
         example = f", which holds {quoted(values[0])}," if values else ""
         hint = did_you_mean(name, sorted(set(_MEANINGS.values()))) if len(name) > 2 else ""
         raise UkdError(

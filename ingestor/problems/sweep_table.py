@@ -8,7 +8,7 @@ from typing import Any
 
 from ingestor.problems.shape_columns import check_ignorable, meaning
 from ingestor.problems.shape_table import SWITCH_VALUES, check_separator, data_type
-from ingestor.problems.templates import Setting, Template
+from ingestor.problems.templates import SweptField, Template
 from uhd.timings.csv_files import Cell, Sheet
 from umd.files.diagnostics import quoted
 from umd.files.errors import GraphError, UkdError, did_you_mean
@@ -62,7 +62,7 @@ class SweepTable:
         graph = template.varied((settings[column], value) for column, value in values.items())
         return f"{self._sources[row] or self._sheet.path.stem}/{name}", graph
 
-    def _read_template(self, file: str, rows: list[int]) -> tuple[str, Template, dict[str, Setting]]:
+    def _read_template(self, file: str, rows: list[int]) -> tuple[str, Template, dict[str, SweptField]]:
         """The template's name, the template, and what the columns that its rows fill set in it."""
         table = self._sheet.path
         beside = (table.with_suffix(suffix) for suffix in (".json", ".fb"))
@@ -76,13 +76,13 @@ class SweepTable:
             raise self._sheet.error(rows[0], f"the template {quoted(path.name)} cannot be used: {error}") from None
         filled = [name for name, cells in self._cells.items() if any(cells[row][0] not in _EMPTY for row in rows)]
         settings = {name: setting for name in filled if (setting := self._setting(template, name))}
-        first_to_set: dict[Setting, str] = {}
+        first_to_set: dict[SweptField, str] = {}
         for name, setting in settings.items():
             if (first := first_to_set.setdefault(setting, name)) != name:
                 raise UkdError(f"{table}: the columns {quoted(first)} and {quoted(name)} set the same thing")
         return path.stem, template, settings
 
-    def _setting(self, template: Template, name: str) -> Setting | None:
+    def _setting(self, template: Template, name: str) -> SweptField | None:
         try:
             if setting := template.setting(name):
                 return setting
@@ -99,7 +99,7 @@ class SweepTable:
         return None
 
 
-def _value(column: str, setting: Setting, text: str, cell: Cell) -> Any:
+def _value(column: str, setting: SweptField, text: str, cell: Cell) -> Any:
     """A cell as the field holds it."""
     field = setting.field
     least = 1 if setting.uids and setting.name in ("dims", "alignment") else 0
@@ -125,7 +125,7 @@ def _value(column: str, setting: Setting, text: str, cell: Cell) -> Any:
         raise UkdError(f"{column}: {str(error).removeprefix(f'{field.name}: ')}") from None
 
 
-def _integers(setting: Setting, text: str, cell: Cell, least: int) -> int | tuple[int, ...]:
+def _integers(setting: SweptField, text: str, cell: Cell, least: int) -> int | tuple[int, ...]:
     """One element, or a list such as 2x3x4. One number stands for every element of an attribute."""
     if setting.axis is not None or setting.field.kind == "int":
         if type(cell) is not int or cell < least:

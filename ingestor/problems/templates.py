@@ -24,7 +24,7 @@ TENSOR_FIELDS = {
 _COLUMN = re.compile(r"\$?(?:(.+)\.)?([^.]+?)\s*(?:\[\s*(-?[0-9]{1,4})\s*\])?", re.DOTALL)
 
 
-class Setting(NamedTuple):
+class SweptField(NamedTuple):
     """What a column sets: a field of some tensors, by uid, or of a node, by index. `axis` picks one element."""
 
     name: str
@@ -37,6 +37,8 @@ class Setting(NamedTuple):
 
 
 class Template:
+    """A graph to vary, with the names by which columns reach its tensors and nodes."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self._axes = graph, Axes(graph)
         positions = {id(node): index for index, node in enumerate(graph.nodes)}
@@ -55,14 +57,16 @@ class Template:
             named[tensor.name].add(uid)
         self._tensors |= named
 
-    def setting(self, column: str) -> Setting | None:
+    def setting(self, column: str) -> SweptField | None:
         """What a column sets, or None for a plain name that the graph has no use for."""
         found = _COLUMN.fullmatch(column)
         if not found:
             return None
-        owner, name, index = found[1], found[2].lower().replace("data_type", "dtype", found[2][0] in "dD"), found[3]
+        owner, name, index = found[1], found[2].lower(), found[3]
+        if name == "data_type":
+            name = "dtype"
         if owner is None and name in ("dtype", "layout"):
-            setting = Setting(name, TENSOR_FIELDS[name], self._main_tensors(name))
+            setting = SweptField(name, TENSOR_FIELDS[name], self._main_tensors(name))
         elif owner is None:
             having = {index for index, node in enumerate(self.graph.nodes) if name in node.attributes}
             if not having and name != "compute_data_type":
@@ -82,7 +86,7 @@ class Template:
             raise GraphError(f"the template's {name} has {setting.length or 'no'} elements, so none is at {index}")
         return setting._replace(axis=int(index) % setting.length)
 
-    def varied(self, values: Iterable[tuple[Setting, Any]]) -> Graph:
+    def varied(self, values: Iterable[tuple[SweptField, Any]]) -> Graph:
         """The graph with these values, of which that for one tensor or element overrides a wider one.
 
         Raises a `GraphError` if it would be malformed.
@@ -131,21 +135,21 @@ class Template:
         alike = (each for each in arrays if each.dtype == first.dtype and not each.virtual)
         return (first.uid, *(each.uid for each in alike))
 
-    def _of_tensor(self, tensor: Tensor, name: str) -> Setting:
+    def _of_tensor(self, tensor: Tensor, name: str) -> SweptField:
         if name == "value" and not tensor.value_type:
             raise GraphError(f"{tensor.label} is not a constant")
         if name == "dtype" and tensor.value_type:
             raise GraphError(f"{tensor.label} is a constant, whose type cannot change")
         field = VALUE_ARMS[str(tensor.value_type)] if name == "value" else TENSOR_FIELDS[name]
-        return Setting(name, field, (tensor.uid,), length=tensor.rank if field.kind == "ints" else 0)
+        return SweptField(name, field, (tensor.uid,), length=tensor.rank if field.kind == "ints" else 0)
 
-    def _of_node(self, index: int, name: str) -> Setting:
+    def _of_node(self, index: int, name: str) -> SweptField:
         node = self.graph.nodes[index]
         fields = self.graph.op_of(index).attributes | {"compute_data_type": TABLES["Node"]["compute_data_type"]}
         if name not in fields:
             raise GraphError(f"{node.op} has no attribute {quoted(name)}{did_you_mean(name, fields)}")
         length = len(node.attributes[name] or ()) if fields[name].kind == "ints" else 0
-        return Setting(name, fields[name], node=index, length=length)
+        return SweptField(name, fields[name], node=index, length=length)
 
 
 def _spelt(known: dict[str, set[int]], name: str) -> set[int]:

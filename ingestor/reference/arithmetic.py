@@ -62,7 +62,7 @@ def operand_precision(tensors: Tensors, edges: str) -> tuple[float, float]:
     return relative, max(FLOAT32_SMALLEST_NORMAL, *(float(each.smallest_subnormal) for each in limits))
 
 
-def walk(terms: int) -> float:
+def sum_rounding(terms: int) -> float:
     """The error of a sum as a share of its terms' sizes. Roundings add up like a random walk.
 
     The worst case, one rounding for each term, would hide a dropped term.
@@ -89,7 +89,9 @@ def total(x: Estimate, axes: Ints) -> Estimate:
         peaks = np.abs(x.values).max(axes, keepdims=True)
         are_alike = np.square(x.values).sum(axes, keepdims=True) > 0.8 * peaks * np.abs(sums)
         chain = np.where(are_alike, terms, _LONGEST_CHAIN)
-    return Estimate(sums, (walk(terms) * np.abs(x.values) + x.error).sum(axes, keepdims=True) + drift(sums, chain))
+    return Estimate(
+        sums, (sum_rounding(terms) * np.abs(x.values) + x.error).sum(axes, keepdims=True) + drift(sums, chain)
+    )
 
 
 def average(x: Estimate, axes: Ints) -> Estimate:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ingestor.reference.arithmetic import exact, minus, operand_precision, rearranged, times, walk
+from ingestor.reference.arithmetic import exact, minus, operand_precision, rearranged, sum_rounding, times
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
     READS_RAGGED,
@@ -60,7 +60,7 @@ def forward(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estima
         stats = shift + np.log(total)
         p, p_error = _probabilities(scores, error, stats)
         # This bounds the error of the logarithm of the total.
-        spread = np.log1p(np.sum(p_error, -1, keepdims=True)) + _FEW_ROUNDINGS * abs(shift) + walk(p.shape[2])
+        spread = np.log1p(np.sum(p_error, -1, keepdims=True)) + _FEW_ROUNDINGS * abs(shift) + sum_rounding(p.shape[2])
         if spread.max(initial=0) > 0.5:
             raise Uncovered("the scores of attention are too large for float32 to tell apart")
         top_error = np.maximum((scores + error).max(-1, keepdims=True, initial=-np.inf), sink) - top
@@ -177,7 +177,9 @@ class _Attention:
         i, j = np.arange(rows.start, rows.stop)[:, None], np.arange(self._keys)
         scores, error = times(dots, self.scale)
         error = error + _FEW_ROUNDINGS * abs(scores)
-        biases = [Estimate((j - i) * _alibi_slopes(self.rows[1])[h, None, None])] * self._attributes["alibi_mask"]
+        biases = []
+        if self._attributes["alibi_mask"]:
+            biases.append(Estimate((j - i) * _alibi_slopes(self.rows[1])[h, None, None]))
         if "attn_mask" in self._edges:
             full = (*self.rows, self._keys)
             biases.append(rearranged(self._edges["attn_mask"], lambda array: np.broadcast_to(array, full)[at]))

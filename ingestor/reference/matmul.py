@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ingestor.reference.arithmetic import walk
+from ingestor.reference.arithmetic import sum_rounding
 from ingestor.reference.evaluation import Array, Estimate, Tensors, output_dims, reference
 from umd.graph import Node
 
@@ -17,7 +17,7 @@ def matmul(node: Node, tensors: Tensors, a: Estimate, b: Estimate) -> dict[str, 
 
 def sum_of_products(product: Callable[[Array, Array], Array], a: Estimate, b: Estimate, terms: int) -> Estimate:
     """`product(a, b)`, each of whose elements is a sum of `terms` products."""
-    rounding = walk(terms)
+    rounding = sum_rounding(terms)
     values = product(a.values, b.values)
     size_a, size_b = np.abs(a.values, dtype=np.float32), np.abs(b.values, dtype=np.float32)
     if b.is_exact:

@@ -12,9 +12,9 @@ from ingestor.reference.arithmetic import (
     minus,
     plus,
     rearranged,
+    sum_rounding,
     times,
     total,
-    walk,
 )
 from ingestor.reference.evaluation import FLOAT32_ROUNDING, Estimate, Tensors, Uncovered, output_dims, reference
 from ingestor.reference.tying import NodeInputs, ties
@@ -96,7 +96,9 @@ def _forward(edges: Edges, axes: NormAxes, is_centred: bool) -> Edges:
 def _backward(edges: Edges, axes: NormAxes, is_centred: bool) -> Edges:
     dy = edges["dy"]
     # A kernel may sum over x and take the mean away afterwards, as hipDNN's reference for layernorm_bwd does.
-    normalized, statistics = _normalize(edges, axes.normalized, is_centred, walk(count_along(dy, axes.normalized)))
+    normalized, statistics = _normalize(
+        edges, axes.normalized, is_centred, sum_rounding(count_along(dy, axes.normalized))
+    )
     scaled = times(dy, edges["scale"])
     dx = minus(scaled, times(normalized, average(times(scaled, normalized), axes.normalized)))
     if is_centred:

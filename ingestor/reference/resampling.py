@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ingestor.reference.arithmetic import divided, drift, largest, rearranged, total, walk
+from ingestor.reference.arithmetic import divided, drift, largest, rearranged, sum_rounding, total
 from ingestor.reference.evaluation import Array, Estimate, Tensors, Uncovered, output_dims, reference
 from ingestor.reference.tying import NodeInputs, ties
 from ingestor.reference.windows import PADDING, flattened, window_positions, with_spare_slot
@@ -45,7 +45,11 @@ def backward(node: Node, tensors: Tensors, dy: Estimate, index: Estimate | None 
         return sums[..., :PADDING].reshape(dims)
 
     values, terms = spread(shares.values), len(positions)
-    return {"dx": Estimate(values, spread(walk(terms) * np.abs(shares.values) + shares.error) + drift(values, terms))}
+    return {
+        "dx": Estimate(
+            values, spread(sum_rounding(terms) * np.abs(shares.values) + shares.error) + drift(values, terms)
+        )
+    }
 
 
 @ties("resample_bwd")

@@ -31,6 +31,6 @@ def flattened(array: Array) -> Array:
     return array.reshape(*array.shape[:2], math.prod(array.shape[2:]))
 
 
-def with_spare_slot(array: Array, padding: float = 0) -> Array:
+def with_spare_slot(array: Array) -> Array:
     """The array with its spatial axes as one, and then the slot that `PADDING` indexes."""
-    return np.pad(flattened(array), [(0, 0), (0, 0), (0, 1)], constant_values=padding)
+    return np.pad(flattened(array), [(0, 0), (0, 0), (0, 1)])

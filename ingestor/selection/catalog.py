@@ -213,7 +213,7 @@ class PackIndex(dict[Pack, KernelFilter]):
     def select(
         self, query: Query, preferred: str | int | None, order: EngineOrder, earlier: Selection | None = None
     ) -> Selection:
-        """`earlier` is what this index selected for a graph with the same structure key, in a query otherwise equal."""
+        """Selects for a query. `earlier` is the selection for an equal one whose graph has the same structure key."""
         engines = dict(self._by_opcode.get(None, ()))
         for node in query.graph.nodes:
             engines.update(self._by_opcode.get(node.op, ()))

@@ -58,7 +58,7 @@ def convolution_fwd(inputs: EdgeDims, attributes: Attributes, declared: EdgeDims
 
 @rule("convolution_bwd_data", "convolution_bwd_filter")
 def convolution_bwd(inputs: EdgeDims, attributes: Attributes, declared: EdgeDims) -> EdgeDims:
-    """Strides and groups let several results fit, so the declared one stands if its forward pass gives dy."""
+    """The rule of both gradients. Several results may fit, so the declared one stands if its forward pass gives dy."""
     x, w = (declared["dx"], inputs["w"]) if "dx" in declared else (inputs["x"], declared["dw"])
     require_dims(inputs, "dy", _convolved_dims(x, w, attributes))
     return declared

@@ -43,12 +43,12 @@ def delta_rule(inputs: EdgeDims, attributes: Attributes, declared: EdgeDims) -> 
 
 
 def _check_settings(edges: EdgeDims, attributes: Attributes) -> None:
-    every = attributes["checkpoint_every_n_tokens"]
+    every, has_sigmoid = attributes["checkpoint_every_n_tokens"], attributes["use_beta_sigmoid"]
     has_gate_terms = "a_log" in edges or "dt_bias" in edges or attributes.get("gate_lower_bound") is not None
     faults = {
         "a_log, dt_bias and gate_lower_bound need safe_gate": has_gate_terms and not attributes["safe_gate"],
         "safe_gate needs the gate_domain LOG": attributes["safe_gate"] and attributes["gate_domain"] != "LOG",
-        "allow_neg_eigval needs use_beta_sigmoid": attributes["allow_neg_eigval"] > attributes["use_beta_sigmoid"],
+        "allow_neg_eigval needs use_beta_sigmoid": attributes["allow_neg_eigval"] and not has_sigmoid,
         "output_final_state and final_state go together": attributes["output_final_state"] != ("final_state" in edges),
         "state_indices needs initial_state, and no checkpoints": (
             "state_indices" in edges and ("initial_state" not in edges or every)

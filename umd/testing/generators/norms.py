@@ -11,7 +11,7 @@ def norm(node: Sketch) -> Shapes:
     op = node.op.opcode
     x = given_dims(node, "x", least_rank=2) or given_dims(node, "dy", least_rank=2)
     x = x or node.sizes("dim", node.count("rank", (2, 2, 3, 4, 4, 5), most=MOST_AXES))
-    count = node.count("normalized", (1, 1, 1, 2, 3), most=len(x) - op.startswith("rms_norm"))
+    count = node.count("normalized", (1, 1, 1, 2, 3), most=len(x) - 1 if op.startswith("rms_norm") else len(x))
     if "normalized_dim_count" in node.op.attributes:
         node.attributes["normalized_dim_count"] = count
     axes = norm_axes(op, {"x": x, "scale": collapsed(x, range(len(x) - count))}, node.attributes)
