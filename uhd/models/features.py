@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 from uhd.errors import ModelError
@@ -30,6 +29,7 @@ from umd.expr.tokens import is_infix
 from umd.expr.tree import constant, make, walk
 from umd.files.diagnostics import Place
 from umd.files.documents import Expression
+from umd.lazy import lazy
 
 Row = tuple[float, ...]
 # Functions by the keys of their expressions, so that packs which agree on them lower them once.
@@ -118,11 +118,11 @@ class FeatureSet:
         numbers = {key: number for number, key in enumerate(examples)}
         return list(examples.values()), [numbers[key] for key in keys]
 
-    @cached_property
+    @lazy
     def _lowered_values(self) -> Values:
         return self._lower(lower_values)  # type: ignore[no-any-return]
 
-    @cached_property
+    @lazy
     def _lowered_rows(self) -> Rows:
         return self._lower(lower_rows)  # type: ignore[no-any-return]
 

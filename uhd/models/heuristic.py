@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, expa
 from umd.expr.tree import constant
 from umd.files.diagnostics import DescriptorError, Diagnostic, Place, errors_in, has_errors
 from umd.files.documents import Expression
+from umd.lazy import lazy
 
 if TYPE_CHECKING:
     from uhd.models.adapters import Model
@@ -69,7 +70,7 @@ class Heuristic:
             return model.for_kernels(features, kernels)
         return lambda binding: [score for (score,) in features.every.rows(binding, kernels)]
 
-    @cached_property
+    @lazy
     def may_skip_kernels(self) -> bool:
         """Whether it scores the kernels that it knows among others. A model of hipDNN's scores all or none."""
         model = self._model if self.uhd.is_trained_by_ukd else None
@@ -168,7 +169,7 @@ class Heuristic:
                 faults.append(body.report("warning" if isinstance(error, MissingModel) else "error", str(error)))
         return list(dict.fromkeys(faults))
 
-    @cached_property
+    @lazy
     def _model(self) -> "Model | str | None":
         """The model, or the reason why there is none, so that a broken file is read only once."""
         if (mismatch := self._mismatch()) or not self.uhd.reads_features:
@@ -221,11 +222,11 @@ class Heuristic:
             self._checked[key] = expr, checker.faults
         return self._checked[key]
 
-    @cached_property
+    @lazy
     def _signature(self) -> list[Expression]:
         return [*map(expand, self.uhd.features_signature)]
 
-    @cached_property
+    @lazy
     def _lets_read(self) -> list[set[str]]:
         return [set(re.findall(r"'\$let\.(\w+)", repr(written))) for written in self._signature]
 

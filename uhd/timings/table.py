@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from uhd.errors import TrainingError
 from uhd.models.forest import Floats, Indices
 from uhd.timings.csv_files import Cell, Sheet
 from umd.files.diagnostics import quoted
+from umd.lazy import lazy
 
 TIME = "avgTimeMs"
 
@@ -54,7 +54,7 @@ class Timings:
     def __len__(self) -> int:
         return len(self.kernel)
 
-    @cached_property
+    @lazy
     def efficiency(self) -> Floats:
         """The best time on each row's problem, over the row's own."""
         return np.minimum.reduceat(self.milliseconds, self.starts)[self.problem] / self.milliseconds
