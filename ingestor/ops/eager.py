@@ -37,6 +37,10 @@ _plans: dict[Hashable, _Prepared] = {}
 
 def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = None) -> tuple[Any, Plan | None]:
     """The result, which is of the first array's kind, and the plan if it ran on the caller's arrays with no copy."""
+    if isinstance(arrays[0] if out is None else out, np.ndarray) and any(map(_records_gradient, arrays)):
+        raise ArrayError(
+            "an operand requires a gradient, which a NumPy result would lose; pass tensors, or detach() it"
+        )
     buffers, forms, copied = {}, [], False
     for name, value in zip(_OPS[op][1], arrays, strict=False):
         value = value.reshape(1, value.shape[0], 1, 1) if name == "bias" else value
@@ -62,6 +66,10 @@ def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = N
 def split_settings(op: str, settings: tuple[Any, ...]) -> tuple[tuple[Any, ...], Mapping[str, float]]:
     """The settings that a plan depends on, and the numbers that are passed to it by value."""
     return ((), {"other": round_to_float32(settings[0])}) if op == "add_number" else (settings, {})
+
+
+def _records_gradient(value: Any) -> bool:
+    return bool(getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled())
 
 
 def _wrap(result: Any, arrays: Sequence[Any]) -> Any:

@@ -126,6 +126,16 @@ def test_only_a_caller_who_allows_a_relaxation_gets_it(monkeypatch):
     assert asked == [[], ["winograd", "tf32"], ["winograd"]]
 
 
+def test_a_gradient_is_not_lost_in_a_numpy_result():
+    torch = pytest.importorskip("torch")
+    x, array = torch.ones(8, requires_grad=True), np.ones(8, np.float32)
+    for operands, out in ((array, x), None), ((x, x), array):
+        with pytest.raises(ArrayError, match="a NumPy result would lose"):
+            ops.add(*operands, out=out)
+    with torch.no_grad():
+        assert ops.add(array, x).tolist() == [2] * 8
+
+
 def test_a_mask_or_a_unit_is_refused_even_after_a_plain_array():
     class Metres(np.ndarray):
         def __array_ufunc__(self, *arguments, **options):
