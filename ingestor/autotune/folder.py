@@ -43,10 +43,18 @@ class Folder:
         self._ledger.write(digest + b"\n")
         self._ledger.seek(0)
         if target.exists() and _digest(target) not in self._ledger.read():
-            names = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
-            self.backups.append(next(name for name in names if not name.exists()))
+            self.backups.append(_backup_of(target))
             shutil.copy2(target, self.backups[-1])
         return draft.replace(target)
+
+    def retire(self, name: str) -> Path:
+        """Gives a file a name that the loader passes over."""
+        return (self.path / name).rename(_backup_of(self.path / name))
+
+
+def _backup_of(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def _digest(path: Path) -> bytes:

@@ -17,6 +17,7 @@ from ingestor.selection.filtering import Query
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import DeviceKind, Fingerprints
 from ingestor.trial.pool import Job
+from ingestor.trial.relaxations import excused_from, held_to
 from umd.files.errors import UkdError
 from umd.graph import Graph
 
@@ -84,9 +85,9 @@ class PendingProblem:
         sources = {launch.code.path for recipe in recipes.values() for launch in recipe.launches}
         files = frozenset(file for source in sources for file in self._pending.fingerprint.files[source])
         refusals = {key: outcome for key, outcome in built.items() if isinstance(outcome, Outcome)}
-        relaxed = frozenset(key for key in recipes if self._candidates[key].relaxations)
+        held = {key: held_to(self.graph, self._candidates[key].relaxations) for key in recipes}
         imports = self._pending.request.imports
-        return Job(recipes, self._best_us, files, frozenset(self.unverified), relaxed, imports), refusals
+        return Job(recipes, self._best_us, files, frozenset(self.unverified), held, imports), refusals
 
     def row(self, key: int, outcome: Outcome) -> Row:
         """The row for an outcome. Its fingerprint follows what was measured, so a row cut short is never reused."""
@@ -113,7 +114,9 @@ class PendingProblem:
         built: Recipe | Outcome
         try:
             built = self._candidates[key].recipe()
-            self._fingerprints[key] = self._pending.fingerprint(built)
+            # A row that was excused from some data does not hold once the relaxation has gone.
+            excused = excused_from(self._candidates[key].relaxations)
+            self._fingerprints[key] = "+".join((self._pending.fingerprint(built), *excused))
         except UkdError as error:
             built, self._fingerprints[key] = Outcome("refused", str(error)), _UNBUILDABLE
         return built, self._fingerprints[key]

@@ -20,7 +20,7 @@ _MOST_LOSSES = 3
 _TICK_SECONDS = 0.5
 # In this last part of the budget no problem is begun, so that those under way can be finished.
 _CLOSING_SHARE, _MOST_CLOSING_SECONDS = 0.05, 3
-# A budget that has gone before one problem is finished is stretched by this much at most, to finish the first.
+# A budget that has gone before the fewest useful problems are finished is stretched by this much at most.
 _OVERTIME_SECONDS = 10
 
 
@@ -45,7 +45,9 @@ class Scheduler:
     All state belongs to the thread that calls `execute`. Each job has a thread, which only waits and reports.
     """
 
-    def __init__(self, pools: Sequence[Pool], pending: Sequence[PendingMeasurements], table: TimingTable) -> None:
+    def __init__(
+        self, pools: Sequence[Pool], pending: Sequence[PendingMeasurements], table: TimingTable, fewest: int
+    ) -> None:
         self._pools, self._table = pools, table
         self._pending = {each.device_kind.product: each for each in pending}
         self._lost: dict[str, deque[PendingProblem]] = {product: deque() for product in self._pending}
@@ -54,7 +56,8 @@ class Scheduler:
         # The problems that are prepared and not finished, and those of them that have an outcome.
         self._open: set[PendingProblem] = set()
         self._begun: set[PendingProblem] = set()
-        self._has_finished_one = False
+        # How many more problems are to be finished even if the budget has gone.
+        self._owed = fewest
         self._problems_prepared = self._kernels_prepared = 0
         self.problems_measured = self.kernels_measured = self.kernels_failed = 0
         # Why a problem could not be tried, by its name.
@@ -74,7 +77,7 @@ class Scheduler:
         """Measures until all is done or the deadline comes, which is on the clock of `time.monotonic`."""
         closing = deadline - min(_CLOSING_SHARE * (deadline - time.monotonic()), _MOST_CLOSING_SECONDS)
         while (now := time.monotonic()) < self._last_moment(closing, deadline):
-            may_begin = now < closing or not (self._has_finished_one or self._busy.total())
+            may_begin = now < closing or self._busy.total() < self._owed
             # One at a time, so that results are recorded while a large cluster is filled.
             has_advanced = may_begin and self._advance()
             if not (has_advanced or self._busy.total()):
@@ -85,14 +88,17 @@ class Scheduler:
                 if not isinstance(event, tuple):
                     self._end(pool, problem, event)
                 elif (
-                    problem in self._begun or time.monotonic() < closing or not (self._begun or self._has_finished_one)
+                    problem in self._begun
+                    or time.monotonic() < closing
+                    or len(self._begun) < self._owed
+                    or not event[1]
                 ):
                     self._begun.add(problem)
                     self._record(problem, *event)
             on_progress(self)
 
     def _last_moment(self, closing: float, deadline: float) -> float:
-        if not self._has_finished_one:
+        if self._owed > 0:
             return deadline + _OVERTIME_SECONDS
         return deadline if self._begun else closing
 
@@ -150,7 +156,7 @@ class Scheduler:
 
     def _end(self, pool: Pool, problem: PendingProblem, error: BaseException | None) -> None:
         self._busy[pool] -= 1
-        self._has_finished_one |= problem in self._begun and not error
+        self._owed -= problem in self._begun and not error
         self._begun.discard(problem)
         problem.losses += isinstance(error, CancelledError)
         if isinstance(error, CancelledError) and problem.losses < _MOST_LOSSES:

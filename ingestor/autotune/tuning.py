@@ -23,7 +23,7 @@ from ingestor.trial.pool import WorkerPool
 from uhd.errors import TrainingError
 from uhd.timings.table import Timings, read_timings
 from uhd.training.report import TrainingReport
-from uhd.training.train import train
+from uhd.training.train import FEWEST_PROBLEMS, file_stem, train
 from umd.files.diagnostics import DescriptorError
 from umd.files.errors import UkdError
 
@@ -60,6 +60,7 @@ class Summary(Struct, kw_only=True):
     interrupted: bool
     reports: list[TrainingReport] = field(default_factory=list)
     untrained: dict[str, str] = field(default_factory=dict)
+    retired: list[str] = field(default_factory=list)
     backups: list[str] = field(default_factory=list)
 
 
@@ -98,6 +99,7 @@ def measure(
     request: Request,
     table: TimingTable,
     deadline: float,
+    will_train: bool,
     on_progress: Callable[[Scheduler], None],
 ) -> Summary:
     """Fills in the table, but does not save it. Ctrl-C ends the measuring, and shows in the summary."""
@@ -106,7 +108,8 @@ def measure(
         if pool.device_kind.toolchain != device_kinds[pool.device_kind.product].toolchain:
             raise UkdError(f"the machines with {pool.device_kind.product} have different compilers; give them the same")
     pending = [PendingMeasurements(device_kind, request, table) for device_kind in device_kinds.values()]
-    scheduler, interrupted, unfinished = Scheduler(pools, pending, table), False, 0
+    fewest = FEWEST_PROBLEMS if will_train and not table.rows else 1
+    scheduler, interrupted, unfinished = Scheduler(pools, pending, table, fewest), False, 0
     try:
         scheduler.execute(deadline, on_progress)
         unfinished = sum(each.check_remaining_rows() for each in pending)
@@ -130,20 +133,45 @@ def measure(
 def train_engines(
     engines: Sequence[Engine], table: TimingTable, folder: Folder, summary: Summary, options: TrainingOptions
 ) -> None:
-    """Trains a model for each engine and arch in the saved table, and compares it with the engine's own formula."""
+    """Trains a model for each engine and arch in the saved table, and compares it with the engine's own formula.
+
+    Where there is no new model and the table has failed or unchecked results, an earlier model is retired.
+    """
     for engine in engines:
-        if not any(map(time_us, table.rows_of([engine]))):
-            continue
+        rows = list(table.rows_of([engine]))
+        trained = set()
         try:
-            timings = read_timings([table.path], engine.name)
-            archs = [str(arch).partition(":")[0] for arch in timings.columns["device.arch"]]
-            for arch in sorted(set(archs)):
-                own = timings.only(row for row, each in enumerate(archs) if each == arch)
-                report = _train(own, engine, arch, folder.scratch, options)
+            for report in _train_each_arch(engine, table, folder.scratch, options) if any(map(time_us, rows)) else ():
                 report.files = [str(folder.publish(Path(file))) for file in report.files]
                 summary.reports.append(report)
+                trained.add(report.arch)
         except TrainingError as error:
             summary.untrained[engine.name] = str(error)
+        doubted = {_arch(row.get("device.arch")) for row in rows if _is_doubted(row, options.allow_unverified)}
+        for arch in sorted(doubted - trained):
+            # An earlier model may rank first the very kernels that are now in doubt.
+            stem = file_stem(engine.name, arch)
+            names = [f"{stem}{role}.{kind}" for kind in ("uhd.json", "bin", "html") for role in ("", "_estimate")]
+            summary.retired += [str(folder.retire(name)) for name in names if (folder.path / name).exists()]
+
+
+def _train_each_arch(
+    engine: Engine, table: TimingTable, folder: Path, options: TrainingOptions
+) -> Iterator[TrainingReport]:
+    timings = read_timings([table.path], engine.name)
+    archs = list(map(_arch, timings.columns["device.arch"]))
+    for arch in sorted(set(archs)):
+        own = timings.only(row for row, each in enumerate(archs) if each == arch)
+        yield _train(own, engine, arch, folder, options)
+
+
+def _arch(cell: object) -> str:
+    return str(cell).partition(":")[0]
+
+
+def _is_doubted(row: Row, allow_unverified: bool) -> bool:
+    """Whether the row is current, and its kernel failed or was not checked."""
+    return row["skip_reason"] != STALE and bool(row["skip_reason"] or (is_unverified(row) and not allow_unverified))
 
 
 def _train(timings: Timings, engine: Engine, arch: str, folder: Path, options: TrainingOptions) -> TrainingReport:

@@ -42,15 +42,15 @@ INTERRUPTED = 130
     nargs=-1,
     required=True,
     metavar="PROBLEMS...",
-    help="Graphs, folders of them, shape tables, or MIOpenDriver commands.",
+    help="Graphs, folders of them, tables, other tuners' lists, or MIOpenDriver commands.",
 )
 @click.option("--output", "-o", required=True, type=PATH, metavar="DIR", help="For the table, models and reports.")
 @click.option("--engine", multiple=True, metavar="NAME", help="Tune only this engine. Default: all that apply.")
 @click.option("--budget", type=float, callback=above_zero, metavar="SECONDS", help="Stop measuring by then, and train.")
 @click.option("--no-train", is_flag=True, help="Only measure.")
 @click.option("--retry-failed", is_flag=True, help="Try the kernels that failed again.")
-@click.option("--dtype", multiple=True, metavar="TYPE", help="For table rows that name none. Default: float.")
-@click.option("--layout", multiple=True, metavar="NAME", help="For table rows that name none. Default: nchw.")
+@click.option("--dtype", multiple=True, metavar="TYPE", help="For convolutions that name none. Default: float.")
+@click.option("--layout", multiple=True, metavar="NAME", help="For convolutions that name none. Default: nchw.")
 @allow_option
 @import_option
 @allow_unverified_option
@@ -114,7 +114,7 @@ def command(
     with Folder(output) as folder:
         table = TimingTable(folder)
         with open_pools(device, ray, jobs, timeout, folder.scratch) as pools, Display() as display:
-            summary = measure(pools, request, table, deadline, partial(show_progress, display, deadline))
+            summary = measure(pools, request, table, deadline, not no_train, partial(show_progress, display, deadline))
         table.save()
         if not (no_train or summary.interrupted):
             train_engines(engines, table, folder, summary, TrainingOptions(seed, hold_out, allow_unverified))
@@ -168,5 +168,6 @@ def _render(summary: "Summary", has_table: bool) -> None:
         say_report(report)
     for name, why in summary.untrained.items():
         say(f"\n{name} has no model: {why}")
+    say_list("An earlier model does not know of the failed or unchecked results, and is set aside:", summary.retired)
     for backup in summary.backups:
         say(f"A file that you had made or changed was in the way, and is kept as {backup}")

@@ -115,8 +115,8 @@ def command(
                 if outputs:
                     write_outputs(outputs, results)
             report |= _findings(outcome) | {"data": [] if given else [first]}
-            if report["verified"] and not (given or data or special_values or candidate.relaxations):
-                report |= _on_hard_data(worker, recipe, seed)
+            if report["verified"] and not (given or data or special_values):
+                report |= _on_hard_data(worker, recipe, candidate.relaxations, seed)
     except NoKernelError as error:
         report |= {"status": "declined", "message": str(error)}
     except Malformed as error:
@@ -129,14 +129,15 @@ def command(
         sys.exit(NO)
 
 
-def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int) -> dict[str, Any]:
+def _on_hard_data(worker: "Worker", recipe: "Recipe", relaxations: frozenset[str], seed: int) -> dict[str, Any]:
     """Checks a kernel that is right on ordinary data on each further kind, up to the first that it fails."""
     from ingestor.trial import TrialProblem
     from ingestor.trial.comparing import check_on_hard_data
+    from ingestor.trial.relaxations import held_to
 
     findings: dict[str, Any] = {"data": ["ordinary"]}
     problems = partial(TrialProblem.if_covered, recipe.graph, seed=seed)
-    for data, _, outcome in check_on_hard_data(worker, {0: recipe}, problems):
+    for data, _, outcome in check_on_hard_data(worker, {0: recipe}, {0: held_to(recipe.graph, relaxations)}, problems):
         findings["data"].append(data)
         findings |= _findings(outcome)
     return findings

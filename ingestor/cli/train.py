@@ -40,7 +40,7 @@ allow_unverified_option = click.option(
 @click.option("--engine", metavar="NAME", help="The engine to attach the model to. Default: the only one in -d.")
 @click.option("--arch", metavar="ARCH", help="The arch to attach it for. Default: the table's.")
 @hold_out_option
-@click.option("--compare", multiple=True, type=PATH, metavar="UHD", help="TrainingReport on this heuristic too.")
+@click.option("--compare", multiple=True, type=PATH, metavar="UHD", help="Report on this heuristic too.")
 @click.option(
     "--max-trees", default=500, type=click.IntRange(1, 5000), metavar="N", help="The model has at most this many trees."
 )

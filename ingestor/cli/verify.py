@@ -45,6 +45,7 @@ _PACK_KEYS = (
     "relaxations",
     "not_held_to",
     "unchecked",
+    "too_slow",
     "unexercised",
     "scratch_bytes",
 )
@@ -191,7 +192,7 @@ def _render(report: "VerifyReport", failures: list[dict[str, Any]], device: "Dev
         for pack in packs
         if pack.not_held_to
     ]
-    say_list("\nPacks with relaxations, which were tried on ordinary data only:", relaxed)
+    say_list("\nPacks that their relaxations excuse from some data:", relaxed)
     spills = [
         f"{pack.name}: {kernel}: up to {nbytes:,} bytes a thread"
         for pack in packs
@@ -231,7 +232,8 @@ def _result(pack: "PackReport") -> str:
     if pack.failures:
         return "FAILED"
     if pack.ok:
-        return "ok, relaxed" if pack.relaxations else "ok"
+        limits = {"relaxed": pack.not_held_to, f"{pack.too_slow:,} too slow to compare": pack.too_slow}
+        return ", ".join(["ok", *filter(limits.get, limits)])
     return "NOT EXERCISED" if pack.unexercised else "INCOMPLETE"
 
 

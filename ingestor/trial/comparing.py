@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ingestor.recipe import Recipe
-from ingestor.reference.inputs import Data, hard_data_for
+from ingestor.reference.inputs import HARD_DATA, Data
 from ingestor.trial import Outcome, Timing, TrialProblem
 from ingestor.trial.worker import Worker
 
@@ -15,6 +15,8 @@ from ingestor.trial.worker import Worker
 Entry = TypeVar("Entry")
 # Gives the problem with a kind of data, or its file. Gives None where no reference covers that data.
 ProblemSource = Callable[[Data], TrialProblem | Path | None]
+# The kinds of hard data that each recipe must get right.
+HardData = Mapping[int, Collection[Data]]
 
 # Two timings agree within this many standard deviations, or this share.
 _DEVIATIONS = 3
@@ -24,11 +26,11 @@ _SHARE = 0.02
 def compare(
     worker: Worker,
     built: Mapping[int, Recipe | Outcome],
-    held: Collection[int],
+    held: HardData,
     hard_problems: ProblemSource,
     best_us: float | None = None,
 ) -> Iterator[tuple[int, Outcome]]:
-    """Checks and times recipes on the worker's problem, and then checks those in `held` on hard data.
+    """Checks and times recipes on the worker's problem, and then checks those in `held` on their hard data.
 
     `built` has each recipe, or its refusal. A later outcome for one replaces the earlier.
     """
@@ -44,22 +46,22 @@ def compare(
         yield key, outcome
     recipes = {key: entry for key, entry in built.items() if key in held and isinstance(entry, Recipe)}
     right = {key: recipe for key, recipe in recipes.items() if statuses[key] == "verified"}
-    for _, key, outcome in check_on_hard_data(worker, right, hard_problems):
+    for _, key, outcome in check_on_hard_data(worker, right, held, hard_problems):
         if not outcome:
             yield key, outcome
 
 
 def check_on_hard_data(
-    worker: Worker, recipes: Mapping[int, Recipe], problems: ProblemSource
+    worker: Worker, recipes: Mapping[int, Recipe], held: HardData, problems: ProblemSource
 ) -> Iterator[tuple[Data, int, Outcome]]:
     """Checks recipes of one graph on each kind of hard data. A recipe is left out once it has failed."""
     left = dict(recipes)
-    kinds = hard_data_for(next(iter(left.values())).graph) if left else ()
-    for data in kinds:
-        if not left or not (problem := problems(data)):
+    for data in HARD_DATA:
+        due = {key: recipe for key, recipe in left.items() if data in held[key]}
+        if not due or not (problem := problems(data)):
             continue
         worker.load(problem)
-        for key, recipe in list(left.items()):
+        for key, recipe in due.items():
             if not (outcome := worker.attempt(recipe)):
                 del left[key]
                 outcome = replace(outcome, message=f"on {data} data, {outcome.message}")

@@ -15,10 +15,10 @@ from ingestor.backends import Target, find_device
 from ingestor.backends.child import Child, Lost, Result, usable_cores
 from ingestor.backends.targets import CPU
 from ingestor.recipe import Launch, Recipe
-from ingestor.reference.inputs import Data, hard_data_for
+from ingestor.reference.inputs import HARD_DATA, Data
 from ingestor.runtime.launches import compile_launch
 from ingestor.trial import Outcome, TrialProblem
-from ingestor.trial.comparing import compare
+from ingestor.trial.comparing import HardData, compare
 from ingestor.trial.fingerprints import DeviceKind
 from ingestor.trial.imports import run_imports
 from ingestor.trial.worker import SETUP_SECONDS, Worker
@@ -46,8 +46,8 @@ class Job(NamedTuple):
     files: frozenset[Path] = frozenset()
     # The recipes that have a time already, and are tried only if a reference covers the graph.
     unverified: frozenset[int] = frozenset()
-    # The recipes whose relaxations excuse them from hard data.
-    relaxed: frozenset[int] = frozenset()
+    # The kinds of hard data that each recipe is held to.
+    held: HardData = {}  # noqa: RUF012
     # Python files to run before a reference is computed.
     imports: tuple[Path, ...] = ()
 
@@ -74,7 +74,8 @@ class WorkerPool:
         self._scratch = scratch
         memory, disk = (CPU.total_global_mem or 0) / 3, shutil.disk_usage(scratch).free / 2 if scratch else math.inf
         self._elements = _Allowance(min(memory / _MEMORY_BYTES, disk / _DISK_BYTES))
-        self._tried_on_hard_data: set[Hashable] = set()
+        # For each use of a kernel, the end of the one job that tries it on hard data.
+        self._hard_checks: dict[Hashable, threading.Event] = {}
 
         workers = [Worker(device, timeout=timeout) for device in devices]
         compilers = [Child(__name__, _IN_THE_BACKGROUND) for _ in range(self.cores)]
@@ -125,10 +126,44 @@ class WorkerPool:
         return _submit(self._searches, search).result()
 
     def measure(self, job: Job) -> Iterator[tuple[int, Outcome]]:
-        """Each recipe's outcome, as `compare` gives it. Raises if the problem as a whole cannot be tried."""
+        """Each recipe's outcome, as `compare` gives it. Raises if the problem as a whole cannot be tried.
+
+        A kernel meets hard data in one job for each of its uses. No job says `verified` of it until that one has ended,
+        so a run that is stopped leaves no result that was half checked.
+        """
+        ended = threading.Event()
+        uses = {key: _use(recipe) for key, recipe in job.recipes.items() if job.held.get(key)}
+        checks = {key: self._hard_checks.setdefault(use, ended) for key, use in uses.items()}
+        held = {key: job.held[key] for key, check in checks.items() if check is ended}
+
+        def is_checked(key: int) -> bool:
+            return key not in checks or (checks[key].is_set() and self._hard_checks.get(uses[key]) is checks[key])
+
+        kept_back: dict[int, Outcome] = {}
+        judged: set[int] = set()
+        try:
+            seen = set()
+            for key, outcome in self._measure(job, held):
+                if outcome.status != "unverified":
+                    seen.add(key)
+                kept_back[key] = outcome
+                if outcome.status != "verified" or is_checked(key):
+                    yield key, kept_back.pop(key)
+            judged = seen
+        finally:
+            # What this job could not check is left to another.
+            for use in {uses[key] for key in held.keys() - judged}:
+                del self._hard_checks[use]
+            ended.set()
+        for key in kept_back:
+            checks[key].wait()
+        yield from ((key, outcome) for key, outcome in kept_back.items() if is_checked(key))
+        if again := {key: job.recipes[key] for key in kept_back if not is_checked(key)}:
+            yield from self.measure(job._replace(recipes=again))
+
+    def _measure(self, job: Job, held: HardData) -> Iterator[tuple[int, Outcome]]:
         graph = next(iter(job.recipes.values())).graph
-        held = {key for key, recipe in job.recipes.items() if key not in job.relaxed and self._is_first_use(recipe)}
-        kinds = hard_data_for(graph) if held else ()
+        kinds = [data for data in HARD_DATA if any(data in each for each in held.values())]
         elements = sum(tensor.numel for tensor in (*graph.inputs, *graph.outputs))
         with self._elements.taken(elements * (1 + len(kinds))), ExitStack() as cleanup:
             scratch = TemporaryDirectory(prefix="ukd-", dir=self._scratch, ignore_cleanup_errors=True)
@@ -147,14 +182,6 @@ class WorkerPool:
             if built:
                 with self.worker(folder / "ordinary") as worker:
                     yield from compare(worker, built, held, problems.get, job.best_us)
-
-    def _is_first_use(self, recipe: Recipe) -> bool:
-        """Whether the kernel is new to a graph of these ops and types. Only then is it tried on hard data."""
-        ops = tuple((node.op, node.attributes.get("operation")) for node in recipe.graph.ordered_nodes)
-        use = (recipe.engine, recipe.kernel, ops, frozenset(tensor.dtype for tensor in recipe.graph.inputs))
-        is_first = use not in self._tried_on_hard_data
-        self._tried_on_hard_data.add(use)
-        return is_first
 
     def _check(self, problem: TrialProblem, recipe: Recipe, timeout: float | None) -> Outcome:
         if self._compiles_checks_ahead and isinstance(refusal := self.compile(recipe).result(), Outcome):
@@ -210,6 +237,12 @@ class _Allowance:
             with self._changed:
                 self._used -= amount
                 self._changed.notify()
+
+
+def _use(recipe: Recipe) -> Hashable:
+    """The kernel, with the ops and types of the graph."""
+    ops = tuple((node.op, node.attributes.get("operation")) for node in recipe.graph.ordered_nodes)
+    return recipe.engine, recipe.kernel, ops, frozenset(tensor.dtype for tensor in recipe.graph.inputs)
 
 
 def _submit(threads: ThreadPoolExecutor, function: Callable[..., Result], *arguments: object) -> Future[Result]:

@@ -1,7 +1,7 @@
 """`Library.plan(measure=k)`: the fastest of a few candidates, remembered on disk."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -38,8 +38,7 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
         return recipes[names.index(remembered)]
     # Of kernels that are the same, only the best ranked takes part.
     distinct = {rank: recipes[rank] for rank in map(names.index, names)}
-    held = [rank for rank in distinct if not candidates[rank].relaxations]
-    winner, uncovered = _measure(distinct, held, device)
+    winner, uncovered = _measure(distinct, candidates, device)
     if uncovered:
         warnings.warn(f"the times are not used, since no result was checked: {uncovered}", stacklevel=3)
     else:
@@ -60,17 +59,19 @@ def _renumbered(recipe: Recipe) -> Recipe:
     return replace(recipe, launches=tuple(launches))
 
 
-def _measure(recipes: dict[int, Recipe], held: Collection[int], device: Device) -> tuple[int, str | None]:
+def _measure(recipes: dict[int, Recipe], candidates: Sequence[Candidate], device: Device) -> tuple[int, str | None]:
     """The rank of the fastest recipe that is right, and why no reference covers the graph, if none does.
 
-    Those in `held` must be right on hard data too. With no reference, the fastest may be a wrong one, so the best
+    It must be right on its hard data too. With no reference, the fastest may be a wrong one, so the best
     ranked that ran is taken.
     """
     from ingestor.trial import TrialProblem
     from ingestor.trial.comparing import compare
     from ingestor.trial.pool import WorkerPool
+    from ingestor.trial.relaxations import held_to
 
     graph = recipes[0].graph
+    held = {rank: held_to(graph, candidates[rank].relaxations) for rank in recipes}
     with WorkerPool([device.name]) as pool:
         builds = {rank: pool.compile(recipe) for rank, recipe in recipes.items()}
         # References are computed in this process, where the caller has registered its own.

@@ -21,6 +21,9 @@ from umd.graph import Graph
 # For all but launches: starting, laying a problem out, compiling.
 SETUP_SECONDS = 300
 _LEAST_SECONDS = 10
+# On cpu a launch is limited in processor time. One that sleeps is ended after this many times as long by the clock.
+_BUSY_MACHINE_FACTOR = 30
+_MOST_TIMER_SECONDS = 1e8
 # Operations and bytes a second that even a poor kernel reaches.
 _SLOWEST_CPU_RATE = 2e7
 _SLOWEST_GPU_RATE = 1e10
@@ -30,12 +33,14 @@ class Worker(Child):
     """A child process that tries kernels on a device, for one thread at a time.
 
     Give it a problem with `load`, then any number of recipes with `attempt`. A launch may take `timeout` seconds.
-    The default is 10, and more for a large problem. After a crash, a hang, a fault or a stray write the process is
-    replaced, so that the next kernel is not blamed for the damage.
+    The default is 10, and more for a large problem. On cpu that is processor time, so a busy machine causes no hang.
+    After a crash, a hang, a fault or a stray write the process is replaced,
+    so that the next kernel is not blamed for the damage.
     """
 
     _problem: TrialProblem | Path
     _seconds: float
+    _is_on_cpu: bool
 
     def __init__(self, device: str | None = None, *, timeout: float | None = None) -> None:
         super().__init__(__name__)
@@ -49,7 +54,7 @@ class Worker(Child):
             self.stop()
         # A load that fails may leave the device unusable too.
         self._problem, self._is_damaged = problem, True
-        default = self._call(SETUP_SECONDS, "load", self._device, problem)
+        default, self._is_on_cpu = self._call(SETUP_SECONDS, "load", self._device, problem)
         self._seconds, self._is_damaged = self._timeout or default, False
 
     def attempt(self, recipe: Recipe, **options: Any) -> Outcome:
@@ -74,9 +79,9 @@ class Worker(Child):
         try:
             if refusal := self._call(SETUP_SECONDS, "plan", recipe):
                 return Outcome("refused", refusal)
-            outcome: Outcome = self._call(seconds, "check", in_place)
+            outcome: Outcome = self._launch(seconds, "check", in_place)
             if outcome and timed:
-                outcome = replace(outcome, timing=self._call(seconds + _LEAST_SECONDS, "time", best_us))
+                outcome = replace(outcome, timing=self._launch(seconds + _LEAST_SECONDS, "time", best_us))
         except Lost as lost:
             outcome = Outcome(lost.status, lost.cause)
         except DeviceError as error:
@@ -89,6 +94,16 @@ class Worker(Child):
         found: dict[int, Array] = self._call(SETUP_SECONDS, "outputs")
         return found
 
+    def _launch(self, seconds: float, method: str, *arguments: object) -> Any:
+        if not self._is_on_cpu:
+            return self._call(seconds, method, *arguments)
+        try:
+            return self.call(seconds * _BUSY_MACHINE_FACTOR, _answer_within, seconds, method, *arguments)
+        except Lost as lost:
+            if lost.cause.endswith(f": {signal.strsignal(signal.SIGPROF)}"):
+                raise Lost("hang", f"did not finish in {seconds:.3g} s") from None
+            raise
+
     def _call(self, seconds: float, method: str, *arguments: object) -> Any:
         return self.call(seconds, _answer, method, *arguments)
 
@@ -100,13 +115,14 @@ class _Session:
     recipe: Recipe
     scratch_bytes: int
 
-    def load(self, device: str | None, problem: TrialProblem | Path) -> float:
+    def load(self, device: str | None, problem: TrialProblem | Path) -> tuple[float, bool]:
+        """Lays the problem out. Gives its default time limit, and whether kernels run on the processor."""
         # The last problem's memory is needed for this one.
         vars(self).clear()
         self.harness = Harness(
             TrialProblem.load(problem) if isinstance(problem, Path) else problem, find_device(device)
         )
-        return _default_timeout(self.harness.problem.graph, self.harness.device)
+        return _default_timeout(self.harness.problem.graph, self.harness.device), self.harness.device.host == "cpu"
 
     def plan(self, recipe: Recipe) -> str | None:
         """Compiles and loads the kernel. Gives the reason if that fails."""
@@ -147,3 +163,12 @@ _session = _Session()
 
 def _answer(method: str, *arguments: object) -> Any:
     return getattr(_session, method)(*arguments)
+
+
+def _answer_within(seconds: float, method: str, *arguments: object) -> Any:
+    """Answers, unless that takes more processor time than `seconds`. Then SIGPROF ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, min(seconds, _MOST_TIMER_SECONDS))
+    try:
+        return _answer(method, *arguments)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)

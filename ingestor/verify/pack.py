@@ -1,7 +1,6 @@
 """One pack's verification: find graphs, run the most telling, and shrink what fails."""
 
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -13,16 +12,18 @@ from typing import NamedTuple, TypeVar
 
 from ingestor.backends import DeviceError
 from ingestor.loading.kernel import Kernel
+from ingestor.locks import fork_safe_lock
 from ingestor.recipe import CodeObject, Recipe, Source
 from ingestor.reference import Malformed
 from ingestor.reference.evaluation import BrokenReference
-from ingestor.reference.inputs import Data, hard_data_for
+from ingestor.reference.inputs import Data
 from ingestor.trial import Outcome, TrialProblem
 from ingestor.trial.pool import WorkerPool
+from ingestor.trial.relaxations import held_to
 from ingestor.verify.finding import GraphFinder
 from ingestor.verify.novelty import Trial, TrialQueue
 from ingestor.verify.options import HASTY_SECONDS, Options
-from ingestor.verify.report import PackReport
+from ingestor.verify.report import TOO_SLOW, PackReport
 from ingestor.verify.rule import PackRule
 from ingestor.verify.shrinking import FailureShrinker
 from ingestor.verify.sizes import size_limits
@@ -37,10 +38,9 @@ _KERNELS_FOR_A_GRAPH = 8
 _LAST_TRIES = 8
 # The search for missed kernels is given up after this many in a row for which it finds nothing.
 _MOST_MISSES = 24
-_TOO_SLOW = "a large graph took too long on this device"
 
 # The reference for one of the largest graphs takes gigabytes, so packs take turns at them.
-_largest_graphs = threading.Lock()
+_largest_graphs = fork_safe_lock()
 
 Found = TypeVar("Found")
 
@@ -52,7 +52,7 @@ class _RunningTrial(NamedTuple):
     recipe: Recipe
     data: Data
     later: tuple[Data, ...]
-    # Whether the graph is larger than the kernel needs, so that the run may be dropped for being slow.
+    # Whether the graph is larger than the kernel needs, so that a slow run is cut short.
     is_optional: bool
     future: Future[Outcome]
 
@@ -67,6 +67,8 @@ class PackVerifier:
         self._accepted: set[bytes] = set()
         self._started = dict.fromkeys(rule.kernels, 0)
         self._failed: set[Kernel] = set()
+        # The kernels that get no more time than `HASTY_SECONDS` on a graph that is larger than they need.
+        self._waited_for: set[Kernel] = set()
         self._compiled: set[Source | CodeObject] = set()
         self._pending: deque[_RunningTrial] = deque()
         # The pool serves in order, so this is also the pack's share of it.
@@ -235,7 +237,7 @@ class PackVerifier:
 
     def _hard_data(self, trial: Trial, recipe: Recipe) -> tuple[Data, ...]:
         """Every kind for a kernel's first trial and for a new binary, and otherwise one kind in turn."""
-        kinds = tuple(data for data in hard_data_for(trial.case.graph) if data not in self._report.not_held_to)
+        kinds = held_to(trial.case.graph, self._report.relaxations)
         turn = self._started[trial.kernel]
         is_new = any(launch.code not in self._compiled for launch in recipe.launches)
         if not kinds or not turn or (is_new and not self._finder.is_outsize(trial.case)):
@@ -284,9 +286,19 @@ class PackVerifier:
             elif outcome.status == "unverified":
                 report.unchecked[outcome.message] += 1
             elif outcome.status == "hang" and run.is_optional:
-                report.unchecked[_TOO_SLOW] += 1
+                self._wait_for(run)
             elif kernel not in self._failed and not self._has_failed:
                 self._found_failure(case, kernel, outcome, run.data)
+
+    def _wait_for(self, run: _RunningTrial) -> None:
+        """Repeats a slow run with the full time limit, to tell it from a hang. A kernel gets that once."""
+        trial = run.trial
+        if self._is_over or trial.kernel in self._waited_for:
+            self._report.unchecked[TOO_SLOW] += 1
+        elif trial.kernel not in self._failed and (problem := self._problem(trial, run.data)):
+            self._waited_for.add(trial.kernel)
+            later = () if trial.kernel.id in self._report.passed else run.later
+            self._submit(trial, run.recipe, problem, (run.data, *later), is_optional=False)
 
     def _go_on(self, run: _RunningTrial) -> None:
         """Starts the next kind of data, for which the binary is now ready. After the last, the kernel has passed."""
@@ -301,9 +313,10 @@ class PackVerifier:
 
     def _found_failure(self, case: Case, kernel: Kernel, outcome: Outcome, data: Data) -> None:
         shrinker = self._shrinker(data)
-        failure = shrinker.of_failure(case, kernel, outcome)
+        failure = shrinker.of_failure(case, kernel, outcome, self._finder.is_outsize)
         if failure is None:
-            self._report.unchecked[_TOO_SLOW] += 1
+            self._report.unchecked[TOO_SLOW] += 1
+            self._waited_for.update(self._rule.kernels)
             return
         self._report.failures.append(failure)
         self._failed.add(kernel)

@@ -8,9 +8,12 @@ from msgspec import Struct, field
 
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
-from ingestor.reference.inputs import HARD_DATA, Data
+from ingestor.reference.inputs import Data
+from ingestor.trial.relaxations import excused_from
 from umd.files.diagnostics import Diagnostic
 from umd.graph import Graph
+
+TOO_SLOW = "a large graph took too long on this device"
 
 
 class Counterexample(Struct):
@@ -69,7 +72,12 @@ class PackReport(Struct):
     @property
     def not_held_to(self) -> tuple[Data, ...]:
         """The kinds of data that the pack's relaxations excuse it from."""
-        return HARD_DATA if self.relaxations else ()
+        return excused_from(self.relaxations)
+
+    @property
+    def too_slow(self) -> int:
+        """How many runs were given up, with no telling whether the kernel was slow or hung."""
+        return self.unchecked[TOO_SLOW]
 
     @property
     def unexercised(self) -> str | None:

@@ -28,6 +28,7 @@ from umd.files.diagnostics import Place, quoted
 from umd.files.disk import write_atomically
 from umd.files.documents import Expression
 
+FEWEST_PROBLEMS = 2
 MOST_TREES = 500
 
 _ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d+[a-z]?|cpu")
@@ -87,8 +88,10 @@ def train(
     has_choice = (np.bincount(timings.problem) > 1)[timings.problem]
     group = _groups(timings)
     is_reserved = _reserved(timings, hold_out, has_choice, group)
-    if len(set(group[has_choice & ~is_reserved])) < 2:
-        cause = "training needs at least 2 different problems that were each timed with 2 or more kernels"
+    if len(set(group[has_choice & ~is_reserved])) < FEWEST_PROBLEMS:
+        cause = (
+            f"training needs at least {FEWEST_PROBLEMS} different problems that were each timed with 2 or more kernels"
+        )
         raise TrainingError(cause if len(timings) == len(timed) else f"{cause} and verified; {_UNVERIFIED_HINT}")
     formula = engine.formula(timings, arch) if engine else None
     inputs = _inputs(timings, engine, formula)
@@ -136,7 +139,7 @@ def train(
         never_win=sorted(set(timings.kernel) - winners),
     )
 
-    stem = re.sub(r"[^\w-]", "_", name if arch == "default" else f"{name}-{arch}")[:100]
+    stem = file_stem(name, arch)
     seen = derive.training_range(timings, timings.starts[~is_reserved[timings.starts]].tolist())
     for kernels, penalty in ((unverified, _UNVERIFIED), (failed, _FAILED)):
         if kernels:
@@ -149,6 +152,11 @@ def train(
         write_atomically(folder / file, data)
     report.files = [str(folder / file) for file in files]
     return report
+
+
+def file_stem(name: str, arch: str) -> str:
+    """How the names of a model's files begin."""
+    return re.sub(r"[^\w-]", "_", name if arch == "default" else f"{name}-{arch}")[:100]
 
 
 def _verified(timings: Timings) -> Timings:

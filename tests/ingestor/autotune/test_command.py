@@ -102,7 +102,7 @@ def test_a_kernel_that_is_wrong_on_hard_data_fails_unless_it_is_relaxed(engine, 
     assert (failure["kernel"], failure["problems"]) == ("hides_nan", 1)
     assert failure["reason"].startswith("wrong: on special data, ")
     engine.kdp["relaxations"] = ["finite"]
-    assert tune("--no-train", "--retry-failed", "--allow", "finite")["failures"] == []
+    assert tune("--no-train", "--allow", "finite")["failures"] == []
 
 
 def test_a_hopeless_kernel_is_launched_once(engine, tune):
@@ -124,7 +124,10 @@ def test_a_problem_that_cannot_be_tried_is_skipped(engine, tune):
 def test_an_interrupted_run_resumes(engine, tune, ukd, ending):
     engine.offer("right", "slow_if_odd", "hangs")
     engine.pose(10, 11)
-    command = [sys.executable, "-m", "ingestor.cli", *engine.command("-j", 1, "--timeout", 600)]
+    # With no hard data to wait for, each row is written at once.
+    engine.kdp["relaxations"] = ["finite", "narrow"]
+    allow = ("--allow", "finite", "--allow", "narrow")
+    command = [sys.executable, "-m", "ingestor.cli", *engine.command("-j", 1, "--timeout", 600, *allow)]
     journal = engine.output / ".autotune" / "journal"
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, preexec_fn=_hear_interrupts
@@ -148,7 +151,7 @@ def test_an_interrupted_run_resumes(engine, tune, ukd, ending):
     assert wait_for(lambda: not list(engine.output.glob(".autotune/scratch/*")))
 
     engine.offer("right", "slow_if_odd")
-    assert tune("--no-train")["kernels_measured"] == 2
+    assert tune("--no-train", *allow)["kernels_measured"] == 2
     assert [float(row["avgTimeMs"]) for row in engine.rows()[:2]] == [row["avgTimeMs"] for row in finished]
     assert [path.name for path in (engine.output / ".autotune").iterdir()] == ["written"]
 

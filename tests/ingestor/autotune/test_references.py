@@ -1,8 +1,11 @@
 """Tuning an op that has no built-in reference."""
 
+from pathlib import Path
+
 import pytest
 
 from ingestor import reference
+from ingestor.trial import Outcome, Timing
 from tests.ingestor.autotune.tunable import REFERENCE
 
 
@@ -29,6 +32,17 @@ def test_unchecked_kernels_are_not_trained_on_until_a_reference_has_checked_them
     assert (summary["kernels_measured"], summary["unverified"]) == (6, 0)
     assert [(each["kernel"], each["problems"]) for each in summary["failures"]] == [("zeroes", 2)]
     assert summary["reports"][0]["ranked_last"] == ["zeroes"]
+
+
+@pytest.mark.parametrize("status", ["unverified", "wrong"])
+def test_a_model_is_retired_when_its_rows_are_in_doubt(engine, tune, pool, status):
+    pool.measure = lambda job: [(key, Outcome("unverified", timing=Timing(10 + key, 10))) for key in job.recipes]
+    (report,) = tune("--allow-unverified")["reports"]
+    model = {Path(file).name: Path(file).read_bytes() for file in report["files"]}
+    pool.measure = lambda job: [(key, Outcome(status)) for key in job.recipes if status == "wrong"]
+    retired = tune(status=1)["retired"]
+    assert {Path(file).name.removesuffix(".1.bak"): Path(file).read_bytes() for file in retired} == model
+    assert not list(engine.output.glob("*.json"))
 
 
 def test_a_reference_that_raises_fails_the_run(engine, tune, tmp_path):

@@ -86,6 +86,44 @@ def test_the_first_problem_is_finished_though_the_budget_has_gone(engine, tune, 
     assert (summary["measured"], summary["kernels_measured"], summary["left"]) == (1, 2, 2)
 
 
+def test_a_short_budget_still_gives_a_model(engine, tune, pool):
+    engine.offer("right", "slow_if_odd")
+    engine.pose(10, 11, 12)
+    summary = tune("--budget", 1e-6)
+    assert (summary["measured"], summary["left"], len(summary["reports"])) == (2, 1, 1)
+
+
+@pytest.mark.parametrize("first_ending", ["wrong", "unverified", "stopped"])
+def test_nothing_is_verified_before_its_hard_data(engine, monkeypatch, first_ending):
+    """The first job holds the kernel to hard data. The second ends meanwhile, and takes over if it must."""
+    engine.offer("right")
+    first, second = (
+        Job({0: engine.library().select(negation((size,))).best.recipe()}, held={0: ["special"]}) for size in (10, 11)
+    )
+    has_begun, is_overtaken, log = threading.Event(), threading.Event(), []
+
+    def measure(job, held):
+        yield 0, Outcome("unverified" if job is first and first_ending == "unverified" else "verified")
+        if job is first:
+            has_begun.set()
+            is_overtaken.wait()
+            if first_ending == "stopped":
+                raise CancelledError
+            if first_ending == "wrong":
+                yield 0, Outcome("wrong")
+        elif held:
+            log.append("hard data")
+        is_overtaken.set()
+
+    with WorkerPool(["cpu"], 1) as pool, ThreadPoolExecutor() as threads:
+        monkeypatch.setattr(pool, "_measure", measure)
+        threads.submit(log.extend, (outcome.status for _, outcome in pool.measure(first)))
+        has_begun.wait()
+        log.extend(outcome.status for _, outcome in pool.measure(second))
+    before = {"wrong": ["wrong"], "unverified": ["unverified", "hard data"], "stopped": ["hard data"]}
+    assert log == [*before[first_ending], "verified"]
+
+
 def test_engines_take_turns(engine, tune, pool, tmp_path):
     other = Tunable(tmp_path / "other", "test:abs")
     other.clauses[1] = {"==": ["$neg.operation", "ABS"]}

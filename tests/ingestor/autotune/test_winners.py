@@ -56,6 +56,8 @@ def test_two_kernels_that_each_write_half_both_fail(engine):
 def test_a_kernel_that_is_wrong_on_hard_data_wins_only_with_a_relaxation(engine):
     engine.offer("hides_nan", "slow_if_odd")
     assert engine.library().plan(ODD, measure=2).kernel == "slow_if_odd"
+    engine.kdp["relaxations"] = ["narrow", "fast"]
+    assert engine.library().plan(ODD, measure=2, allow=["narrow", "fast"]).kernel == "slow_if_odd"
     engine.kdp["relaxations"] = ["finite"]
     assert engine.library().plan(ODD, measure=2, allow=["finite"]).kernel == "hides_nan"
 

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -63,6 +64,14 @@ def test_a_hang_is_ended_and_the_next_kernel_runs():
         assert (outcome.status, outcome.message) == ("hang", "did not finish in 1 s")
         assert worker.attempt(recipe(GRAPH))
         np.testing.assert_array_equal(worker.outputs()[1], x)
+
+
+def test_time_without_the_processor_is_no_hang(worker):
+    assert worker.attempt(recipe(GRAPH))
+    process = worker.start()
+    process.send_signal(signal.SIGSTOP)
+    threading.Timer(0.4, process.send_signal, [signal.SIGCONT]).start()
+    assert worker._launch(0.3, "check", False).status == "verified"
 
 
 def test_a_missing_device_is_an_error_and_not_an_outcome():

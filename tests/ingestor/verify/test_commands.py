@@ -125,7 +125,7 @@ def test_winograd_fails_on_masked_data_unless_it_states_its_relaxation(ukd):
     assert f"on masked data, {failure.problem}" in printed
     status, printed = ukd(*run)
     assert status == 0
-    assert "data    ordinary; its relaxations are winograd" in printed
+    assert "data    ordinary, special; its relaxations are winograd" in printed
 
 
 def test_hard_data_is_in_the_command_and_a_relaxation_in_the_report(ukd):
@@ -139,7 +139,7 @@ def test_hard_data_is_in_the_command_and_a_relaxation_in_the_report(ukd):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"relaxations": ["finite"]}))
     status, printed = ukd("verify", "engine", *QUICK)
     assert status == 0
-    assert "not held to special, masked, wide, cancelling data, as it states finite" in printed
+    assert "not held to special data, as it states finite" in printed
     assert [ukd("run", failure["graph"], "-d", "engine", *flags)[0] for flags in ([], ["--allow", "finite"])] == [1, 0]
 
 

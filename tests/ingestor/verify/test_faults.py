@@ -1,5 +1,6 @@
 """Verify finds each kind of fault, and shrinks it."""
 
+import math
 import shutil
 import sys
 
@@ -8,6 +9,8 @@ import pytest
 
 from ingestor import Library, native
 from ingestor.reference import Uncovered, reference
+from ingestor.trial import Outcome
+from ingestor.trial.pool import WorkerPool
 from ingestor.verify import Options, verify
 from ingestor.verify.sizes import SizeLimit, SizeLimits
 from tests.ingestor.authoring import Authored, scalar
@@ -44,6 +47,26 @@ def test_a_hang_is_found(tmp_path):
     folder = starter(tmp_path, ("    if (i <", "    for (volatile int spin = 1; spin;);\n    if (i <"))
     (failure,) = verified(folder, timeout=0.3, effort=0.01).failures
     assert (failure.status, sizes(failure.graph)["y"]) == ("hang", 1)
+
+
+@pytest.mark.parametrize(("seconds", "statuses"), [(2, []), (math.inf, ["hang"])], ids=["slow", "hung"])
+def test_a_run_that_is_cut_short_on_a_large_graph_gets_the_full_time(tmp_path, monkeypatch, seconds, statuses):
+    usual, large = SizeLimit(300, 1 << 20, 1 << 20), SizeLimit(30_000, 1 << 20, 1 << 20)
+    monkeypatch.setattr("ingestor.verify.pack.size_limits", lambda *_: SizeLimits(usual, large, large))
+    # Shrinking gets next to no time, as on a busy machine.
+    monkeypatch.setattr("ingestor.verify.shrinking._SHRINK_SECONDS", 0.5)
+    limits = []
+
+    def check(self, problem, recipe, timeout):
+        is_large = problem.graph.outputs[0].numel > usual.elements
+        limits.extend([timeout] * is_large)
+        return Outcome("hang" if is_large and seconds > (timeout or 10) else "verified")
+
+    monkeypatch.setattr(WorkerPool, "_check", check)
+    report = verified(starter(tmp_path))
+    assert [failure.status for failure in report.failures] == statuses
+    assert None in limits
+    assert statuses or report.too_slow == len(limits) - 2
 
 
 @pytest.mark.parametrize(
