@@ -42,7 +42,18 @@ UKD_MULTIPLY(BFLOAT16, __builtin_amdgcn_mfma_f32_16x16x32_bf16)
         const auto x = __builtin_bit_cast(Pack<i64, 2>, a), y = __builtin_bit_cast(Pack<i64, 2>, b);     \
         return instruction(Bits8(x[1]), Bits8(y[1]), instruction(Bits8(x[0]), Bits8(y[0]), sums, 0, 0, 0), 0, 0, 0); \
     }
+#ifdef __gfx90a__
+// Its half instruction takes every value below 6.1e-5 as zero, so halves are widened for the float one.
+UKD_INLINE Sums multiply_add(HALF, Operand a, Operand b, Sums sums) {
+    const auto x = __builtin_bit_cast(Pack<HALF, 8>, a), y = __builtin_bit_cast(Pack<HALF, 8>, b);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+        sums = __builtin_amdgcn_mfma_f32_16x16x4f32(to_float(x[i]), to_float(y[i]), sums, 0, 0, 0);
+    return sums;
+}
+#else
 UKD_MULTIPLY(HALF, __builtin_amdgcn_mfma_f32_16x16x16f16)
+#endif
 UKD_MULTIPLY(BFLOAT16, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
 #endif
 

@@ -18,7 +18,8 @@ LIBRARY = Library()
 EXHAUSTIVE = bool(os.environ.get("UKD_TEST_EXHAUSTIVE"))
 INSTRUCTIONS = {
     ("gfx90a", "FLOAT"): "v_mfma_f32_16x16x4f32",
-    ("gfx90a", "HALF"): "v_mfma_f32_16x16x16f16",
+    # The half instruction of this arch would flush subnormal inputs.
+    ("gfx90a", "HALF"): "v_mfma_f32_16x16x4f32",
     ("gfx90a", "BFLOAT16"): "v_mfma_f32_16x16x16bf16_1k",
     ("gfx942", "FLOAT"): "v_mfma_f32_16x16x4_f32",
     ("gfx942", "HALF"): "v_mfma_f32_16x16x16_f16",
@@ -32,7 +33,7 @@ INSTRUCTIONS = {
     ("gfx1201", "BFLOAT16"): "v_wmma_f32_16x16x16_bf16",
 }
 ONE_FOR_EACH_ARCH = [
-    ("gfx90a", "BFLOAT16"),
+    ("gfx90a", "HALF"),
     ("gfx942", "FLOAT"),
     ("gfx950", "HALF"),
     ("gfx1100", "HALF"),
