@@ -8,9 +8,10 @@ from math import prod
 
 from umd.files.diagnostics import quoted
 from umd.files.errors import GraphError
-from umd.graph import Graph, shapes
+from umd.graph import Graph
 from umd.graph.layout import Ints
-from umd.graph.shapes import attention, block_scale, delta_rule, norms, resampling
+from umd.graph.shapes import RULES, attention, block_scale, delta_rule, norms, resampling
+from umd.graph.shapes.common import EdgeDims, broadcast, require_dims
 from umd.graph.structure import Node
 
 # A tensor's uid, and the number of one of its axes.
@@ -121,14 +122,14 @@ class Axes:
                         reached.append((other, size))
 
 
-def _letters(node: Node, edges: shapes.EdgeDims) -> Iterator[tuple[str, int, str | int]]:
+def _letters(node: Node, edges: EdgeDims) -> Iterator[tuple[str, int, str | int]]:
     """Each edge's axes, with what those that go together share."""
     for names, letters in _LETTERS.get(node.op.partition("_")[0], {}).items():
         for edge in filter(edges.__contains__, names.split()):
             # A paged tensor has pages and their rows, in place of the batch and the sequence.
             own = f"-g-{letters[3]}" if f"page_table_{edge}" in edges else letters
             yield from ((edge, axis, letter) for axis, letter in enumerate(own[: len(edges[edge])]))
-    fullest = shapes.broadcast((), *edges.values())
+    fullest = broadcast((), *edges.values())
     for edge, dims in edges.items():
         from_end: dict[int, str | int] = {axis: axis - len(dims) for axis in range(len(dims))}
         if node.op in norms.NORMS:
@@ -147,7 +148,7 @@ def _letters(node: Node, edges: shapes.EdgeDims) -> Iterator[tuple[str, int, str
             yield from ((edge, axis, end) for axis, end in from_end.items() if dims[axis] > 1 or dims == fullest)
 
 
-def _norm_letters(node: Node, edge: str, edges: shapes.EdgeDims) -> Iterator[tuple[int, int]]:
+def _norm_letters(node: Node, edge: str, edges: EdgeDims) -> Iterator[tuple[int, int]]:
     """Each axis of the edge that goes with an axis of x, and that axis."""
     if edge in norms.SCALARS or edge.startswith("peer_stats"):
         return
@@ -158,12 +159,12 @@ def _norm_letters(node: Node, edge: str, edges: shapes.EdgeDims) -> Iterator[tup
     yield from ((axis, axis + shift) for axis in range(rank) if axis + shift not in left_out)
 
 
-def _derived(node: Node, edges: shapes.EdgeDims) -> shapes.EdgeDims:
+def _derived(node: Node, edges: EdgeDims) -> EdgeDims:
     """The dims that are worked out from others. In a backward pass they may be an input's."""
     match node.op:
         case "convolution_bwd_data" | "convolution_bwd_filter":
             forward = {edge[-1]: dims for edge, dims in edges.items()}
-            return {"dy": shapes.RULES["convolution_fwd"](forward, node.attributes, {})["y"]}
+            return {"dy": RULES["convolution_fwd"](forward, node.attributes, {})["y"]}
         case "resample_bwd":
             return dict.fromkeys(node.inputs, resampling.pooled_dims(edges["dx"], node.attributes))
         case "block_scale_dequantize":
@@ -182,16 +183,16 @@ def _derived(node: Node, edges: shapes.EdgeDims) -> shapes.EdgeDims:
     return _by_rule(node, edges)
 
 
-def _by_rule(node: Node, edges: shapes.EdgeDims) -> shapes.EdgeDims:
+def _by_rule(node: Node, edges: EdgeDims) -> EdgeDims:
     inputs, declared = ({edge: edges[edge] for edge in side} for side in (node.inputs, node.outputs))
-    return shapes.RULES[node.op](inputs, node.attributes, declared) if node.op in shapes.RULES else {}
+    return RULES[node.op](inputs, node.attributes, declared) if node.op in RULES else {}
 
 
 def _check(node: Node, dims: Mapping[int, Ints]) -> None:
     edges = {edge: dims[uid] for edge, uid in (node.inputs | node.outputs).items()}
     for edge, wanted in _by_rule(node, edges).items():
-        if edges.get(edge, wanted) != wanted:
-            raise GraphError(f"{edge} needs dims {list(wanted)}, found {list(edges[edge])}")
+        if edge in edges:
+            require_dims(edges, edge, wanted)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from ingestor.problems.convolutions import Convolution, Unsupported
 from ingestor.problems.scripts import list_lines
 from umd.files.diagnostics import quoted
 from umd.files.errors import UkdError
-from umd.graph.shapes import output_extent
+from umd.graph.shapes.convolution import output_extent
 
 _KEY = r"(g|mb|[io]c|[iokspd][dhw])(-?[0-9]{1,18})(?![0-9])"
 _DESCRIPTOR = re.compile(rf"(?P<keys>(?:_*+{_KEY})++)_*+(?:n.*)?")

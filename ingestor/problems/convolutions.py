@@ -9,7 +9,7 @@ from umd.files.diagnostics import quoted
 from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph, GraphBuilder
 from umd.graph.layout import Ints
-from umd.graph.shapes import WINDOW, output_extents
+from umd.graph.shapes.convolution import WINDOW, output_extents
 
 # MIOpenDriver's bit for each direction. "bwd" gives the gradient of the data, and "wrw" that of the filter.
 DIRECTIONS = {"fwd": 1, "bwd": 2, "wrw": 4}

@@ -14,8 +14,9 @@ from ingestor.reference.inputs import IEEE_TYPES
 from ingestor.reference.matmul import sum_of_products
 from ingestor.reference.tying import NodeInputs, ties
 from ingestor.reference.windows import PADDING, flattened, window_positions, with_spare_slot
-from umd.graph import Node, shapes
+from umd.graph import Node
 from umd.graph.layout import Ints
+from umd.graph.shapes.convolution import WINDOW, convolution_groups
 
 # Windows are copied out for BLAS about this many elements at a time, which keeps them in cache.
 _PATCH_ELEMENTS = 1 << 19
@@ -80,7 +81,7 @@ def _gradient(product: Callable[[Array, Array], Array], a: Estimate, b: Estimate
 def _groups_and_positions(node: Node, x: Ints, w: Ints, y: Ints) -> tuple[int, Array]:
     positions = window_positions(node, x, y, w[2:])
     # Reversing the taps in row-major order flips the filter along every axis.
-    return shapes.convolution_groups(x, w), positions[:: -1 if node.attributes["conv_mode"] == "CONVOLUTION" else 1]
+    return convolution_groups(x, w), positions[:: -1 if node.attributes["conv_mode"] == "CONVOLUTION" else 1]
 
 
 def _by_group(array: Array, groups: int) -> Array:
@@ -95,12 +96,12 @@ def _as_rows(array: Array) -> Array:
 
 
 def _convolve(node: Node, dims: tuple[int, ...], x: Array, w: Array) -> Array:
-    pre, post, stride, dilation = (node.attributes[name] for name in shapes.WINDOW)
+    pre, post, stride, dilation = (node.attributes[name] for name in WINDOW)
     y = np.zeros(dims, np.result_type(x, w))
     if y.size == 0 or w.size == 0:
         return y
     spatial = tuple(range(2, x.ndim))
-    groups = shapes.convolution_groups(x.shape, w.shape)
+    groups = convolution_groups(x.shape, w.shape)
     if node.attributes["conv_mode"] == "CONVOLUTION":
         w = np.flip(w, spatial)
     filters = w.reshape(groups, len(w) // groups, -1)

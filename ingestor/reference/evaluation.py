@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ingestor.reference.number_types import INTEGERS, VALUE_TYPES, float_limits, value_range
 from umd.files.errors import GraphError, UkdError
-from umd.graph import Graph, Node, Tensor, shapes
+from umd.graph import Graph, Node, Tensor
 from umd.graph.registry import require_op
+from umd.graph.shapes.common import RULES, EdgeDims
 
 Array = NDArray[Any]
 # A node's inputs and outputs, by edge.
@@ -113,11 +114,11 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
         return {tensor.uid: _stored(outputs[tensor.uid], tensor) for tensor in graph.outputs}
 
 
-def output_dims(node: Node, tensors: Tensors) -> shapes.EdgeDims:
+def output_dims(node: Node, tensors: Tensors) -> EdgeDims:
     """The dims of the node's outputs, by the rule of its op. Raises `Malformed` if the node breaks that rule."""
     inputs, declared = ({edge: tensors[edge].dims for edge in side} for side in (node.inputs, node.outputs))
     try:
-        return shapes.RULES[node.op](inputs, node.attributes, declared)
+        return RULES[node.op](inputs, node.attributes, declared)
     except GraphError as error:
         raise Malformed(f'{node.op} "{node.name}": {error}') from None
 

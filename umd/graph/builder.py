@@ -6,7 +6,6 @@ from typing import Any
 from msgspec import structs
 
 from umd.files.errors import GraphError, did_you_mean
-from umd.graph import shapes
 from umd.graph.layout import LAYOUTS, Ints, channels_last, dense_strides, is_order
 from umd.graph.model import Graph
 from umd.graph.numbers import DTYPE_BITS, GRAPH_DTYPES
@@ -22,6 +21,8 @@ from umd.graph.registry import (
     refuse_unknown,
     require_op,
 )
+from umd.graph.shapes.common import RULES, broadcast, can_broadcast
+from umd.graph.shapes.convolution import WINDOW, convolution_groups, output_extents
 from umd.graph.spec import Edge
 from umd.graph.structure import Node, repeated_uid
 from umd.graph.tensor import TENSOR_OPTIONS, Tensor
@@ -155,12 +156,12 @@ class GraphBuilder:
         mode: str = "CROSS_CORRELATION",
     ) -> Tensor:
         """A forward convolution, whose groups follow from the dims. The result has the layout of x."""
-        shapes.convolution_groups(x.dims, w.dims)
+        convolution_groups(x.dims, w.dims)
         given = (padding, padding if post_padding is None else post_padding, stride, dilation)
         window: dict[str, Any] = {
-            name: _per_axis(name, value, x.rank - 2) for name, value in zip(shapes.WINDOW, given, strict=True)
+            name: _per_axis(name, value, x.rank - 2) for name, value in zip(WINDOW, given, strict=True)
         }
-        extents = shapes.output_extents(x.dims[2:], w.dims[2:], *window.values())
+        extents = output_extents(x.dims[2:], w.dims[2:], *window.values())
         y = self._result("y", (x.dims[0], w.dims[0], *extents), x.stride_order)
         self.node("convolution_fwd", {"x": x, "w": w}, {"y": y}, conv_mode=mode, **window)
         return y
@@ -170,9 +171,9 @@ class GraphBuilder:
         if not 1 <= len(operands) <= 3:
             raise GraphError(f"pointwise takes 1 to 3 operands, not {len(operands)}")
         operand_dims = [operand.dims for operand in operands]
-        if not shapes.can_broadcast(*operand_dims):
+        if not can_broadcast(*operand_dims):
             raise GraphError(f"the dims do not broadcast: {_dims_of(*operands)}")
-        dims = shapes.broadcast(*operand_dims)
+        dims = broadcast(*operand_dims)
         order = next((operand.stride_order for operand in operands if operand.dims == dims), "contiguous")
         result = self._result("out_0", dims, order)
         inputs = {f"in_{index}": operand for index, operand in enumerate(operands)}
@@ -198,7 +199,7 @@ class GraphBuilder:
         """A matrix product. The axes before the last two broadcast."""
         if min(a.rank, b.rank) < 2:
             raise GraphError(f"matmul needs dims that end in M, K and K, N: {_dims_of(a, b)}")
-        c = self._result("c", shapes.RULES["matmul"]({"a": a.dims, "b": b.dims}, {}, {})["c"], "contiguous")
+        c = self._result("c", RULES["matmul"]({"a": a.dims, "b": b.dims}, {}, {})["c"], "contiguous")
         self.node("matmul", {"a": a, "b": b}, {"c": c})
         return c
 
@@ -264,7 +265,7 @@ def _axis_order(layout: Layout, rank: int) -> Ints:
 
 
 def _per_axis(attribute: str, value: PerAxis, axes: int) -> Ints:
-    keyword, least = attribute.removeprefix("pre_"), shapes.WINDOW[attribute]
+    keyword, least = attribute.removeprefix("pre_"), WINDOW[attribute]
     values = integers(value if isinstance(value, Iterable) else [value] * axes)
     if len(values) != axes or min(values) < least:
         raise GraphError(f"{keyword} must be one integer or {axes}, each {least} or more; found {value!r}")

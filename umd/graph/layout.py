@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import mul
 
 Ints = tuple[int, ...]
 
@@ -38,10 +37,6 @@ def stride_order(strides: Ints) -> Ints:
     if len(axes) > 2 and strides[0] == max(strides) and strides[1] == min(strides) < max(strides[2:]):
         axes.append(axes.pop(1))
     return tuple(sorted(axes, key=strides.__getitem__, reverse=True))
-
-
-def span(dims: Ints, strides: Ints) -> int:
-    return 0 if 0 in dims else 1 + sum(map(mul, dims, map(abs, strides))) - sum(map(abs, strides))
 
 
 def is_order(order: Ints, rank: int) -> bool:

@@ -1,6 +1,7 @@
 """A tensor, and the values that matchers derive from it."""
 
 import math
+from operator import mul
 
 from msgspec import Struct
 
@@ -42,7 +43,8 @@ class Tensor(Struct, frozen=True, dict=True):
     @lazy
     def span(self) -> int:
         """Elements from the lowest address to the highest, inclusive; 0 for a tensor with none."""
-        return layout.span(self.dims, self.strides)
+        steps = [*map(abs, self.strides)]
+        return 0 if 0 in self.dims else 1 + sum(map(mul, self.dims, steps)) - sum(steps)
 
     @lazy
     def stride_order(self) -> tuple[int, ...]:

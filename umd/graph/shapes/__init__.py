@@ -7,19 +7,10 @@ generators, which must also give dims to a malformed one.
 from importlib import import_module
 from pkgutil import iter_modules
 
-from umd.graph.shapes.common import RULES, EdgeDims, broadcast, can_broadcast
-from umd.graph.shapes.convolution import WINDOW, convolution_groups, output_extent, output_extents
+from umd.graph.shapes.common import RULES
+from umd.graph.shapes.convolution import output_extent
 
-__all__ = [
-    "RULES",
-    "WINDOW",
-    "EdgeDims",
-    "broadcast",
-    "can_broadcast",
-    "convolution_groups",
-    "output_extent",
-    "output_extents",
-]
+__all__ = ["RULES", "output_extent"]
 
 # Importing a family's module registers its ops.
 for _module in iter_modules(__path__):

@@ -2,7 +2,7 @@
 
 import math
 
-from umd.graph.shapes import WINDOW, output_extent
+from umd.graph.shapes.convolution import WINDOW, output_extent
 from umd.testing.choices import OFTEN, SOMETIMES
 from umd.testing.generators.common import MOST_AXES, given_dims
 from umd.testing.sketch import Dims, Shapes, Sketch, generator

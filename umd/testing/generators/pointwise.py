@@ -1,6 +1,6 @@
 """Problems of the pointwise op."""
 
-from umd.graph.shapes import broadcast
+from umd.graph.shapes.common import broadcast
 from umd.graph.shapes.pointwise import pointwise_operands
 from umd.testing.choices import OFTEN
 from umd.testing.generators.common import broadcast_from, common_dims

@@ -2,7 +2,7 @@
 
 import math
 
-from umd.graph.shapes import output_extent
+from umd.graph.shapes.convolution import output_extent
 from umd.graph.shapes.resampling import POOL
 from umd.testing.choices import OFTEN
 from umd.testing.generators.common import MOST_AXES, given_dims
