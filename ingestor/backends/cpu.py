@@ -17,13 +17,16 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ingestor.backends import races
 from ingestor.backends.binary import Binary, recorded_parameters
+from ingestor.backends.clangisms import has_vector_attributes, without_clangisms
 from ingestor.backends.compiler import Rejected, compile_source, run_compiler, scratch_folder
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
 from ingestor.backends.errors import CompileError, DeviceError, RaceError
-from ingestor.backends.imitation import explained, imitation_of, predefined_macros, with_imitated_builtins
-from ingestor.backends.program import MAIN, SUPPORT, Program
+from ingestor.backends.imitation import explained, imitated, imitation_of, predefined_macros, with_imitated_builtins
+from ingestor.backends.program import MAIN, SUPPORT, Program, is_built_in
 from ingestor.backends.targets import CPU, Target
 from ingestor.locks import fork_safe_lock
 from ingestor.recipe import Source
@@ -56,20 +59,29 @@ def compiler_identity() -> str:
 
 
 def options(target: Target) -> list[str]:
-    return [*_OPTIONS, *predefined_macros(target)]
+    # The GPUs' compilers cannot use the system's headers.
+    return [*_OPTIONS, *predefined_macros(target), *(["-nostdinc"] if imitated(target) else [])]
 
 
 def build(program: Program, target: Target) -> Binary:
     command = [*_compiler(), *options(target), *races.options_for(program, _is_clang())]
-    return run_compiler("the C++ compiler", _build, program, target, command)
+    users = [] if _is_clang() else [alias for alias, path in program.paths.items() if not is_built_in(path)]
+    respelt = {alias: without_clangisms(program.headers[alias]) for alias in users}
+    program = replace(program, headers=program.headers | respelt)
+    may_drop_vectors = any(map(has_vector_attributes, respelt.values()))
+    return run_compiler("the C++ compiler", _build, program, target, command, may_drop_vectors)
 
 
-def _build(program: Program, target: Target, command: list[str]) -> Binary:
+def _build(program: Program, target: Target, command: list[str], may_drop_vectors: bool) -> Binary:
     with scratch_folder() as folder:
         for name, text in {MAIN: program.main, **program.headers}.items():
             portable = _DYNAMIC_SHARED.sub(r"\1 (*const \2)\3 = ukd_cpu::DynamicShared()", text)
             (folder / name).write_text(with_imitated_builtins(portable), encoding="utf-8")
-        finished = _run(*command, MAIN, "-o", "kernel.so", *program.flags, cwd=folder)
+        if may_drop_vectors:
+            _refuse_dropped_vectors([*command, *program.flags], folder)
+        # libgcc has the conversions of 16-bit numbers that the processor lacks.
+        libraries = ["-lgcc"] if sys.platform == "linux" and "hip_native16.h" in program.main else []
+        finished = _run(*command, MAIN, "-o", "kernel.so", *program.flags, *libraries, cwd=folder)
         if finished.returncode:
             raise Rejected(
                 explained(finished.stderr, target) or f"the compiler ended with status {finished.returncode}"
@@ -83,6 +95,13 @@ def _build(program: Program, target: Target, command: list[str]) -> Binary:
     _ctypes.dlclose(library._handle)
     parameters = recorded_parameters(code) or ()
     return Binary(entry=program.entry, code=code, parameters=parameters, shared_mem_bytes=shared_mem_bytes)
+
+
+def _refuse_dropped_vectors(command: list[str], folder: Path) -> None:
+    """GCC only warns when it makes a scalar of a vector type, and the compile itself shows no warnings."""
+    log = _run(*(word for word in command if word != "-w"), "-fsyntax-only", MAIN, cwd=folder).stderr
+    if found := re.search(r"(?m)^(.*): warning: (?:ignoring attributes applied to|.*vector_\w+' .*ignored)", log):
+        raise Rejected(f"{found[1]}: error: GCC would make a scalar of this vector type; write it as a plain typedef")
 
 
 def _compiler() -> list[str]:

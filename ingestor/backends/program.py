@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 from msgspec import Struct
 
+from ingestor.backends.clangisms import refusing_vector_attributes, without_clangisms
+from ingestor.backends.dialect import OWN, SUPPLIED_HEADERS, headers_for, with_own_names
 from ingestor.backends.errors import CompileError
 from ingestor.backends.flags import flags_for
 from ingestor.recipe import SAFE_TEXT_RULE, Define, Source, is_safe_text
@@ -26,6 +28,7 @@ MAX_FILES = 256
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
 # Every back end has what these declare, and not every one has the files.
 _HIP_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]hip/hip_(runtime|fp16|bfloat16)\.h[>"]', re.MULTILINE)
+_SUPPLIED_INCLUDE = re.compile(rf'^[ \t]*#[ \t]*include[ \t]*[<"](?:{SUPPLIED_HEADERS})[>"]', re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _ALIAS = re.compile(r"(?:[^\s\"'(]*/)?(ukd[0-9]+_[A-Za-z0-9_.]*[A-Za-z0-9_])")
 
@@ -40,7 +43,7 @@ class Program(Struct, frozen=True):
     flags: tuple[str, ...]
 
     def with_real_paths(self, log: str) -> str:
-        return _ALIAS.sub(lambda found: str(self.paths.get(found[1], found[0])), log)
+        return _ALIAS.sub(lambda found: str(self.paths.get(found[1], found[0])), log).replace(OWN, "")
 
     def rival_headers(self) -> Iterator[tuple[Path, Path]]:
         """Each of the user's files that is named like a built-in one which is included too, with that one."""
@@ -51,19 +54,25 @@ class Program(Struct, frozen=True):
                 yield path, built_in[path.name]
 
 
-def assemble(source: Source, backend: str) -> Program:
-    """Gathers a source's texts. The back end's prelude comes first, so that a define may take any name in it."""
+def assemble(source: Source, backend: str, later_values: Iterable[str] = ()) -> Program:
+    """Gathers a source's texts. The back end's prelude comes first, so that a define may take any name in it.
+
+    `later_values` has the text of defines that the caller adds afterwards, since that may name a type such as `half`.
+    """
     if not _IDENTIFIER.fullmatch(source.entry):
         raise CompileError(f"{source.path}: the entry point {source.entry!r} is not a C identifier")
     files = _Files()
     prelude = files.add(SUPPORT / f"{backend}.h")
+    kernel, flags = files.add(source.path), flags_for(source, backend)
+    values = [*(value for _, value in source.defines if isinstance(value, str)), *later_values]
+    values += [flag.partition("=")[2] for flag in flags if flag.startswith("-D")]
     lines = [
-        f'#include "{prelude}"',
+        *(f'#include "{alias}"' for alias in (prelude, *files.adapt(backend, values))),
         *(_define(source.path, name, value) for name, value in sorted(dict(source.defines).items())),
-        f'#include "{files.add(source.path)}"',
+        f'#include "{kernel}"',
         f"UKD_ENTRY_POINT({source.entry})\n",
     ]
-    return Program(source.entry, "\n".join(lines), files.texts, files.paths, flags_for(source, backend))
+    return Program(source.entry, "\n".join(lines), files.texts, files.paths, flags)
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
@@ -108,6 +117,17 @@ class _Files:
                 self.aliases[path] = other
                 break
         return self.aliases[path]
+
+    def adapt(self, backend: str, values: list[str]) -> list[str]:
+        """Fits the user's files to the back end, and adds the parts of the dialect that they need. Gives those."""
+        users = [alias for alias, path in self.paths.items() if not is_built_in(path)]
+        if not users:
+            return []
+        headers = headers_for([*(self.texts[alias] for alias in users), *values], backend)
+        for alias in users:
+            text = with_own_names(_SUPPLIED_INCLUDE.sub("", self.texts[alias]))
+            self.texts[alias] = refusing_vector_attributes(without_clangisms(text)) if backend == "cuda" else text
+        return [self.add(SUPPORT / header) for header in headers]
 
 
 @cache

@@ -15,7 +15,7 @@
 #define UKD_EXPORT extern "C" __attribute__((visibility("default"), externally_visible))
 
 #ifndef __clang__
-// GCC would pass over this attribute and leave a scalar. The compiler's error shows the name.
+// GCC would pass over an attribute that clangisms.py has left, and make a scalar. The error shows this name.
 #define ext_vector_type(...) vector_size(ext_vector_type_needs_clang_so_use_vector_size)
 #define __ext_vector_type__ ext_vector_type
 #endif
@@ -43,6 +43,8 @@ struct Site {
 
 // A bit for each lane of a warp.
 using Lanes = unsigned long long;
+// As the mask of an exchange, the lanes that reach it, as on AMD.
+constexpr Lanes active_lanes = ~0ull;
 // As the source of an exchange, the lowest lane that takes part.
 constexpr unsigned first_lane = ~0u;
 

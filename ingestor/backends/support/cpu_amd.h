@@ -1,10 +1,11 @@
-// HIP's wave functions and AMD's builtins, for the imitation of an AMD target.
+// HIP's wave functions and AMD's matrix instructions, for the imitation of an AMD target.
 // Each builtin is a macro, which is how `__has_builtin` finds it, and exists only on the archs that have it.
 #pragma once
+#include "amd_builtins.h"
 
 namespace ukd_cpu::amd {
 
-inline Exchanged exchange(Site site, unsigned value, unsigned source) { return module.sync_warp(site, ~0ull, value, source); }
+using ukd_amd::exchange, ukd_amd::is_vector;
 
 #define UKD_SHUFFLE(name, source)                                        \
     template <class T>                                                   \
@@ -17,81 +18,6 @@ UKD_SHUFFLE(shfl, lane_at) UKD_SHUFFLE(shfl_up, lane_up) UKD_SHUFFLE(shfl_down, 
 inline Lanes ballot(int vote, UKD_CALLER) { return exchange({file, line}, vote, 0).votes; }
 inline int any(int vote, UKD_CALLER) { return ballot(vote, file, line) != 0; }
 inline int all(int vote, UKD_CALLER) { return ballot(!vote, file, line) == 0; }
-inline void wave_barrier(UKD_CALLER) { ballot(0, file, line); }
-
-inline int readfirstlane(int value, UKD_CALLER) { return exchange({file, line}, value, first_lane).value; }
-
-inline int readlane(int value, int source, UKD_CALLER) {
-    if (readfirstlane(source, file, line) != source) module.fail({file, line}, "the lanes of a wave ask readlane for different lanes");
-    return exchange({file, line}, value, source % 64u).value;
-}
-
-inline int permute(Site site, int value, unsigned source) {
-    const Exchanged received = exchange(site, value, source);
-    return received.members >> source & 1 ? received.value : 0;
-}
-
-inline int ds_bpermute(int address, int value, UKD_CALLER) { return permute({file, line}, value, address / 4u % warpSize); }
-
-inline int ds_swizzle(int value, unsigned pattern, UKD_CALLER) {
-    const unsigned own = lane();
-    if (pattern >> 8 == 0x80) return permute({file, line}, value, (own & ~3) | (pattern >> own % 4 * 2 & 3));
-    if (pattern >= 0x8000) module.fail({file, line}, "this pattern of __builtin_amdgcn_ds_swizzle is not imitated");
-    return permute({file, line}, value, (own & 32) | (((own & pattern) | pattern >> 5) ^ pattern >> 10) % 32);
-}
-
-template <int FirstLane>
-inline unsigned mbcnt(unsigned mask, unsigned start) {
-    return start + __popcll(Lanes(mask) << FirstLane & ((Lanes(1) << lane()) - 1));
-}
-
-inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
-inline float rcp(float x) { return flushed(1 / flushed(x)); }
-inline float rsq(float x) { return rsqrtf(flushed(x)); }
-inline float exp2(float x) { return flushed(exp2f(x)); }
-
-// With a NaN among them, the instruction gives the least of the others.
-inline float fmed3(float a, float b, float c) {
-    return a != a || b != b || c != c ? min(min(a, b), c) : max(min(a, b), min(max(a, b), c));
-}
-
-inline unsigned perm(unsigned high, unsigned low, unsigned selectors) {
-    const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
-    unsigned result = 0;
-    for (int i = 0; i < 32; i += 8) {
-        const unsigned pick = selectors >> i & 0xff;
-        const unsigned ones = pick < 8 || pick >= 12 ? pick > 12 : bytes >> (16 * (pick - 8) + 15) & 1;
-        result |= (pick < 8 ? bytes >> 8 * pick & 0xff : ones * 0xff) << i;
-    }
-    return result;
-}
-
-// As with the real builtins, any vector of the right size is taken as bits.
-template <class T, size_t Bytes>
-constexpr bool is_vector = sizeof(T) == Bytes && !__is_class(T) && !__is_union(T);
-
-template <class A, class B>
-inline float fdot2(A a, B b, float sum, bool clamp, UKD_CALLER) {
-    static_assert(is_vector<A, 4> && is_vector<B, 4>, "fdot2 takes vectors of two halves");
-    if (clamp) module.fail({file, line}, "the clamp of __builtin_amdgcn_fdot2 is not imitated");
-    const unsigned x = __builtin_bit_cast(unsigned, a), y = __builtin_bit_cast(unsigned, b);
-    return widen_half(x) * widen_half(y) + widen_half(x >> 16) * widen_half(y >> 16) + sum;
-}
-
-template <class T>
-inline T nontemporal_load(const T* address) {
-    static_assert(!__is_class(T), "a nontemporal access takes a number or a vector_size vector, not a struct");
-    return *address;
-}
-
-template <class U, class T>
-inline void nontemporal_store(U value, T* address) {
-    static_assert(!__is_class(T), "a nontemporal access takes a number or a vector_size vector, not a struct");
-    *address = value;
-}
-
-template <class... Operands> inline void hint(Operands...) {}
-inline void fence(int, const char*) { __threadfence(); }
 
 // Not inlined, so that a kernel with many of them compiles quickly.
 template <Layout Lanes, Format Element, unsigned Size, unsigned Terms, class A, class B, class Sums>
@@ -123,29 +49,6 @@ inline Sums mfma(A a, B b, Sums sums, int cbsz, int abid, int blgp, UKD_CALLER) 
 #define __shfl_up ukd_cpu::amd::shfl_up
 #define __shfl_down ukd_cpu::amd::shfl_down
 #define __shfl_xor ukd_cpu::amd::shfl_xor
-inline unsigned __lane_id() { return ukd_cpu::lane(); }
-
-#define __builtin_amdgcn_readfirstlane ukd_cpu::amd::readfirstlane
-#define __builtin_amdgcn_readlane ukd_cpu::amd::readlane
-#define __builtin_amdgcn_ds_bpermute ukd_cpu::amd::ds_bpermute
-#define __builtin_amdgcn_ds_swizzle ukd_cpu::amd::ds_swizzle
-#define __builtin_amdgcn_mbcnt_lo ukd_cpu::amd::mbcnt<0>
-#define __builtin_amdgcn_mbcnt_hi ukd_cpu::amd::mbcnt<32>
-#define __builtin_amdgcn_s_barrier __syncthreads
-#define __builtin_amdgcn_wave_barrier ukd_cpu::amd::wave_barrier
-#define __builtin_amdgcn_fence ukd_cpu::amd::fence
-#define __builtin_amdgcn_sched_barrier ukd_cpu::amd::hint
-#define __builtin_amdgcn_sched_group_barrier ukd_cpu::amd::hint
-#define __builtin_amdgcn_s_setprio ukd_cpu::amd::hint
-#define __builtin_amdgcn_s_waitcnt ukd_cpu::amd::hint
-#define __builtin_amdgcn_rcpf ukd_cpu::amd::rcp
-#define __builtin_amdgcn_rsqf ukd_cpu::amd::rsq
-#define __builtin_amdgcn_exp2f ukd_cpu::amd::exp2
-#define __builtin_amdgcn_fmed3f ukd_cpu::amd::fmed3
-#define __builtin_amdgcn_perm ukd_cpu::amd::perm
-#define __builtin_amdgcn_fdot2 ukd_cpu::amd::fdot2
-#define __builtin_nontemporal_load ukd_cpu::amd::nontemporal_load
-#define __builtin_nontemporal_store ukd_cpu::amd::nontemporal_store
 
 #define UKD_MFMA(format, size, terms) ukd_cpu::amd::mfma<ukd_cpu::Format::format, size, terms>
 #define UKD_WMMA(layout, format, terms) ukd_cpu::amd::multiply<ukd_cpu::Layout::layout, ukd_cpu::Format::format, 16, terms>

@@ -15,7 +15,6 @@ UKD_VECTORS(short, short) UKD_VECTORS(ushort, unsigned short)
 UKD_VECTORS(int, int) UKD_VECTORS(uint, unsigned)
 UKD_VECTORS(longlong, long long) UKD_VECTORS(ulonglong, unsigned long long)
 UKD_VECTORS(float, float) UKD_VECTORS(double, double)
-#undef UKD_VECTORS
 
 #define UKD_UNARY(name)                        \
     extern "C" float name##f(float) noexcept;  \

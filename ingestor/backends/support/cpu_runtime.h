@@ -154,12 +154,13 @@ bool release_lanes(unsigned warp, unsigned leader) {
     const unsigned size = kernel->warp_size, first = warp * size;
     Thread* lanes = threads + first;
     const Lanes mask = lanes[leader].mask, members = mask & at_warp[warp];
-    if (mask & at_block[warp] && !kernel->in_step) return false;
+    const bool in_step = kernel->in_step || mask == active_lanes;
+    if (mask & at_block[warp] && !in_step) return false;
     Lanes votes = 0;
     for (Lanes rest = members; rest; rest &= rest - 1) {
         const Thread& lane = lanes[__builtin_ctzll(rest)];
         if (lane.mask != mask) return false;
-        if (kernel->in_step && !same_operation(lane, lanes[leader]))
+        if (in_step && !same_operation(lane, lanes[leader]))
             fail_in(&lane - threads, "other lanes of the wave wait at a different shuffle, vote or matrix instruction, "
                                      "and where branches join again is not imitated");
         if (lane.given) votes |= rest & -rest;
