@@ -1,13 +1,18 @@
 PYTHON ?= python3
 RUN = .venv/bin/python -m
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-amd lint bench
 
 demo: .venv/installed
 	.venv/bin/ukd run examples/conv_bias_relu.json
 
 test: .venv/installed-test
 	$(RUN) pytest -n auto
+
+# Tests on the first AMD GPU. The first command fails at once if there is none.
+test-amd: .venv/installed-test .venv/installed-hip
+	.venv/bin/ukd run examples/conv_bias_relu.json --device hip
+	UKD_TEST_DEVICE=hip $(RUN) pytest -rs tests/gpu; tests=$$?; .venv/bin/ukd verify --device hip && exit $$tests
 
 lint: .venv/installed-lint
 	$(RUN) ruff check

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ingestor.backends import DeviceError, find_device, list_devices
+from ingestor.backends import Device, DeviceError, find_device, list_devices
 from ingestor.backends.child import temporary_folder
 from ingestor.backends.program import SUPPORT, built_in_files, is_built_in
 from ingestor.trial import Outcome
@@ -29,6 +30,11 @@ except ImportError:
 
 # How long a pool may take to start, or to come back after it was lost.
 _START_SECONDS = 60
+# The variables that choose a driver's devices. The first that is set counts.
+_VISIBLE_DEVICES = {
+    "hip": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "cuda": ("CUDA_VISIBLE_DEVICES",),
+}
 
 
 @contextmanager
@@ -120,10 +126,7 @@ class _Host:
         self._mirror = self._resources.enter_context(temporary_folder())
         self._greeting: tuple[DeviceKind, int, str] | UkdError
         try:
-            # Ray shows an actor only its own GPU.
-            device = list_devices()[0] if on_gpu else find_device("cpu")
-            if on_gpu and device.name == "cpu":
-                raise DeviceError("ukd cannot use the GPU of a node of the cluster; run `ukd devices` there")
+            device = assigned_gpu() if on_gpu else find_device("cpu")
             self._pool = self._resources.enter_context(WorkerPool([device.name], cores, self._mirror, timeout))
             self._greeting = (self._pool.device_kind, self._pool.slots, _installed_digest())
         except UkdError as error:
@@ -152,6 +155,23 @@ class _Host:
 
     def close(self) -> None:
         self._resources.close()
+
+
+def assigned_gpu() -> Device:
+    """The GPU that Ray gave this actor. Ray hides the others, unless a `RAY_EXPERIMENTAL_NOSET_` variable is set."""
+    devices = list_devices()
+    gpus = [device for device in devices[:-1] if device.target.backend == devices[0].target.backend]
+    if not gpus:
+        raise DeviceError("ukd cannot use the GPU of a node of the cluster; run `ukd devices` there")
+    if len(gpus) == 1:
+        return gpus[0]
+    assigned = str(ray.get_gpu_ids()[0])
+    # Ray's id is an entry of the list of visible devices, and the driver counts the entries from 0.
+    lists = (os.environ.get(name) for name in _VISIBLE_DEVICES[gpus[0].target.backend])
+    visible = next(filter(None, lists), ",".join(map(str, range(len(gpus))))).split(",")
+    if assigned not in visible[: len(gpus)]:
+        raise DeviceError(f"Ray gave an actor the GPU {assigned}, and the actor sees only {','.join(visible)}")
+    return gpus[visible.index(assigned)]
 
 
 def _get(reference: Any) -> Any:

@@ -7,7 +7,7 @@ from ingestor.backends.dialect import without_comments
 _NAME = r"(?:__)?(?P<kind>ext_vector_type|vector_size)(?:__)?"
 _SIZE = r"\((?P<size>(?:[^()]|\((?:[^()]|\([^()]{0,200}\)){0,200}\)){1,200})\)"
 _ATTRIBUTE = re.compile(
-    rf"(?:__attribute__\s*\(\(|\[\[\s*(?:gnu|clang)::)\s*{_NAME}\s*{_SIZE}\s*"
+    rf"(?:__attribute__\s*\(\s*\(|\[\[\s*(?:gnu|clang)::)\s*{_NAME}\s*{_SIZE}\s*"
     r"(?:,(?P<others>(?:[^()]|\([^()]{0,99}\)){1,99}))?(?:\)\s*\)|\]\])"
 )
 _TYPE = (
@@ -18,18 +18,25 @@ _TYPE = (
 _TYPE_BEFORE = re.compile(rf"(?<![\w:]){_TYPE}(?P<name>\s*\b\w+)?[\s\\]*\Z")
 _TYPE_AFTER = re.compile(rf"[ \t]*{_TYPE}")
 _MACRO_NAME = re.compile(r"#\s*define\s+\w+(?:\([^()]*\))?[\s\\]*\Z")
-_LEFT = re.compile(rf"((?:__attribute__\s*\(\([^;{{}}]{{0,200}}?|gnu::|clang::))\b{_NAME}(?=\s*\()")
+_LEFT = re.compile(rf"((?:__attribute__\s*\(\s*\([^;{{}}]{{0,200}}?|gnu::|clang::))\b{_NAME}(?=\s*\()")
 _LONGEST_TYPE = 200
 
 
 def without_clangisms(text: str) -> str:
     """The text with its vector types spelt by support/clang_vectors.h. Every line keeps its number."""
     # These compilers fail such an assertion even in a template that nothing uses, unless a lambda hides its value.
-    return _with_vector_templates(re.sub(r"\b(static_assert\s*\(\s*)false(?=\s*[,)])", r"\1[] { return false; }()", text))
+    return _with_vector_templates(
+        re.sub(r"\b(static_assert\s*\(\s*)false(?=\s*[,)])", r"\1[] { return false; }()", text)
+    )
 
 
 def has_vector_attributes(text: str) -> bool:
     return bool(_LEFT.search(without_comments(text)))
+
+
+def has_designators(text: str) -> bool:
+    """Whether the text initialises a member by name, as in `{.x = 1}`. Clang and GCC allow that before C++20."""
+    return bool(re.search(r"[{,]\s*\.[A-Za-z_]\w*\s*[={]", without_comments(text)))
 
 
 def refusing_vector_attributes(text: str) -> str:

@@ -46,14 +46,19 @@ _PARTS = [
     Part("cpu_more_math.h", ("cpu",), rf"std|{_MORE_MATH}"),
     Part("hip_native16.h", _NOT_HIP, rf"{_NATIVE}|__ocml_\w+_f16"),
     Part("std_library.h", _ALL, "std"),
+    Part("std_type_traits.h", _NOT_HIP, "__hip_internal"),
     Part("hip_vectors.h", _NOT_HIP, rf"(?:make_)?(?:{_VECTORS})"),
-    Part("clang_vectors.h", _NOT_HIP, r"(?:__)?(?:ext_vector_type|vector_size)(?:__)?"),
-    Part("hip_fp16.h", _NOT_HIP, rf"{_HALVES}|hip_bfloat16|__\w*half\w*|make_half2|__(?:low|high)2float"),
+    Part("clang_vectors.h", _NOT_HIP, r"(?:__)?(?:ext_vector_type|vector_size)(?:__)?|__builtin_elementwise_\w+"),
+    Part(
+        "hip_fp16.h",
+        _NOT_HIP,
+        rf"{_HALVES}|hip_bfloat16|__\w*half\w*|make_half2|__h(?:add|sub|mul|div|fma|abs|neg|max|min)\w*",
+    ),
     Part("hip_bf16.h", _ALL, rf"{_BRAINS}|__\w*bfloat16\w*"),
     Part("amd_builtins.h", _NOT_HIP, rf"{_BUILTINS}|__lane_id"),
     Part("hip_extras.h", _ALL, r"assert|__trap|hip(?:Thread|Block|Grid)(?:Idx|Dim)_[xyz]"),
     Part("hip_extras.h", _NOT_HIP, r"HIP_DYNAMIC_SHARED|(?:un)?safeAtomicAdd|__ocml_\w+|abort|__builtin_assume"),
-    Part("cuda_builtins.h", ("cuda",), r"__builtin_(?!amdgcn|nontemporal|bit_cast)\w+"),
+    Part("cuda_builtins.h", ("cuda",), r"__builtin_(?!amdgcn|nontemporal|elementwise|bit_cast)\w+"),
 ]
 # The parts declare what these headers do, so an `#include` of one is passed over.
 SUPPLIED_HEADERS = (

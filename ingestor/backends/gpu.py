@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
@@ -19,6 +20,7 @@ class GpuDevice(Device):
     RELAXED_CAPTURE: Any
     MAX_THREADS_ATTRIBUTE: Any
     NON_BLOCKING_STREAM = 1
+    CAN_UPLOAD_GRAPHS = True
 
     @abstractmethod
     def call(self, name: str, *arguments: object) -> Any:
@@ -57,17 +59,21 @@ class GpuDevice(Device):
 
             stream = owned(self.call("StreamCreate", self.NON_BLOCKING_STREAM), "StreamDestroy")
             start, stop = (owned(self.call("EventCreate", 0), "EventDestroy") for _ in range(2))
-            self.call("StreamBeginCapture", stream, self.RELAXED_CAPTURE)
-            try:
-                for _ in range(repeats):
-                    enqueue(int(stream))
-            finally:
-                graph = owned(self.call("StreamEndCapture", stream), "GraphDestroy")
-            replay = owned(self.call("GraphInstantiate", graph, 0), "GraphExecDestroy")
-            # A first replay warms up, and keeps the device busy while the host sends the second.
-            self.call("GraphLaunch" if repeats > 1 else "GraphUpload", replay, stream)
+            timed = enqueue
+            # A graph's first replay also sets it up. Where nothing else can, a single call is timed as it is.
+            if repeats > 1 or self.CAN_UPLOAD_GRAPHS:
+                self.call("StreamBeginCapture", stream, self.RELAXED_CAPTURE)
+                try:
+                    for _ in range(repeats):
+                        enqueue(int(stream))
+                finally:
+                    graph = owned(self.call("StreamEndCapture", stream), "GraphDestroy")
+                replay = owned(self.call("GraphInstantiate", graph, 0), "GraphExecDestroy")
+                # A first replay warms up, and keeps the device busy while the host sends the second.
+                self.call("GraphLaunch" if repeats > 1 else "GraphUpload", replay, stream)
+                timed = partial(self.call, "GraphLaunch", replay)
             self.call("EventRecord", start, stream)
-            self.call("GraphLaunch", replay, stream)
+            timed(int(stream))
             self.call("EventRecord", stop, stream)
             self.call("EventSynchronize", stop)
             return float(self.call("EventElapsedTime", start, stop)) * 1e3 / repeats

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -72,22 +72,27 @@ def _runtime() -> Any:
         cause = hiprtc.loader_message(error)
         raise DeviceError(f"the hip back end {hiprtc.NEEDS_ROCM} and LD_LIBRARY_PATH ({cause})") from None
     if status:
+        hip.hipGetLastError()
         raise DeviceError(f"the hip back end found no GPU that it can use ({status.name})")
     return hip
 
 
 class HipDevice(GpuDevice):
+    # hipGraphUpload only checks its arguments.
+    CAN_UPLOAD_GRAPHS = False
+
     def __init__(self, ordinal: int) -> None:
         self.name = f"hip:{ordinal}"
         self._ordinal = ordinal
         self._hip = hip = _runtime()
         self.RELAXED_CAPTURE = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
         self.MAX_THREADS_ATTRIBUTE = hip.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        library_path = import_module("rocm.bindings.util.paths").get_library_path("amdhip64")
-        self._library = ctypes.CDLL(os.fsdecode(library_path))
+        self._library = hiprtc.load_library("amdhip64")
         properties = self.call("GetDeviceProperties", ordinal)
         # An older runtime does not have this attribute.
-        failed, chip_id = hip.hipDeviceGetAttribute(hip.hipDeviceAttribute_t.hipDeviceAttributePciChipId, ordinal)
+        chip_id = None
+        with suppress(DeviceError):
+            chip_id = self.call("DeviceGetAttribute", hip.hipDeviceAttribute_t.hipDeviceAttributePciChipId, ordinal)
         target = make_target(
             "hip",
             properties.gcnArchName,
@@ -97,7 +102,7 @@ class HipDevice(GpuDevice):
             total_global_mem=properties.totalGlobalMem,
             memory_bus_width=properties.memoryBusWidth,
             memory_clock_rate=properties.memoryClockRate,
-            pci_chip_id=None if failed else chip_id & 0xFFFF,
+            pci_chip_id=None if chip_id is None else chip_id & 0xFFFF,
         )
         super().__init__(self.name, properties.name, target)
 
@@ -111,6 +116,8 @@ class HipDevice(GpuDevice):
         else:
             status, *outputs = getattr(self._hip, name)(*arguments)
         if status:
+            # The thread keeps a failure until it is read, and the next library to look would take it for its own.
+            self._hip.hipGetLastError()
             meaning = self._hip.hipGetErrorString(status)[1]
             raise DeviceError(f"{self.name}: {name} failed: {meaning} ({status.name})")
         return outputs[0] if len(outputs) == 1 else outputs
@@ -122,17 +129,22 @@ class HipDevice(GpuDevice):
         try:
             yield
         finally:
-            self._hip.hipSetDevice(previous)
+            with suppress(DeviceError):
+                self.call("SetDevice", previous)
 
     def capture_id(self, stream: int) -> int | None:
-        failed, capturing, capture = self._hip.hipStreamGetCaptureInfo(stream)
-        return int(capture) if capturing and not failed else None
+        # When this call fails, hip-python raises over the status that it left unset.
+        capturing, capture = ctypes.c_int(), ctypes.c_ulonglong()
+        if self._library.hipStreamGetCaptureInfo(ctypes.c_void_p(stream), *map(ctypes.byref, (capturing, capture))):
+            self._hip.hipGetLastError()
+            return None
+        return capture.value if capturing.value else None
 
     def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
         shape = (kernel.function, *grid, *block, shared)
 
         def launch(stream: int) -> None:
-            if self._hip.hipGetDevice()[1] == self._ordinal:
+            if self.call("GetDevice") == self._ordinal:
                 self.call("ModuleLaunchKernel", *shape, stream, arguments, None)
             else:
                 with self.current():

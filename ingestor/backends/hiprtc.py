@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import tempfile
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class Release(Struct, frozen=True):
 
 def release() -> Release:
     _bindings()
-    comgr = ctypes.CDLL(os.fsdecode(import_module("rocm.bindings.util.paths").get_library_path("amd_comgr")))
+    comgr = load_library("amd_comgr")
     count, name = ctypes.c_size_t(), ctypes.c_char_p()
     comgr.amd_comgr_get_isa_count(ctypes.byref(count))
     archs = []
@@ -70,6 +71,12 @@ def compile_program(program: Program, options: list[str]) -> bytes:
     return bytes(output)
 
 
+@cache
+def load_library(name: str) -> ctypes.CDLL:
+    """One of ROCm's libraries, from where hip-python finds its own."""
+    return ctypes.CDLL(os.fsdecode(import_module("rocm.bindings.util.paths").get_library_path(name)))
+
+
 def loader_message(failure: Exception) -> str:
     """The dynamic loader's words, which hip-python quotes as bytes."""
     return re.sub(r"failed to dlopen .*: b'(.*)'", r"\1", str(failure).strip())
@@ -80,6 +87,8 @@ def _bindings() -> Any:
     try:
         hiprtc = import_module("rocm.bindings.hiprtc")
         hiprtc.hiprtcVersion()
+        # HIPRTC opens comgr by a versioned name that PyTorch's wheels lack, and then crashes unless it is loaded.
+        load_library("amd_comgr")
     except ImportError:
         raise CompileError(f"compiling for AMD GPUs {NEEDS_BINDINGS}") from None
     except (OSError, RuntimeError) as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ingestor.backends.clangisms import refusing_vector_attributes, without_clangisms
+from ingestor.backends.clangisms import has_designators, refusing_vector_attributes, without_clangisms
 from ingestor.backends.dialect import OWN, SUPPLIED_HEADERS, headers_for, with_own_names
 from ingestor.backends.errors import CompileError
 from ingestor.backends.flags import flags_for
@@ -72,6 +72,8 @@ def assemble(source: Source, backend: str, later_values: Iterable[str] = ()) -> 
         f'#include "{kernel}"',
         f"UKD_ENTRY_POINT({source.entry})\n",
     ]
+    if backend == "cuda" and any(has_designators(files.texts[alias]) for alias in files.users()):
+        flags = ("--std=c++20", *flags)
     return Program(source.entry, "\n".join(lines), files.texts, files.paths, flags)
 
 
@@ -118,10 +120,12 @@ class _Files:
                 break
         return self.aliases[path]
 
+    def users(self) -> list[str]:
+        return [alias for alias, path in self.paths.items() if not is_built_in(path)]
+
     def adapt(self, backend: str, values: list[str]) -> list[str]:
         """Fits the user's files to the back end, and adds the parts of the dialect that they need. Gives those."""
-        users = [alias for alias, path in self.paths.items() if not is_built_in(path)]
-        if not users:
+        if not (users := self.users()):
             return []
         headers = headers_for([*(self.texts[alias] for alias in users), *values], backend)
         for alias in users:

@@ -15,11 +15,6 @@ from tests.kernels.conv.like_any_device import *  # noqa: F403
 from tests.kernels.conv.like_any_device import LIBRARY
 
 
-@pytest.fixture
-def device(gpu):
-    return gpu
-
-
 def test_each_kernel_once(gpu):
     pairs = share_out(LIBRARY, gpu.name, turns=0)
     reached = {candidate.id for _, candidate in pairs}

@@ -1,4 +1,4 @@
-"""The exported plugin on an NVIDIA GPU, over a stand-in that forwards its HIP calls to CUDA and NVRTC."""
+"""The exported plugin on a GPU. On NVIDIA's, a stand-in forwards its HIP calls to CUDA and NVRTC."""
 
 import ctypes
 import shutil
@@ -21,10 +21,18 @@ LIBRARY = Library()
 
 @pytest.fixture(scope="module")
 def plugin(gpu, tmp_path_factory):
-    nvcc = shutil.which("nvcc")
-    if gpu.target.backend != "cuda" or not nvcc:
-        pytest.skip("needs an NVIDIA GPU and the CUDA toolkit")
-    toolkit, folder = Path(nvcc).resolve().parents[1], tmp_path_factory.mktemp("plugin")
+    if not shutil.which("cmake"):
+        pytest.skip("cmake is not installed")
+    folder = tmp_path_factory.mktemp("plugin")
+    libraries = hip_over_cuda(folder) if gpu.target.backend == "cuda" else {}
+    # A small cache, so that kernels are unloaded while others run.
+    return Plugin(build_plugin(export(LIBRARY, folder / "out"), UKD_CACHED_KERNELS=2, **libraries))
+
+
+def hip_over_cuda(folder):
+    if not (nvcc := shutil.which("nvcc")):
+        pytest.skip("needs the CUDA toolkit")
+    toolkit = Path(nvcc).resolve().parents[1]
     libraries = toolkit / "lib64"
     flags = (
         f"-I{HANDWRITTEN}",
@@ -34,9 +42,7 @@ def plugin(gpu, tmp_path_factory):
         f"-Wl,-rpath,{libraries}",
     )
     cuda = build_stand_in("hip_over_cuda", folder, *flags, "-lcuda", "-lnvrtc")
-    # A small cache, so that kernels are unloaded while others run.
-    settings = {"UKD_HIP_LIBRARY": cuda, "UKD_HIPRTC_LIBRARY": cuda, "UKD_CACHED_KERNELS": 2}
-    return Plugin(build_plugin(export(LIBRARY, folder / "out"), **settings))
+    return {"UKD_HIP_LIBRARY": cuda, "UKD_HIPRTC_LIBRARY": cuda}
 
 
 @pytest.fixture

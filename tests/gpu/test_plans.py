@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ingestor.backends import DeviceError, list_devices
+from ingestor.backends import DeviceError
 from ingestor.runtime.arrays import ArrayError
 from ingestor.runtime.launches import LaunchError
 from ingestor.runtime.plan import MAX_STREAM_WORKSPACES, Plan
@@ -19,14 +19,6 @@ from tests.ingestor.runtime.plans import SCALE, DlpackOnly, X, Y, scaled, scalin
 from tests.ingestor.runtime.plans_in_pytorch import PlansInPyTorch
 
 COUNT = 1 << 22
-
-
-@pytest.fixture
-def device():
-    best = list_devices()[0]
-    if best.name == "cpu":
-        pytest.skip("needs a GPU")
-    return best
 
 
 @pytest.fixture
@@ -178,6 +170,19 @@ def test_time_runs_once_when_asked_to_and_survives_an_error(device, torch):
         device.time(refuse, 2)
     assert device.time(lambda stream: plan.launch(addresses, staged.data_ptr(), stream), 1) > 0
     assert holds(x, 2)
+
+
+def test_a_plan_runs_on_the_device_s_own_memory_and_is_timed(device):
+    """This needs no library of arrays."""
+    plan, x = Plan(scaling_recipe(COUNT), device), np.arange(COUNT, dtype=np.float32).reshape(1, COUNT) % 1000
+    given, result, workspace = (device.allocate(size) for size in (x.nbytes, x.nbytes, plan.workspace_bytes))
+    device.upload(given.address, x)
+    addresses = {X: given.address, Y: result.address, SCALE: 2}
+    for repeats in 1, 10:
+        device.fill(result.address, 0, x.nbytes)
+        assert device.time(lambda stream: plan.launch(addresses, workspace.address, stream), repeats) > 0
+        device.download(result.address, y := np.empty_like(x))
+        assert (y == scaled(x, 2)).all()
 
 
 def test_a_block_past_the_launch_bounds_is_refused(device, tmp_path):

@@ -61,7 +61,28 @@ __device__ inline To convert(From from) {
     return to;
 }
 
+template <class T, class = void> constexpr bool has_elements = false;
+template <class T> constexpr bool has_elements<T, decltype(void(T()[0]))> = true;
+
+template <class T>
+__device__ inline auto widened(T value) {
+    if constexpr (sizeof value == 2) return float(value);
+    else return value;
+}
+
+template <class Function, class T, class... Others>
+__device__ inline T elementwise(Function function, T first, Others... others) {
+    if constexpr (!has_elements<T>) return T(function(widened(first), widened(others)...));
+    else for (int i = 0; i < int(sizeof first / sizeof first[0]); ++i) first[i] = elementwise(function, first[i], others[i]...);
+    return first;
+}
+
 }  // namespace ukd_hip
 
+#define UKD_ELEMENTWISE(name, ...) ukd_hip::elementwise([](auto... x) { return ::name(x...); }, __VA_ARGS__)
+#define __builtin_elementwise_abs(...) UKD_ELEMENTWISE(abs, __VA_ARGS__)
+#define __builtin_elementwise_min(...) UKD_ELEMENTWISE(min, __VA_ARGS__)
+#define __builtin_elementwise_max(...) UKD_ELEMENTWISE(max, __VA_ARGS__)
+#define __builtin_elementwise_fma(...) UKD_ELEMENTWISE(fma, __VA_ARGS__)
 #define __builtin_convertvector(from, ...) ukd_hip::convert<__VA_ARGS__>(from)
 #endif

@@ -26,7 +26,6 @@ constexpr int warpSize = __AMDGCN_WAVEFRONT_SIZE;
 constexpr int warpSize = 32;
 #endif
 
-#include "constants.h"
 #include "cpu_math.h"
 #include "signature.h"
 

@@ -37,6 +37,20 @@ inline Sums mfma(A a, B b, Sums sums, int cbsz, int abid, int blgp, UKD_CALLER) 
     else return multiply<Layout::mfma, Element, Size, Terms>(a, b, sums, file, line);
 }
 
+typedef float Floats __attribute__((vector_size(32)));
+
+// The sums are every other half of C, from the first or the second. They are rounded once, at the end.
+template <class A, class B, class Halves>
+inline Halves wmma_in_halves(A a, B b, Halves c, bool second, UKD_CALLER) {
+    static_assert(is_vector<Halves, 32>, "C is not a vector of the size that this instruction takes");
+    Floats sums;
+    unsigned short* halves = reinterpret_cast<unsigned short*>(&c) + second;
+    for (int i = 0; i < 8; ++i) sums[i] = widen_half(halves[2 * i]);
+    sums = multiply<Layout::wmma_gfx11, Format::f16, 16, 16>(a, b, sums, file, line);
+    for (int i = 0; i < 8; ++i) halves[2 * i] = narrow_half(sums[i]);
+    return c;
+}
+
 }  // namespace ukd_cpu::amd
 
 #undef __ballot
@@ -72,6 +86,7 @@ inline Sums mfma(A a, B b, Sums sums, int cbsz, int abid, int blgp, UKD_CALLER) 
 #endif
 
 #ifdef __GFX11__
+#define __builtin_amdgcn_wmma_f16_16x16x16_f16_w32 ukd_cpu::amd::wmma_in_halves
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 UKD_WMMA(wmma_gfx11, f16, 16)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 UKD_WMMA(wmma_gfx11, bf16, 16)
 #endif

@@ -2,7 +2,6 @@
 #pragma once
 #define UKD_CUDA 1
 
-#include "constants.h"
 #include "hip_types.h"
 #include "signature.h"
 

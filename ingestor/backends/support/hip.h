@@ -2,7 +2,6 @@
 #pragma once
 #define UKD_HIP 1
 
-#include "constants.h"
 #include "signature.h"
 #include "ukd.h"
 

@@ -3,14 +3,14 @@
 #ifndef _HIP_INCLUDE_HIP_AMD_DETAIL_HIP_BF16_H_
 #include "hip_real16.h"
 
-using __hip_bfloat16 = ukd_hip::Real16<ukd::BFLOAT16, ukd_hip::Kind::library>;
+using __hip_bfloat16 = ukd_hip::Bfloat16<ukd_hip::Kind::library>;
 using __hip_bfloat162 = ukd_hip::Pair<__hip_bfloat16>;
 
 struct __hip_bfloat16_raw {
     unsigned short x;
     __hip_bfloat16_raw() = default;
     __device__ __hip_bfloat16_raw(unsigned short bits) : x(bits) {}
-    template <class Bits> __device__ __hip_bfloat16_raw(ukd_hip::Real16<Bits, ukd_hip::Kind::library> number) : x(number.data) {}
+    template <ukd_hip::Kind Which> __device__ __hip_bfloat16_raw(ukd_hip::Bfloat16<Which> number) : x(number.data) {}
     __device__ operator __hip_bfloat16() const { return __builtin_bit_cast(__hip_bfloat16, x); }
 };
 

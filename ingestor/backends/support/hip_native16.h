@@ -5,7 +5,7 @@
 
 #if defined(UKD_CUDA) || !defined(__FLT16_MAX__) || !(defined(__clang__) || defined(__x86_64__) || __GNUC__ >= 13)
 #define _Float16 ukd_native_float16
-using _Float16 = ukd_hip::Real16<ukd::HALF, ukd_hip::Kind::native>;
+using _Float16 = ukd_hip::Float16;
 #endif
 #if defined(UKD_CUDA) || !(defined(__clang__) || defined(__aarch64__))
 #define __fp16 _Float16
@@ -13,7 +13,7 @@ using _Float16 = ukd_hip::Real16<ukd::HALF, ukd_hip::Kind::native>;
 
 #if defined(UKD_CUDA) || !(__clang_major__ >= 17 || __GNUC__ >= 13)
 #define __bf16 ukd_native_bfloat16
-using __bf16 = ukd_hip::Real16<ukd::BFLOAT16, ukd_hip::Kind::native>;
+using __bf16 = ukd_hip::Bfloat16<ukd_hip::Kind::native>;
 #elif defined(__clang__)
 // Clang calls these to round, and an older libgcc lacks them.
 extern "C" __attribute__((used)) __bf16 __truncsfbf2(float wide) { return __builtin_bit_cast(__bf16, ukd::from_float<ukd::BFLOAT16>(wide)); }

@@ -1,4 +1,4 @@
-// A 16-bit number that computes in float and rounds each result, and a pair of them.
+// What 16-bit numbers share: they compute in float and round each result, and they come in pairs.
 #pragma once
 #include "ukd.h"
 
@@ -16,31 +16,38 @@ template <class T> constexpr bool is_class = __is_class(T);
 enum class Kind { native, library, strict };
 
 // Each kind is a type of its own, since sources overload on them.
-template <class Bits, Kind Which>
-struct Real16 {
+template <Kind Which>
+struct Bfloat16 {
     unsigned short data;
-    Real16() = default;
+    Bfloat16() = default;
 #ifdef __AMDGCN__
     // HIPRTC makes a hip_bfloat16 of a number only where it is asked to.
     template <Kind K = Which, If<K == Kind::strict, int> = 0>
-    __device__ explicit Real16(float wide) : data(ukd::from_float<Bits>(wide).bits) {}
+    __device__ explicit Bfloat16(float wide) : data(ukd::from_float<ukd::BFLOAT16>(wide).bits) {}
     template <Kind K = Which, If<K != Kind::strict, int> = 0>
 #endif
-    __device__ Real16(float wide) : data(ukd::from_float<Bits>(wide).bits) {}
+    __device__ Bfloat16(float wide) : data(ukd::from_float<ukd::BFLOAT16>(wide).bits) {}
     template <class T, If<is_class<T>, int> = 0, class = decltype(&T::operator float)>
-    __device__ explicit Real16(T other) : Real16(float(other)) {}
-    __device__ operator float() const { return ukd::to_float(Bits{data}); }
-    __device__ Real16& operator=(float wide) { return *this = Real16(wide); }
-    __device__ static Real16 round_to_bfloat16(float wide) { return Real16(wide); }
-#define UKD_UPDATE(sign) __device__ Real16& operator sign##=(float other) { return *this = Real16(float(*this) sign other); }
+    __device__ explicit Bfloat16(T other) : Bfloat16(float(other)) {}
+    __device__ operator float() const { return ukd::to_float(ukd::BFLOAT16{data}); }
+    __device__ Bfloat16& operator=(float wide) { return *this = Bfloat16(wide); }
+    __device__ static Bfloat16 round_to_bfloat16(float wide) { return Bfloat16(wide); }
+#define UKD_UPDATE(sign) __device__ Bfloat16& operator sign##=(float other) { return *this = Bfloat16(float(*this) sign other); }
     UKD_UPDATE(+) UKD_UPDATE(-) UKD_UPDATE(*) UKD_UPDATE(/)
 #undef UKD_UPDATE
 };
 
 template <class T> constexpr bool is_real16 = false;
-template <class Bits, Kind Which> constexpr bool is_real16<Real16<Bits, Which>> = true;
+template <Kind Which> constexpr bool is_real16<Bfloat16<Which>> = true;
 #ifndef UKD_HIP
+// A half that is a type of its own, and converts to and from __half unasked.
+struct Float16 : __half {
+    Float16() = default;
+    __device__ Float16(float wide) : __half(wide) {}
+    template <class Bits> __device__ Float16(ukd_float16<Bits> other) : __half(other) {}
+};
 template <> inline constexpr bool is_real16<__half> = true;
+template <> inline constexpr bool is_real16<Float16> = true;
 #endif
 
 template <class T>
@@ -60,8 +67,8 @@ template <class T> constexpr bool is_pair<Pair<T>> = true;
 UKD_OPERATOR(+) UKD_OPERATOR(-) UKD_OPERATOR(*) UKD_OPERATOR(/)
 #undef UKD_OPERATOR
 template <class T> __device__ inline If<is_real16<T>, T> operator-(T a) { return T(-float(a)); }
-template <class T> __device__ inline If<is_real16<T>, T&> operator++(T& a) { return a += 1.0f; }
-template <class T> __device__ inline If<is_real16<T>, T&> operator--(T& a) { return a -= 1.0f; }
+template <class T> __device__ inline If<is_real16<T>, T&> operator++(T& a) { return a += 1.0f, a; }
+template <class T> __device__ inline If<is_real16<T>, T&> operator--(T& a) { return a -= 1.0f, a; }
 template <class T> __device__ inline If<is_real16<T>, T> operator++(T& a, int) { const T old = a; return ++a, old; }
 template <class T> __device__ inline If<is_real16<T>, T> operator--(T& a, int) { const T old = a; return --a, old; }
 template <class T> __device__ inline Pair<T> operator-(Pair<T> a) { return {-a.x, -a.y}; }

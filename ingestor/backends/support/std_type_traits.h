@@ -4,6 +4,7 @@
 
 namespace ukd_std {}
 namespace std { using namespace ukd_std; }
+namespace __hip_internal { using namespace ukd_std; }
 
 namespace ukd_std {
 

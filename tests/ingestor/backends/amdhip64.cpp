@@ -3,8 +3,16 @@
 #include <cstring>
 #include <map>
 #include <string>
+#include <utility>
 
-enum { invalid_value = 1, out_of_memory = 2, invalid_device = 101, invalid_image = 200, invalid_handle = 400, not_found = 500, capture_unsupported = 900 };
+// As from HIP 7, a failure is kept until hipGetLastError reads it.
+static int last_error;
+struct Failure {
+    int code;
+    operator int() const { return last_error = code; }
+};
+constexpr Failure invalid_value{1}, out_of_memory{2}, invalid_device{101}, invalid_image{200}, invalid_handle{400},
+    not_found{500}, capture_unsupported{900};
 enum { global_mode = 0, relaxed_mode = 2 };
 
 struct Object {
@@ -37,14 +45,15 @@ size_t properties_bytes;
 int (*on_launch)(const char* name, const unsigned* shape, void* stream, void** arguments);
 int live_objects() { return objects.size(); }
 
-const char* hipGetErrorString(int error) { return error == out_of_memory ? "out of memory" : "it went wrong"; }
+const char* hipGetErrorString(int error) { return error == out_of_memory.code ? "out of memory" : "it went wrong"; }
+int hipGetLastError() { return std::exchange(last_error, 0); }
 int hipGetDeviceCount(int* count) { return *count = 2, 0; }
 int hipGetDevice(int* device) { return *device = current, 0; }
 int hipSetDevice(int device) { return device < 2 ? current = device, 0 : invalid_device; }
 int hipGetDevicePropertiesR0600(void* out, int) { return copy(out, properties, properties_bytes); }
 // The second device stands for an older runtime, which does not know hipDeviceAttributePciChipId.
 int hipDeviceGetAttribute(int* value, int attribute, int device) { return attribute == 10020 && !device ? *value = 0x74a2, 0 : invalid_value; }
-int hipDeviceSynchronize() { return capturing ? capture_unsupported : (busy = false); }
+int hipDeviceSynchronize() { return capturing ? capture_unsupported : (busy = false, 0); }
 
 int hipMalloc(void** address, size_t bytes) { return would_end_a_capture() ? capture_unsupported : create(address, "", 0, bytes); }
 int hipFree(void* address) { return would_end_a_capture() ? capture_unsupported : (busy = false, destroy(address)); }
@@ -71,19 +80,26 @@ int hipModuleLaunchKernel(void* function, unsigned gx, unsigned gy, unsigned gz,
     ++(stream && stream == capturing ? launches_captured : launches_run);
     busy = true;
     const unsigned shape[] = {gx, gy, gz, bx, by, bz, shared};
-    return on_launch(objects[function].name.c_str(), shape, stream, arguments);
+    const int status = on_launch(objects[function].name.c_str(), shape, stream, arguments);
+    return status ? Failure{status} : 0;
 }
 
 int hipStreamCreateWithFlags(void** stream, unsigned) { return create(stream); }
 int hipStreamDestroy(void* stream) { return destroy(stream); }
 int hipStreamBeginCapture(void* stream, int) { return capturing = stream, launches_captured = 0, ++captures, 0; }
 int hipStreamEndCapture(void*, void** graph) { return capturing = nullptr, create(graph, "", launches_captured); }
-int hipStreamGetCaptureInfo(void* stream, int* status, unsigned long long* id) { return *status = stream == capturing, *id = captures, 0; }
+int hipStreamGetCaptureInfo(void* stream, int* status, unsigned long long* id) {
+    return stream == reinterpret_cast<void*>(666) ? invalid_handle : (*status = stream == capturing, *id = captures, 0);
+}
 int hipThreadExchangeStreamCaptureMode(int* other) { return std::swap(mode, *other), 0; }
 
-int hipGraphInstantiateWithFlags(void** replay, void* graph, unsigned long long) { return create(replay, "", objects.at(graph).launches); }
+int hipGraphInstantiateWithFlags(void** replay, void* graph, unsigned long long) { return create(replay, "cold", objects.at(graph).launches); }
+// Uploading does nothing, and a graph's first replay takes as long as four more kernels.
 int hipGraphUpload(void* replay, void*) { return objects.count(replay) ? 0 : invalid_value; }
-int hipGraphLaunch(void* replay, void*) { return launches_run += objects.at(replay).launches, 0; }
+int hipGraphLaunch(void* replay, void*) {
+    Object& graph = objects.at(replay);
+    return launches_run += graph.launches + (std::exchange(graph.name, "") == "cold" ? 4 : 0), 0;
+}
 int hipGraphDestroy(void* graph) { return destroy(graph); }
 int hipGraphExecDestroy(void* replay) { return destroy(replay); }
 

@@ -12,9 +12,22 @@ from ingestor.runtime.arrays import numpy_dtype
 from tests.ingestor.backends.launching import run, write_source
 
 DIALECT = Path(__file__).with_suffix(".hip")
+REAL_HIP, OWN_NAMES = (Source(DIALECT.with_stem(name), "kernel") for name in ("real_hip", "own_names"))
+
+
+def failed_checks(device):
+    """The lines of real_hip.hip whose checks fail. Every lane must get to the last one."""
+    _, lines = run(device, REAL_HIP, np.float32([1]), np.full((32, 64), -1, np.int32), block=(32, 1, 1))
+    return set(lines[:, : REAL_HIP.path.read_text().count("    CHECK(")].ravel().tolist()) - {0}
 
 
 class Dialect:
+    def test_real_hip_gives_the_right_values(self, device):
+        assert failed_checks(device) == set()
+
+    def test_a_source_s_own_declarations_win_and_keep_their_lines(self, device):
+        assert run(device, OWN_NAMES, np.zeros(12, np.int32))[0].tolist() == [*range(1, 12), 28]
+
     def test_each_thread_of_a_3d_launch_runs_once(self, device):
         zeros = np.zeros(24 * 30, np.int32)
         (out,) = run(device, Source(DIALECT, "indices"), zeros, grid=(2, 3, 4), block=(5, 3, 2))

@@ -10,7 +10,9 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,6 +52,12 @@ def runtime(tmp_path_factory):
         patch.setenv("ROCM_PATH", os.fspath(library.parents[1]))
         find_device("hip:0"), find_device("hip:1")
     return loaded
+
+
+@pytest.fixture(autouse=True)
+def no_failure_is_left_for_the_next_library(runtime):
+    yield
+    assert runtime.hipGetLastError() == 0
 
 
 @pytest.fixture
@@ -93,6 +101,32 @@ def test_a_live_device_reports_its_own_figures():
     assert (device.target.pci_chip_id, find_target("hip:1").pci_chip_id) == (0x74A2, None)
     with pytest.raises(DeviceError, match="no hip:2; this machine has 2"):
         find_device("hip:2")
+
+
+def test_a_failure_that_is_ignored_is_cleared_too(runtime):
+    device = find_device("hip")
+    for ignoring in (lambda: device.capture_id(666)), (lambda: device.release("MemFree", 8)), (lambda: type(device)(1)):
+        ignoring()
+        assert runtime.hipGetLastError() == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "assigned", "expected"),
+    [({}, 1, "hip:1"), ({"HIP": "5,3"}, "3", "hip:1"), ({"ROCR": "1,0"}, "1", "hip:0"), ({"HIP": "5,3"}, "1", None)],
+)
+def test_an_actor_that_sees_every_gpu_takes_the_one_that_ray_gave_it(monkeypatch, variables, assigned, expected):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace())
+    from ingestor.autotune import cluster
+
+    monkeypatch.setattr(cluster.ray, "get_gpu_ids", lambda: [assigned], raising=False)
+    monkeypatch.setattr("ingestor.backends.GPU_DRIVER_FILES", {"hip": (os.devnull,)})
+    for name in "HIP", "CUDA", "ROCR":
+        monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", variables.get(name, ""))
+    if expected:
+        assert cluster.assigned_gpu().name == expected
+    else:
+        with pytest.raises(DeviceError, match="the GPU 1, and the actor sees only 5,3"):
+            cluster.assigned_gpu()
 
 
 def test_memory_is_copied_and_freed(runtime):

@@ -33,4 +33,7 @@ extern "C" __global__ void multiply(const int* which, float* a, float* b, float*
     RUN(12, wmma_f32_16x16x16_f16_w32_gfx12, short, 8, 8)
     RUN(13, wmma_f32_16x16x16_bf16_w32_gfx12, short, 8, 8)
 #endif
+#ifdef __GFX11__
+    RUN(14, wmma_f16_16x16x16_f16_w32, short, 16, 8, true)
+#endif
 }

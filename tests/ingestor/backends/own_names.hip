@@ -26,5 +26,6 @@ extern "C" __global__ void kernel(int* out) {
         sizeof(uint8_t), sizeof(ushort), sizeof(half), sizeof(half2) * sizeof(mine::uint32_t), int(FLT_MAX), INFINITY,
         std::numeric_limits<int>::digits, int(__bfloat162float(0)), uint, int((make_float4(10, 0, 0, 0) + make_float4(1, 1, 1, 1)).x),
         sizeof(std::uint64_t) + sizeof(std::remove_reference_t<int&>) + sizeof(uint32_t) / 2, __LINE__};
-    for (int i = 0; i < 12; ++i) out[i] = own[i];
+    const struct { int first, end; } range = {.first = 0, .end = 12};
+    for (int i = range.first; i < range.end; ++i) out[i] = own[i];
 }

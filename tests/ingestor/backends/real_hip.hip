@@ -45,7 +45,7 @@ template <> struct Tag<__bf16> {};
 template <> struct Tag<hip_bfloat16> {};
 template <> struct Tag<__hip_bfloat16> {};
 
-typedef float Four __attribute__((ext_vector_type(4)));
+typedef float Four __attribute__( ( ext_vector_type( 4 ) ) );
 typedef __attribute__((__vector_size__(4 * sizeof(int)))) unsigned int Bits;
 using Halves = _Float16 __attribute__((ext_vector_type(8)));
 template <class T, int N> using Sized = T __attribute__((vector_size(N * sizeof(T))));
@@ -101,6 +101,10 @@ extern "C" __global__ void kernel(const float* given, int* failed) {
     counted += counted;
     CHECK(first.y == 0 && every[0] == 3 && every.y == 2 && every[3] == 7 && float(zeros[7]) == 0 && counted[3] == 8);
     CHECK(__builtin_bit_cast(Bits, first)[0] == 0x3f800000 && __builtin_convertvector(counted, Four).y == 4);
+
+    const half stored = zeros[1];
+    const _Float16 loaded = hexp(stored);
+    CHECK(__builtin_elementwise_max(first, every).y == 2 && float(__builtin_elementwise_fma(loaded, loaded, loaded)) == 2);
 
     CHECK(__builtin_amdgcn_readfirstlane(lane + 7) == 7 && __builtin_amdgcn_readlane(lane * 2, 3) == 6 && __lane_id() == lane);
     CHECK(__builtin_amdgcn_ds_bpermute(4 * (lane ^ 5), lane) == (lane ^ 5) && __builtin_amdgcn_rcpf(one * 4) == 0.25f);

@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import re
+import shutil
 import struct
 import subprocess
 import sys
@@ -64,6 +65,20 @@ def test_the_driver_over_a_stand_in_runtime():
     assert child.returncode == 0, child.stdout
     # The status is 0 when cases skip, too.
     assert re.fullmatch(r"\d+ passed(, \d+ warnings?)? in .*", child.stdout.splitlines()[-1]), child.stdout
+
+
+def test_hiprtc_works_where_comgr_has_no_versioned_name(tmp_path, monkeypatch):
+    """PyTorch's wheels are laid out so. A flag has the source compiled by a new process."""
+    real, libraries = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib"), tmp_path / "lib"
+    libraries.mkdir()
+    for path in real.glob("*.so*"):
+        if not path.name.startswith(("libamd_comgr.so.", "libhiprtc.so")):
+            (libraries / path.name).symlink_to(path)
+    shutil.copy(real / "libhiprtc.so", libraries)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.setenv("UKD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("ingestor.backends.child._spares", {})
+    assert compile_source(replace(STAGE.code, flags=("-O1",)), find_target("gfx942")).registers
 
 
 def test_a_code_object_s_notes_give_its_parameters(load, code):

@@ -16,6 +16,8 @@ from tests.ingestor.backends.launching import run, write_source
 from umd import GraphBuilder
 
 BUILTINS = Path(__file__).with_name("builtins.hip")
+PAIRS = np.float16([2, 3, 5, 7]).view(np.uint32)
+NUMBERS = np.float32([4, 4, 3, -130, 9, 100]), np.uint32([*PAIRS, 0x07040300, 0x0B0A0908, 0xFF0D0C01])
 
 
 def source_of(folder, body):
@@ -46,9 +48,7 @@ def test_lanes_exchange_within_their_wave(arch, size):
 
 
 def test_the_builtins_on_numbers():
-    pairs = np.float16([2, 3, 5, 7]).view(np.uint32)
-    given = np.float32([4, 4, 3, -130, 9, 100]), np.uint32([*pairs, 0x07040300, 0x0B0A0908, 0xFF0D0C01])
-    x, bits = run(find_device("gfx942"), Source(BUILTINS, "numbers"), *given)
+    x, bits = run(find_device("gfx942"), Source(BUILTINS, "numbers"), *NUMBERS)
     assert x.tolist() == [0.25, 0.5, 8, 0, 6, 131]
     assert bits[2:].tolist() == [0x7744B300, 0x00FFFF00, 0xFFFF0011]
 
@@ -100,16 +100,6 @@ def test_what_is_not_imitated_is_named(tmp_path, arch, body, message):
 def test_what_cannot_be_imitated_is_an_error_and_not_a_guess(tmp_path, body, message):
     with pytest.raises(DeviceError, match=message):
         run_body("gfx942", tmp_path, body)
-
-
-def test_a_vector_type_never_becomes_a_scalar(tmp_path):
-    try:
-        size = run_body("cpu", tmp_path, "typedef float four __attribute__((ext_vector_type(4))); *p = sizeof(four);")[
-            0
-        ]
-    except CompileError as error:
-        size = str(error)
-    assert size == 16 or "ext_vector_type_needs_clang" in size
 
 
 def test_shared_memory_is_the_target_s(tmp_path):

@@ -52,6 +52,16 @@ def test_gfx950_has_eight_terms_in_a_lane(size, k, element):
     check("gfx950", f"mfma_f32_{size}x{size}x{k}_{element}", layout)
 
 
+def test_gfx11_sums_into_every_other_half():
+    a, b, c = np.random.default_rng(0).integers(-9, 9, (3, 16, 16))
+    rows = [[(lane % 16, e) for e in range(16)] for lane in range(32)]
+    d = [[(e // 2 * 2 + lane // 16, lane % 16) for e in range(16)] for lane in range(32)]
+    operands = registers(a, rows, "f16"), registers(b, np.flip(rows, 2), "f16"), registers(c, d, "f16")
+    which = np.int32([NAMES.index("wmma_f16_16x16x16_f16_w32")])
+    *_, result = run(find_device("gfx1100"), SOURCE, which, *operands, block=(32, 1, 1))
+    np.testing.assert_array_equal(result[:, 1::2], registers(a @ b + c, d, "f16")[:, 1::2])
+
+
 @pytest.mark.parametrize(
     ("arch", "which", "lanes", "message"),
     [
