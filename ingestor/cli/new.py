@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ingestor.cli.common import PATH, json_option, say, say_json
-from ingestor.starter import graph_engine, product_engine
+from ingestor.starter import product_engine
 from umd import Graph, UkdError
 from umd.files.disk import write_atomically
 
@@ -46,14 +46,16 @@ def command(name: str, output: Path | None, graph_file: Path | None, op: str | N
 
 
 def _texts(engine: str, graph_file: Path | None, op: str | None) -> dict[str, str]:
-    if op is not None:
-        if graph_file:
-            raise UkdError("give either --from or --op, not both")
-        from ingestor.starter.samples import sample_graph  # The generators would slow start-up.
-
-        return graph_engine(engine, sample_graph(op))
-    if graph_file is None:
+    if graph_file is None and op is None:
         return product_engine(engine)
+    # The loader and the generators would slow the plain command's start-up.
+    from ingestor.starter.for_graph import graph_engine
+    from ingestor.starter.samples import sample_graph
+
+    if graph_file is None:
+        return graph_engine(engine, sample_graph(op or ""))
+    if op is not None:
+        raise UkdError("give either --from or --op, not both")
     graph = Graph.load(graph_file)
     try:
         return graph_engine(engine, graph)

@@ -149,7 +149,11 @@ def test_a_graph_may_have_as_many_nodes_as_a_pattern(start):
 
 @pytest.mark.parametrize(
     ("graph", "cause"),
-    [(chain(33), "a pattern has 1 to 32 nodes, and the graph has 33"), (chain(1, (-1,)), "has a negative stride")],
+    [
+        (chain(33), "a pattern has 1 to 32 nodes, and the graph has 33"),
+        (chain(1, (-1,)), "has a negative stride"),
+        (replace(chain(1), min_required_engine_api_version=(1, 5, 0)), "needs sdk_version 1.5"),
+    ],
 )
 def test_a_graph_that_no_pack_can_serve_is_refused_and_nothing_is_written(ukd, tmp_path, graph, cause):
     graph.save(file := tmp_path / "given.json")
