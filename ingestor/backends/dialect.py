@@ -56,7 +56,7 @@ _PARTS = [
     ),
     Part("hip_bf16.h", _ALL, rf"{_BRAINS}|__\w*bfloat16\w*"),
     Part("amd_builtins.h", _NOT_HIP, rf"{_BUILTINS}|__lane_id"),
-    Part("hip_extras.h", _ALL, r"assert|__trap|hip(?:Thread|Block|Grid)(?:Idx|Dim)_[xyz]"),
+    Part("hip_extras.h", _ALL, r"assert|__trap|__hm(?:ax|in)2\w*|hip(?:Thread|Block|Grid)(?:Idx|Dim)_[xyz]"),
     Part("hip_extras.h", _NOT_HIP, r"HIP_DYNAMIC_SHARED|(?:un)?safeAtomicAdd|__ocml_\w+|abort|__builtin_assume"),
     Part("cuda_builtins.h", ("cuda",), r"__builtin_(?!amdgcn|nontemporal|elementwise|bit_cast)\w+"),
 ]
@@ -74,10 +74,21 @@ _NOT_CODE = re.compile(
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|.)*", re.MULTILINE)
 _DECLARABLE = (
     rf"{_INTEGERS}|{_SHORTHANDS}|{_CONSTANTS}|{_VECTORS}|{_HALVES}|{_BRAINS}|{_NATIVE}|{_BUILTINS}"
-    r"|numeric_limits|assert"
+    r"|__half|hip_bfloat16|numeric_limits|assert"
 )
 # After one of these, a name is used and not declared.
-_QUALIFIERS = {"const", "volatile", "typedef", "typename", "operator", "inline", "static", "extern", "constexpr"}
+_QUALIFIERS = {
+    "const",
+    "volatile",
+    "typedef",
+    "typename",
+    "operator",
+    "inline",
+    "static",
+    "extern",
+    "constexpr",
+    "public",
+}
 
 
 def headers_for(texts: Iterable[str], backend: str) -> list[str]:
@@ -111,23 +122,25 @@ def _declarations(text: str) -> Iterator[tuple[int, str]]:
     code = _DIRECTIVE.sub(_blank, without_comments(text))
     tokens = list(re.finditer(r"\w+|\S", code))
     declarable = re.compile(_DECLARABLE)
-    scopes, typedef = ["global"], None
+    scopes, typedef, angles = ["global"], None, 0
     for place in range(1, len(tokens) - 1):
         before, word, after = tokens[place - 1][0], tokens[place][0], tokens[place + 1][0]
         if word in "({":
             scopes.append({"std": "std", "extern": scopes[-1]}.get(before, "own") if word == "{" else "own")
-        elif word in ")}":
-            scopes = scopes[:-1] or ["global"]
+        elif word in ")}" and len(scopes) > 1:
+            scopes.pop()
         elif scopes[-1] == "own":
             continue
         if before == "typedef":
-            typedef = tokens[place - 1]
+            typedef, angles = tokens[place - 1], 0
+        angles += (word == "<") - (word == ">")
         if word == ";":
             typedef = None
         if declarable.fullmatch(word) and (scopes[-1] == "std") == (word == "numeric_limits"):
             follows_type = before.isidentifier() and before not in _QUALIFIERS and not before.endswith("__")
             if typedef:
-                is_declared = after in (";", ",", "__attribute__") and (follows_type or before in ")}>*,")
+                is_last = after in (";", ",", "__attribute__") and angles <= 0
+                is_declared = is_last and (follows_type or before in ")}>*,")
             else:
                 is_declared = follows_type and after in ";={[(:"
             if is_declared:

@@ -48,10 +48,10 @@ inline float __logf(float x) { return logf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
 template <class T> inline T rsqrt(T x) { return 1 / sqrt(x); }
-template <class T> inline bool isnan(T x) { return __builtin_isnan(x); }
-template <class T> inline bool isinf(T x) { return __builtin_isinf(x); }
-template <class T> inline bool isfinite(T x) { return __builtin_isfinite(x); }
-template <class T> inline bool signbit(T x) { return __builtin_signbit(x); }
+template <class T> inline bool isnan(T x) { return __builtin_isnan(double(x)); }
+template <class T> inline bool isinf(T x) { return __builtin_isinf(double(x)); }
+template <class T> inline bool isfinite(T x) { return __builtin_isfinite(double(x)); }
+template <class T> inline bool signbit(T x) { return __builtin_signbit(double(x)); }
 template <class T> inline T abs(T x) { return x <= 0 ? 0 - x : x; }
 
 // As on a GPU, these prefer a number to NaN.

@@ -1,8 +1,12 @@
-// Assertions, HIP's older spellings, and the device library's functions that kernels call by name.
+// Assertions, HIP's older spellings, the device library's functions that kernels call by name, and what HIPRTC alone lacks.
 #pragma once
 
 #ifdef UKD_HIP
 #define __trap __builtin_trap
+#define UKD_PAIRWISE(name, single) \
+    template <int = 0> __device__ inline __half2 name(__half2 a, __half2 b) { return {single(a.x, b.x), single(a.y, b.y)}; }
+UKD_PAIRWISE(__hmax2, __hmax) UKD_PAIRWISE(__hmin2, __hmin) UKD_PAIRWISE(__hmax2_nan, __hmax_nan) UKD_PAIRWISE(__hmin2_nan, __hmin_nan)
+#undef UKD_PAIRWISE
 #endif
 
 #undef assert

@@ -18,6 +18,8 @@
 #define CHECK(...) (*failed++ = (__VA_ARGS__) ? 0 : __LINE__)
 #define SAME(...) static_assert(std::is_same_v<__VA_ARGS__>)
 
+typedef std::conditional<true, half, float>::type Chosen;
+SAME(Chosen, half);
 SAME(int64_t, long long);
 SAME(std::uint8_t, uchar);
 SAME(std::make_unsigned_t<int16_t>, ushort);
@@ -83,6 +85,7 @@ extern "C" __global__ void kernel(const float* given, int* failed) {
     CHECK(float(_Float16(double(one))) == 1 && float(static_cast<__bf16>(one)) == 1 && hip_bfloat16(one).data == 0x3f80);
     const __half2 pair = __floats2half2_rn(one, 2), sum = __hfma2(pair, pair, __hadd2(pair, __half2half2(1.0f)));
     CHECK(__low2float(sum) == 3 && __high2float(sum * pair) == 14 && __half22float2(-pair).y == -2 && __hlt(pair.x, pair.y));
+    CHECK(__high2float(__hmax2(pair, sum)) == 7 && !std::isnan(hip_bfloat16(one)));
     CHECK(__half_as_ushort(__float2half_ru(one + 1e-6f)) == 0x3c01 && __half_as_ushort(__float2half_rz(one - 1e-6f)) == 0x3bff);
     CHECK(__half_raw(half(one)).x == 0x3c00 && __half2float(hsqrt(__int2half_rn(4 * whole))) == 2 && __half2int_rz(pair.y) == 2);
     const __hip_bfloat162 brains = __float22bfloat162_rn(make_float2(one, 3));

@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 
+from ingestor import Library
 from ingestor.backends import CompileError, DeviceError, find_device, find_target
 from ingestor.backends.compiler import compile_source
-from ingestor.backends.program import assemble, built_in_files
+from ingestor.backends.program import SUPPORT, assemble, built_in_files
 from ingestor.recipe import Source
 from tests.conftest import REPOSITORY
+from tests.ingestor.authoring import Authored
 from tests.ingestor.backends.dialect import OWN_NAMES, REAL_HIP, failed_checks
 from tests.ingestor.backends.launching import run, write_source
+from tests.ingestor.export.building import export
 
 KERNEL = 'extern "C" __global__ void kernel(int* out) {{ {} }}'
 
@@ -32,6 +35,15 @@ def test_a_source_gets_only_what_it_mentions(backend, tmp_path):
     assert supplied(Source(built_in_files()["conv_winograd.hip"], "any")) == 0
     assert supplied(Source(quiet.path, "any", (("T", "int8_t"),))) == supplied(quiet, "INFINITY") == 1
     assert supplied(Source(quiet.path, "any", flags=("-DT=__hip_bfloat16",))) > 0
+
+
+def test_an_exported_plugin_carries_the_headers_that_its_kernels_need(tmp_path):
+    engine = Authored(tmp_path / "engine", "test:real")
+    engine.source = f"#include <cstdint>\nstd::uint8_t* bytes;\n{engine.source}"
+    project = export(Library(engine.write(), builtin=False), tmp_path / "out")
+    (carried,) = project.rglob("*_std_integers.h")
+    assert carried.read_text().strip() == (SUPPORT / "std_integers.h").read_text().strip()
+    assert not list(project.rglob("*_hip_bf16.h"))
 
 
 @pytest.mark.parametrize(
