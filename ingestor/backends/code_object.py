@@ -60,12 +60,12 @@ def read_code_object(source: CodeObject, target: Target) -> Binary:
     """Reads one code object, or a bundle of them as `hipcc --genco` writes, compressed or not."""
     data = read_bounded(source.path, MAX_CODE_OBJECT_BYTES)
     try:
-        objects = [(code, _metadata(code)) for code in _unbundle(_decompressed(data))]
+        objects = [(code, read_metadata(code)) for code in unbundle(_decompressed(data))]
         for code, metadata in objects:
             # Version 3 does not name its arch, so the driver is left to judge.
             if not metadata.arch or arch_runs(metadata.arch, target.arch):
                 key = hashlib.sha256(code + source.entry.encode()).hexdigest()
-                return msgspec.structs.replace(_describe(code, metadata, source.entry), key=key)
+                return msgspec.structs.replace(describe_kernel(code, metadata, source.entry), key=key)
         archs = ", ".join(metadata.arch for _, metadata in objects) or "no GPU"
         raise CompileError(f"compiled for {archs}, and cannot run on {target.arch}")
     except CompileError as error:
@@ -74,11 +74,11 @@ def read_code_object(source: CodeObject, target: Target) -> Binary:
 
 def describe_code(code: bytes, entry: str) -> Binary:
     """Describes a kernel that ukd compiled, whose parameters are recorded in more detail than the notes have."""
-    binary = _describe(code, _metadata(code), entry)
+    binary = describe_kernel(code, read_metadata(code), entry)
     return msgspec.structs.replace(binary, parameters=recorded_parameters(code) or binary.parameters)
 
 
-def _describe(code: bytes, metadata: _Metadata, entry: str) -> Binary:
+def describe_kernel(code: bytes, metadata: _Metadata, entry: str) -> Binary:
     kernels = {kernel.name: kernel for kernel in metadata.kernels}
     if entry not in kernels:
         raise CompileError(f"has no kernel named {entry!r}{did_you_mean(entry, kernels)}")
@@ -130,7 +130,7 @@ def _unpacked(method: int, packed: bytes, size: int) -> bytes:
     return b""
 
 
-def _unbundle(data: bytes) -> list[bytes]:
+def unbundle(data: bytes) -> list[bytes]:
     if not data.startswith(_BUNDLE):
         return [data]
     objects, position, bytes_left = [], len(_BUNDLE) + 8, len(data)
@@ -147,7 +147,7 @@ def _unbundle(data: bytes) -> list[bytes]:
     return objects
 
 
-def _metadata(code: bytes) -> _Metadata:
+def read_metadata(code: bytes) -> _Metadata:
     try:
         from elftools.common.exceptions import ELFError
         from elftools.construct import ConstructError

@@ -68,7 +68,7 @@ def assemble(source: Source, backend: str, later_values: Iterable[str] = ()) -> 
     values += [flag.partition("=")[2] for flag in flags if flag.startswith("-D")]
     lines = [
         *(f'#include "{alias}"' for alias in (prelude, *files.adapt(backend, values))),
-        *(_define(source.path, name, value) for name, value in sorted(dict(source.defines).items())),
+        *(define_line(source.path, name, value) for name, value in sorted(dict(source.defines).items())),
         f'#include "{kernel}"',
         f"UKD_ENTRY_POINT({source.entry})\n",
     ]
@@ -152,7 +152,7 @@ def _read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text) + "\n"
 
 
-def _define(path: Path, name: str, value: Define) -> str:
+def define_line(path: Path, name: str, value: Define) -> str:
     if not _IDENTIFIER.fullmatch(name):
         raise CompileError(f"{path}: the define {name!r} is not a C identifier")
     if isinstance(value, str) and not is_safe_text(value):

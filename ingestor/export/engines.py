@@ -75,12 +75,12 @@ class _EngineFile:
             bits = KernelFilter(pack, arch).usable
             words = memoryview(bits.to_bytes(-(-len(pack.kernels) // 64) * 8, "little")).cast("Q")
             offered.append(unit.numbers("uint64_t", "offered", pack.name, words if bits else []))
-        ranking, estimate = (self._ranker._chain(role, arch) for role in ("sort_kernel_catalog", "predict_engine"))
+        ranking, estimate = (self._ranker.chain(role, arch) for role in ("sort_kernel_catalog", "predict_engine"))
         chains = [ranking, *([each for each in chain if each.uhd.score.calibrated] for chain in (ranking, estimate))]
         members = [unit.array("const uint64_t*", "offered", about, offered), *map(self._chain, chains)]
         return unit.constant("Profile", "profile", about, *members)
 
     def _chain(self, chain: Sequence[Heuristic]) -> str:
         """A heuristic whose model cannot be used is left out, as selection passes it over."""
-        usable = [each for each in chain if each.uhd.static_order or not isinstance(each._model, str)]
+        usable = [each for each in chain if each.uhd.static_order or not isinstance(each.model, str)]
         return self._unit.array("const Heuristic*", "chain", "", map(self._heuristic, usable))

@@ -37,7 +37,7 @@ _MOST_MASK_BYTES = 64 << 20
 def heuristic_data(unit: Unit, engine: Engine, heuristic: Heuristic, bind: Callable[[Pack], None]) -> str:
     """The address of a `Heuristic`. `bind` binds the unit to a pack's pattern."""
     uhd, about, rows = heuristic.uhd, heuristic.uhd.name, []
-    found = [heuristic._features_in(pack.checker) for pack in engine.packs if not uhd.static_order]
+    found = [heuristic.features_in(pack.checker) for pack in engine.packs if not uhd.static_order]
     features = [None if isinstance(each, str) else each for each in found]
     is_applied_ahead = False
     method: Code = "Formula{}"
@@ -69,7 +69,7 @@ def _pack_features(unit: Unit, pack: Pack, features: Features, is_applied_ahead:
     def written(about: str, positions: Sequence[int]) -> Code:
         def body() -> Iterator[str]:
             for position in positions:
-                expr = features.every._exprs[position]
+                expr = features.every.exprs[position]
                 yield comment(described(expr), 1)
                 yield laid_out(Group(f"row[{position}] = feature(", [unit.value(expr)], ");"), 1)
 
@@ -93,7 +93,7 @@ def _trees(
     # For each kernel, the positions and the values of its own features, or None if one is unknown.
     keys: list[tuple[tuple[int, ...], tuple[float, ...]] | None] = []
     for pack, own in zip(engine.packs, features, strict=True):
-        rows = lower_rows(own.of_kernel._exprs if own else [])([], [kernel.metadata for kernel in pack.kernels])
+        rows = lower_rows(own.of_kernel.exprs if own else [])([], [kernel.metadata for kernel in pack.kernels])
         positions = tuple(own.of_kernel.positions if own else ())
         keys += [None if None in row or any(map(math.isnan, row)) else (positions, row) for row in rows]
     row_of = {key: row for row, key in enumerate(dict.fromkeys(filter(None, keys)))}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ingestor.archs import GENERICS
 from ingestor.backends import CompileError, code_object
-from ingestor.backends.program import _define, assemble, read_bounded
+from ingestor.backends.program import assemble, define_line, read_bounded
 from ingestor.export.files import Unit
 from ingestor.export.targets import GPU_BACKENDS
 from ingestor.loading.engine import Engine
@@ -83,8 +83,8 @@ class KernelTables:
 
     def _define_row(self, path: Path, name: str, value: Any) -> str:
         if not isinstance(value, Expr):
-            return str(braced(string_view(_define(path, name, value) + "\n")))
-        _define(path, name, 0)
+            return str(braced(string_view(define_line(path, name, value) + "\n")))
+        define_line(path, name, 0)
         return str(braced(string_view(name), self._unit.formula("define", name, value, ANY)))
 
     def _source(self, code: KernelCode, path: Path) -> int:
@@ -103,7 +103,7 @@ class KernelTables:
 
     def _program(self, source: Source, backend: str) -> Code:
         program, unit = assemble(source, backend), self._unit
-        head, tail = program.main.split(_define(source.path, *_MARK) + "\n")
+        head, tail = program.main.split(define_line(source.path, *_MARK) + "\n")
         headers = [
             braced(c_string(alias), unit.generated.embed("char", alias.partition("_")[2] or alias, encoded(text)))
             for alias, text in program.headers.items()
@@ -115,8 +115,8 @@ class KernelTables:
     def _objects(self, path: Path, entry: str) -> Iterable[Code]:
         bundle = read_bounded(path, code_object.MAX_CODE_OBJECT_BYTES)
         try:
-            notes = [(code, code_object._metadata(code)) for code in code_object._unbundle(bundle)]
-            binaries = [(metadata.arch, code_object._describe(code, metadata, entry)) for code, metadata in notes]
+            notes = [(code, code_object.read_metadata(code)) for code in code_object.unbundle(bundle)]
+            binaries = [(metadata.arch, code_object.describe_kernel(code, metadata, entry)) for code, metadata in notes]
         except CompileError as error:
             raise CompileError(f"{path}: {error}") from None
         if not binaries:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ingestor.export.files import Unit
-from uhd.models.forest import Floats, Forest, Words, _slots
+from uhd.models.forest import Floats, Forest, Words, leaf_slots
 from uhd.models.linear_model import LinearModel
 from uhd.models.mlp_model import MlpModel
 from uhd.models.table_model import TableModel
@@ -26,7 +26,7 @@ def masks(words: Words) -> Words:
 def leaf_values(forest: Forest) -> Floats:
     """For each word of those masks, the value of each bit."""
     leaves = np.zeros((forest.words + -forest.words % _BLOCK, 64))
-    slots = _slots(np.uint64(2) << np.arange(63, dtype=np.uint64))
+    slots = leaf_slots(np.uint64(2) << np.arange(63, dtype=np.uint64))
     leaves[: forest.words, :63] = forest.leaf_values.reshape(-1, 64)[:, slots]
     return leaves
 
@@ -54,28 +54,28 @@ def grouped_trees(unit: Unit, about: str, model: TreeModel) -> Code:
 
 
 def look_up(unit: Unit, about: str, model: TableModel) -> Code:
-    ends = [unit.span("double", "boundaries", about, boundaries) for _, boundaries in model._buckets]
-    entries = {tuple(np.frombuffer(key, "<u4").tolist()): index for index, key in enumerate(model._scores)}
-    keys = _keys(unit, about, [feature for feature, _ in model._buckets], entries)
-    scores = unit.numbers("double", "scores", about, list(model._scores.values()))
+    ends = [unit.span("double", "boundaries", about, boundaries) for _, boundaries in model.buckets]
+    entries = {tuple(np.frombuffer(key, "<u4").tolist()): index for index, key in enumerate(model.scores)}
+    keys = _keys(unit, about, [feature for feature, _ in model.buckets], entries)
+    scores = unit.numbers("double", "scores", about, list(model.scores.values()))
     return Group("LookUp{", [unit.array("Span<double>", "buckets", about, ends), keys, scores], "}")
 
 
 def linear(unit: Unit, about: str, model: LinearModel) -> Code:
-    terms = _terms(unit, about, model._features, model._takes_log, model._mean, model._scale, model._low, model._high)
-    levels = unit.array("Keys", "levels", about, [_keys(unit, about, *level) for level in model._levels])
-    lines = unit.numbers("double", "lines", about, np.column_stack([model._floors, model._lines]))
-    return Group("Linear{", [terms, levels, lines, str(len(model._lines) - 1)], "}")
+    terms = _terms(unit, about, model.features, model.takes_log, model.mean, model.scale, model.low, model.high)
+    levels = unit.array("Keys", "levels", about, [_keys(unit, about, *level) for level in model.levels])
+    lines = unit.numbers("double", "lines", about, np.column_stack([model.floors, model.lines]))
+    return Group("Linear{", [terms, levels, lines, str(len(model.lines) - 1)], "}")
 
 
 def networks(unit: Unit, about: str, model: MlpModel) -> Code:
     def layer(weights: Any, biases: Any) -> Code:
         return braced(unit.numbers("float", "weights", about, weights), unit.span("float", "biases", about, biases))
 
-    inputs = _terms(unit, about, model._features, [True] * len(model._features), model._mean, model._scale)
-    rows = [unit.array("Layer", "layers", about, [layer(*each) for each in layers]) for layers in model._networks]
+    inputs = _terms(unit, about, model.features, [True] * len(model.features), model.mean, model.scale)
+    rows = [unit.array("Layer", "layers", about, [layer(*each) for each in layers]) for layers in model.networks]
     listed = unit.array("Span<Layer>", "networks", about, rows)
-    return Group("Networks{", [inputs, str(model._width), listed, *map(number, model._target.tolist())], "}")
+    return Group("Networks{", [inputs, str(model.width), listed, *map(number, model.target.tolist())], "}")
 
 
 def _terms(unit: Unit, about: str, *columns: Any) -> str:

@@ -16,9 +16,8 @@ from umd.expr.cpp import described
 from umd.expr.cpp_text import INDENT, Code, Group, braced, comment, laid_out, number, string_view
 from umd.matching.conditions import Condition
 from umd.matching.pattern import Link, Pattern, Step
+from umd.matching.search import COST_PER_STEP
 
-# As in `Search`, so much of the criteria's cost counts as one step.
-_COST_PER_STEP = 50
 # Clauses, each with the comment that goes above it.
 Clauses = Sequence[tuple[Expr, str]]
 
@@ -34,7 +33,7 @@ def pack_row(unit: Unit, pack: Pack, first_kernel: int) -> Code:
     knobs = (braced(str(slot), f"a_{attribute}") for slot, attribute in pack.knob_targets.values())
     return braced(
         _pattern(unit, pack.pattern),
-        f"{pack.cost // _COST_PER_STEP}, {first_kernel}, {len(pack.kernels)}",
+        f"{pack.cost // COST_PER_STEP}, {first_kernel}, {len(pack.kernels)}",
         unit.strings("relaxations", pack.name, sorted(pack.relaxations)),
         _predicate(unit, "admits", "graph", _noted(pack.graph_conditions)),
         unit.array("Test", "matchers", pack.name, matchers),

@@ -12,7 +12,7 @@ from umd.expr.cpp import cpp_type
 from umd.expr.cpp_text import Code, Group, braced, laid_out, number, string_view
 from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.graph import binary_reader, positions, structure
-from umd.graph.flops import _OpScope
+from umd.graph.flops import OpScope
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import ENUMS, MAX_VECTOR, OPS, TABLES, VALUE_ARMS
 from umd.graph.spec import Attribute, Edge, Op
@@ -26,7 +26,7 @@ _LIMITS = {
     "bytes": structure.MAX_BYTES, "nodes": structure.MAX_NODES, "tensors": structure.MAX_TENSORS,
     "rank": structure.MAX_RANK, "vector": MAX_VECTOR, "sharedBytes": binary_reader.MAX_SHARED_BYTES,
     "shortText": binary_reader.SHORT_TEXT, "shortVector": binary_reader.SHORT_VECTOR,
-    "patternNodes": pattern.MAX_NODES, "searchSteps": search.MAX_STEPS, "smallGraph": search._SMALL_GRAPH,
+    "patternNodes": pattern.MAX_NODES, "searchSteps": search.MAX_STEPS, "smallGraph": search.SMALL_GRAPH,
     "kernelClasses": MOST_KERNEL_CLASSES,
 }  # fmt: skip
 _KINDS = {"enum": "choice", "string": "text", "ints": "ints", "other": "opaque"}
@@ -47,7 +47,7 @@ def add_registry(generated: Generated) -> None:
         f"&{unit.word('unknown op')}", "{}", "{}", "{}", "noPlaces", "nullptr, nullptr, 0, 0, false, false"
     )
     types = (
-        braced(f"&{unit.word(name)}", str(DTYPE_BITS.get(name, 0)), number(name not in positions._NOT_FLOATS))
+        braced(f"&{unit.word(name)}", str(DTYPE_BITS.get(name, 0)), number(name not in positions.NOT_FLOATS))
         for name in ENUMS["DataType"]
     )
     arms = (braced(f"&{unit.word(name)}", repr(arm.code)) for name, arm in VALUE_ARMS.items())
@@ -104,7 +104,7 @@ def _op(unit: Unit, op: Op) -> Code:
     op, edges, name = replace(op, inputs=inputs, outputs=outputs), inputs | outputs, op.opcode
     places = [1 + list(op.attributes).index(each) if each in op.attributes else 0 for each in _ATTRIBUTES]
     unit.lets, unit.slots = {}, {0: ("node", False)} | {slot: (edge, True) for slot, edge in enumerate(edges, 1)}
-    flops = None if op.flops is None else compile_expression(op.flops, _OpScope(op), NUMBER, op.flops_let)
+    flops = None if op.flops is None else compile_expression(op.flops, OpScope(op), NUMBER, op.flops_let)
     swapped = ["nullptr", "0", "0"]
     if commutes := op.commutes:
         values = ", ".join(f"&{unit.word(value)}" for value in commutes.values)
@@ -121,15 +121,15 @@ def _op(unit: Unit, op: Op) -> Code:
         unit.array("uint8_t", "places", name, map(str, places)),
         unit.formula("flops", name, flops, NUMBER) if flops else "nullptr",
         *swapped,
-        number(name in positions._PRODUCTS),
-        number(name in positions._ATTENTION),
+        number(name in positions.PRODUCTS),
+        number(name in positions.ATTENTION),
     )
 
 
 def _edge(op: Op, edge: Edge) -> Code:
     name = edge.name
-    members = [edge.slot, name in op.outputs, edge.optional, edge.vector, positions._edge_ranks(op.opcode)[name]]
-    members += [name in positions._DECIDING, name in positions._UNSETTLED, name in positions._PLAIN_ATTENTION]
+    members = [edge.slot, name in op.outputs, edge.optional, edge.vector, positions.edge_ranks(op.opcode)[name]]
+    members += [name in positions.DECIDING, name in positions.UNSETTLED, name in positions.PLAIN_ATTENTION]
     return braced(f"e_{name}", *map(number, members))
 
 

@@ -78,7 +78,7 @@ class Ranker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._chain = cache(self._listed_for)
+        self.chain = cache(self._listed_for)
         self._by_kernels: dict[tuple[Any, ...], Any] = {}
         self._orders: dict[tuple[Any, ...], Sequence[int]] = {}
         self._logged: set[Heuristic] = set()
@@ -93,7 +93,7 @@ class Ranker:
     def rank(self, matches: Sequence[PackMatch], target: Target) -> Ranking:
         if len(matches) == 1 and len(matches[0].kernels) == 1:
             return Ranking(matches, (0,))
-        return self._first_to_rank(self._chain(_SORT, target.arch), matches, target.arch)
+        return self._first_to_rank(self.chain(_SORT, target.arch), matches, target.arch)
 
     def estimate(self, matches: Sequence[PackMatch], target: Target) -> float | None:
         """The engine's best TFLOPS, by `predict_engine`."""
@@ -185,7 +185,7 @@ class Ranker:
         return own._replace(order=order, fallbacks=(*own.fallbacks, note, *following.fallbacks))
 
     def _tflops(self, role: str, matches: Sequence[PackMatch], position: int, arch: str) -> float | None:
-        chain = [each for each in self._chain(role, arch) if each.uhd.score.calibrated]
+        chain = [each for each in self.chain(role, arch) if each.uhd.score.calibrated]
         if not chain:
             return None
         match, kernel = kernel_at(matches, position)

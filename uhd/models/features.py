@@ -81,8 +81,8 @@ class FeatureSet:
 
     def __init__(self, exprs: Sequence[Expr], wanted: Callable[[Expr], object], lowered: Lowered) -> None:
         self.positions = [position for position, expr in enumerate(exprs) if wanted(expr)]
-        self._exprs = [exprs[position] for position in self.positions]
-        self._fields = sorted(frozenset[str]().union(*(expr.kernel_fields for expr in self._exprs)))
+        self.exprs = [exprs[position] for position in self.positions]
+        self._fields = sorted(frozenset[str]().union(*(expr.kernel_fields for expr in self.exprs)))
         self._lowered = lowered
 
     def values(self, binding: Binding) -> Row:
@@ -127,13 +127,13 @@ class FeatureSet:
         return self._lower(lower_rows)  # type: ignore[no-any-return]
 
     def _lower(self, lower: Callable[[Sequence[Expr]], Any]) -> Any:
-        key = (lower.__name__, *(expr.key for expr in self._exprs))
+        key = (lower.__name__, *(expr.key for expr in self.exprs))
         if key not in self._lowered:
-            self._lowered[key] = lower(self._exprs)
+            self._lowered[key] = lower(self.exprs)
         return self._lowered[key]
 
     def _known(self, row: Row, binding: Binding, kernel: Metadata) -> Row:
-        for expr, value in zip(self._exprs, row, strict=True):
+        for expr, value in zip(self.exprs, row, strict=True):
             if value is None or math.isnan(value):
                 raise ModelError(_why_unknown(expr, Interpreter(binding, kernel)))
         return row

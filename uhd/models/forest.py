@@ -61,7 +61,7 @@ class Forest:
         self.all_leaves: Words = np.zeros(self.words, np.uint64)
         np.bitwise_or.at(self.all_leaves, word, bit)
         self.leaf_values = np.zeros(64 * self.words)
-        self.leaf_values[64 * word + _slots(bit)] = nodes.value[leaves]
+        self.leaf_values[64 * word + leaf_slots(bit)] = nodes.value[leaves]
 
         # A feature's rows are one for each of its thresholds, which ends that row's values, and one for the rest.
         by_feature = splits[np.argsort(nodes.feature[splits].astype(np.uint16), kind="stable")]
@@ -142,7 +142,7 @@ class Scorer:
                     masks &= possible
                 masks = masks.T.copy()
             masks &= block
-            slots = _slots(masks)
+            slots = leaf_slots(masks)
             slots += offsets
             leaves = forest.leaf_values.take(slots)
             # Trees are added in order, as LightGBM adds them. NumPy would add a lone column pairwise.
@@ -151,7 +151,7 @@ class Scorer:
         return scores + forest.base if forest.base else scores
 
 
-def _slots(bits: Words) -> NDArray[np.int64]:
+def leaf_slots(bits: Words) -> NDArray[np.int64]:
     """For each word with one bit set, that bit's index among the leaf values. It overwrites its argument."""
     bits *= _DE_BRUIJN
     bits >>= _TOP_SIX_BITS

@@ -60,11 +60,11 @@ class Heuristic:
 
     def scorer(self, pack: Checker, kernels: Sequence[Metadata]) -> PackScorer:
         """A pack's scorer, with all the work done that needs no problem. It serves for just these kernels."""
-        if isinstance(model := self._model, str):
+        if isinstance(model := self.model, str):
             raise ModelError(model)
         if native := self._native:
             return lambda binding: [_as_score(native(pack, binding, kernel)) for kernel in kernels]
-        if isinstance(features := self._features_in(pack), str):
+        if isinstance(features := self.features_in(pack), str):
             raise ModelError(features)
         if model:
             return model.for_kernels(features, kernels)
@@ -73,7 +73,7 @@ class Heuristic:
     @lazy
     def may_skip_kernels(self) -> bool:
         """Whether it scores the kernels that it knows among others. A model of hipDNN's scores all or none."""
-        model = self._model if self.uhd.is_trained_by_ukd else None
+        model = self.model if self.uhd.is_trained_by_ukd else None
         return model is not None and not isinstance(model, str) and model.scores_each_pack
 
     def scorer_of_known(self, pack: Checker, kernels: Sequence[Metadata]) -> tuple[PackScorer, tuple[str, ...]]:
@@ -81,7 +81,7 @@ class Heuristic:
         try:
             return self.scorer(pack, kernels), ()
         except ModelError:
-            if not self.may_skip_kernels or isinstance(features := self._features_in(pack), str):
+            if not self.may_skip_kernels or isinstance(features := self.features_in(pack), str):
                 raise
         causes = list(map(features.of_kernel.why_unknown, kernels))
         known = [kernel for kernel, cause in zip(kernels, causes, strict=True) if not cause]
@@ -106,7 +106,7 @@ class Heuristic:
 
         `items` is what each pack's scorer gave, end to end.
         """
-        model = self._model
+        model = self.model
         assert not isinstance(model, str)
         raw, ahead = model.scores(items) if model else (items, None)
         order = sorted(static_order, key=raw.__getitem__, reverse=self._prefers_high)
@@ -150,7 +150,7 @@ class Heuristic:
         faults: list[Diagnostic] = []
         for pack in self._packs:
             self._check_inputs(pack, faults)
-        serves_a_pack = not all(isinstance(self._features_in(pack), str) for pack in self._packs)
+        serves_a_pack = not all(isinstance(self.features_in(pack), str) for pack in self._packs)
         if has_errors(faults) and serves_a_pack and self.may_skip_kernels:
             cause = f"the model cannot score one of the packs, so train it again: {errors_in(faults)[0].message}"
             faults = [(self.place / "features_signature").report("note", cause)]
@@ -170,7 +170,7 @@ class Heuristic:
         return list(dict.fromkeys(faults))
 
     @lazy
-    def _model(self) -> "Model | str | None":
+    def model(self) -> "Model | str | None":
         """The model, or the reason why there is none, so that a broken file is read only once."""
         if (mismatch := self._mismatch()) or not self.uhd.reads_features:
             return mismatch
@@ -184,7 +184,7 @@ class Heuristic:
     def _mismatch(self) -> str | None:
         return self.uhd.trained_against.mismatch(self._loaded) if self.uhd.trained_against and self._loaded else None
 
-    def _features_in(self, pack: Checker) -> Features | str:
+    def features_in(self, pack: Checker) -> Features | str:
         if pack not in self._features:
             faults: list[Diagnostic] = []
             exprs = self._check_inputs(pack, faults)

@@ -20,16 +20,16 @@ class LinearModel:
         self.feature_count: int = root.scalar(0, "i")
         self.features_hash = root.text(1)
         terms = root.tables(4, MOST_FEATURES, "basis terms")
-        self._features = check_features([term.scalar(0, "i") for term in terms], self.feature_count, "a basis term")
+        self.features = check_features([term.scalar(0, "i") for term in terms], self.feature_count, "a basis term")
         transforms = np.array([term.scalar(1, "B") for term in terms])
         if (transforms > 1).any():
             raise ModelError(f"a basis term has the unknown transform {transforms.max()}")
-        self._takes_log = transforms == 1
-        self._mean, self._scale, self._low, self._high = (
+        self.takes_log = transforms == 1
+        self.mean, self.scale, self.low, self.high = (
             finite([term.scalar(slot, "d", default) for term in terms], f"the {name} of a basis term")
             for slot, name, default in ((2, "mean", 0.0), (3, "scale", 1.0), (4, "lo", 0.0), (5, "hi", 0.0))
         )
-        if (self._scale <= 0).any() or (self._low > self._high).any():
+        if (self.scale <= 0).any() or (self.low > self.high).any():
             raise ModelError("a basis term needs a positive scale, and a lo that is at most its hi")
 
         configs, families = root.tables(5, MOST_ENTRIES, "configs"), root.tables(6, MOST_ENTRIES, "families")
@@ -41,24 +41,24 @@ class LinearModel:
         lines = [entry.vector(1, "<f8") for entry in entries]
         if any(len(line) != 1 + len(terms) for line in lines):
             raise ModelError(f"an entry needs {1 + len(terms)} coefficients: an intercept, and one for each basis term")
-        self._lines = finite(lines, "a coefficient")
-        self._floors = finite([entry.scalar(2, "d") for entry in entries], "the floor of an entry")
+        self.lines = finite(lines, "a coefficient")
+        self.floors = finite([entry.scalar(2, "d") for entry in entries], "the floor of an entry")
         # From the coarsest key to the finest, since a later match replaces an earlier one.
-        self._levels = [
+        self.levels = [
             self._level(root, 3, families, len(configs), "family"),
             self._level(root, 2, configs, 0, "config"),
         ]
 
     def predict(self, rows: Floats) -> Floats:
         """The logarithm of each row's slowdown against the best kernel."""
-        chosen = [len(self._lines) - 1] * len(rows)
-        for features, entries in self._levels:
+        chosen = [len(self.lines) - 1] * len(rows)
+        for features, entries in self.levels:
             chosen = list(map(entries.get, map(tuple, rows[:, features].tolist()), chosen))
-        values, lines = rows[:, self._features], self._lines[chosen]
+        values, lines = rows[:, self.features], self.lines[chosen]
         with np.errstate(all="ignore"):
-            values = np.where(self._takes_log, np.log1p(np.maximum(values, 0)), values)
-            inputs = np.clip((values - self._mean) / self._scale, self._low, self._high)
-            scores: Floats = np.maximum(lines[:, 0] + (lines[:, 1:] * inputs).sum(1), self._floors[chosen])
+            values = np.where(self.takes_log, np.log1p(np.maximum(values, 0)), values)
+            inputs = np.clip((values - self.mean) / self.scale, self.low, self.high)
+            scores: Floats = np.maximum(lines[:, 0] + (lines[:, 1:] * inputs).sum(1), self.floors[chosen])
         return scores
 
     def _level(

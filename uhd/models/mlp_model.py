@@ -24,30 +24,30 @@ class MlpModel:
         self.feature_count: int = root.scalar(0, "i")
         self.metric, self.features_hash = root.text(1), root.text(2)
         inputs, flags = root.tables(3, MOST_WIDTH, "inputs"), root.vector(4, "<i4")
-        self._width = len(inputs) + len(flags)
-        if not 1 <= self._width <= MOST_WIDTH:
-            raise ModelError(f"the networks have {self._width:,} inputs, and need from 1 to {MOST_WIDTH}")
-        self._features = check_features([each.scalar(0, "i") for each in inputs], self.feature_count, "an input")
+        self.width = len(inputs) + len(flags)
+        if not 1 <= self.width <= MOST_WIDTH:
+            raise ModelError(f"the networks have {self.width:,} inputs, and need from 1 to {MOST_WIDTH}")
+        self.features = check_features([each.scalar(0, "i") for each in inputs], self.feature_count, "an input")
         check_features(flags.tolist(), self.feature_count, "a missing flag")
-        self._mean = finite([each.scalar(1, "d") for each in inputs], "the mean of an input")
-        self._scale = finite([each.scalar(2, "d", 1.0) for each in inputs], "the scale of an input")
-        self._target = finite([root.scalar(6, "d"), root.scalar(7, "d", 1.0)], "the target's mean or scale")
-        if (self._scale <= 0).any() or self._target[1] <= 0:
+        self.mean = finite([each.scalar(1, "d") for each in inputs], "the mean of an input")
+        self.scale = finite([each.scalar(2, "d", 1.0) for each in inputs], "the scale of an input")
+        self.target = finite([root.scalar(6, "d"), root.scalar(7, "d", 1.0)], "the target's mean or scale")
+        if (self.scale <= 0).any() or self.target[1] <= 0:
             raise ModelError("a scale is not positive")
-        self._networks = [_layers(network, self._width) for network in root.tables(5, MOST_NETWORKS, "networks")]
-        if not self._networks:
+        self.networks = [_layers(network, self.width) for network in root.tables(5, MOST_NETWORKS, "networks")]
+        if not self.networks:
             raise ModelError("the model has no network")
 
     def predict(self, rows: Floats) -> Floats:
-        values = rows[:, self._features]
+        values = rows[:, self.features]
         if not np.isfinite(values).all():
             raise ModelError("a feature is infinite, which no input of a network can stand for")
         # The flags of missing features stay 0, since a row with an unknown feature is never scored.
-        inputs = np.zeros((len(rows), self._width), np.float32)
+        inputs = np.zeros((len(rows), self.width), np.float32)
         with np.errstate(all="ignore"):
-            inputs[:, : len(self._features)] = (np.sign(values) * np.log1p(abs(values)) - self._mean) / self._scale
-            outputs = np.mean([_run(layers, inputs) for layers in self._networks], 0, np.float64)
-            scores: Floats = self._target[0] + self._target[1] * outputs
+            inputs[:, : len(self.features)] = (np.sign(values) * np.log1p(abs(values)) - self.mean) / self.scale
+            outputs = np.mean([_run(layers, inputs) for layers in self.networks], 0, np.float64)
+            scores: Floats = self.target[0] + self.target[1] * outputs
         return scores
 
 

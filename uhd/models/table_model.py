@@ -19,24 +19,24 @@ class TableModel:
         root = flatbuffer.Buffer(data, IDENTIFIER).root()
         self.feature_count: int = root.scalar(0, "I")
         self.features_hash = root.text(1)
-        self._buckets = [
+        self.buckets = [
             (bucket.scalar(0, "I"), np.sort(bucket.vector(1, "<f8")))
             for bucket in root.tables(2, MOST_FEATURES, "buckets")
         ]
-        self._scores: dict[bytes, float] = {}
+        self.scores: dict[bytes, float] = {}
         for entry in root.tables(3, MOST_ENTRIES, "entries"):
             key, score = entry.vector(0, "<u4"), entry.scalar(2, "d")
-            if len(key) != len(self._buckets):
-                raise ModelError(f"an entry has a key of {len(key)} numbers for {len(self._buckets)} buckets")
+            if len(key) != len(self.buckets):
+                raise ModelError(f"an entry has a key of {len(key)} numbers for {len(self.buckets)} buckets")
             if not math.isfinite(score):
                 raise ModelError("the score of an entry is not finite")
-            self._scores.setdefault(key.tobytes(), score)
-        for feature, boundaries in self._buckets:
+            self.scores.setdefault(key.tobytes(), score)
+        for feature, boundaries in self.buckets:
             flatbuffer.check_features([feature], self.feature_count, "a bucket")
             flatbuffer.finite(boundaries, "a boundary of a bucket")
 
     def predict(self, rows: Floats) -> Floats:
-        keys = np.empty((len(rows), len(self._buckets)), "<u4")
-        for column, (feature, boundaries) in enumerate(self._buckets):
+        keys = np.empty((len(rows), len(self.buckets)), "<u4")
+        for column, (feature, boundaries) in enumerate(self.buckets):
             keys[:, column] = boundaries.searchsorted(rows[:, feature], side="right")
-        return np.array([self._scores.get(key.tobytes(), self._missing) for key in keys], np.float64)
+        return np.array([self.scores.get(key.tobytes(), self._missing) for key in keys], np.float64)

@@ -16,7 +16,7 @@ from umd.graph.tensor import Tensor
 
 
 @dataclass
-class _OpScope(Resolver):
+class OpScope(Resolver):
     """The names in an op's formula: `$node`, which is in slot 0, and then the op's edges."""
 
     op: Op
@@ -43,4 +43,4 @@ def node_flops(node: Node, tensors: Mapping[int, Tensor]) -> int | None:
 @cache
 def _formula(opcode: str) -> Values:
     op = OPS[opcode]
-    return lower_values([compile_expression(op.flops, _OpScope(op), NUMBER, op.flops_let)])
+    return lower_values([compile_expression(op.flops, OpScope(op), NUMBER, op.flops_let)])

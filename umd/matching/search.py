@@ -13,8 +13,10 @@ from umd.matching.device import DeviceFacts
 from umd.matching.pattern import Pattern, Step
 
 MAX_STEPS = 100_000
+# So much of the cost of the criteria counts as one step.
+COST_PER_STEP = 50
 
-_SMALL_GRAPH = 16
+SMALL_GRAPH = 16
 _UNBOUND: Any = object()
 _COMMUTATIONS = {opcode: op.commutes for opcode, op in OPS.items() if op.commutes}
 
@@ -31,7 +33,7 @@ class Search:
     ) -> None:
         self._pattern, self._graph, self._device, self._whole = pattern, graph, device, whole
         self._steps_left = MAX_STEPS
-        self._steps_per_assignment = criteria_cost // 50
+        self._steps_per_assignment = criteria_cost // COST_PER_STEP
         # The failure that got furthest, as a function that words it and its arguments. Most are never read.
         self._furthest: tuple[float, Callable[..., str], tuple[Any, ...]] = (-1, str, ())
 
@@ -64,7 +66,7 @@ class Search:
                 yield binding if len(used) == depth else [None if each is _UNBOUND else each for each in binding]
             return
         step, opcodes = steps[depth], steps[depth].opcodes
-        for index in range(len(nodes)) if len(nodes) <= _SMALL_GRAPH else self._nodes_near(step, binding):
+        for index in range(len(nodes)) if len(nodes) <= SMALL_GRAPH else self._nodes_near(step, binding):
             node = nodes[index]
             if self._steps_left <= 0:
                 return
@@ -135,7 +137,7 @@ class Search:
                 break
         else:
             near = range(len(self._graph.nodes))
-        self._steps_left -= len(near) // _SMALL_GRAPH
+        self._steps_left -= len(near) // SMALL_GRAPH
         return near
 
     @lazy
