@@ -1,6 +1,9 @@
 PYTHON ?= python3
 RUN = .venv/bin/python -m
 
+# Packages are installed without bytecode, so each process would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-amd lint bench
 
 demo: .venv/installed
