@@ -90,6 +90,8 @@ def expected(graph: Graph, inputs: Mapping[int, ArrayLike], *, is_hard: bool = F
             }
             try:
                 results = compute(node, **operands)
+                if node.outputs and not any(edge in results for edge in node.outputs):
+                    raise KeyError(f"it gives none of the outputs {', '.join(node.outputs)}")
                 for edge, uid in node.outputs.items():
                     if edge not in results:
                         raise Uncovered(f'the reference for {node.op} does not give "{edge}"')

@@ -41,7 +41,9 @@ def diff(
         cause = f"no pack that lists either matcher has a kernel for {target.arch}"
         if kernel:
             cause += " with those fields"
-        raise UkdError(f'{file}: the matcher has no "nodes", and {cause}; add its folder with -d')
+        raise UkdError(
+            f'{file}: the matcher has no "nodes", and {cause}; add its folder with -d, or name another --device'
+        )
     return found[-1]._replace(
         graphs=sum(each.graphs for each in found), both_accepted=sum(each.both_accepted for each in found)
     )

@@ -76,6 +76,11 @@ def test_that_model_outlives_a_new_family(tmp_path):
     assert [(kernel, score) for kernel, score in after.items() if score is not None] == known
 
 
+def document(printed):
+    """The JSON on stdout. On a slow machine, lines of progress from stderr follow it."""
+    return json.JSONDecoder().raw_decode(printed)[0]
+
+
 def test_autotune_resumes(ukd, tmp_path):
     tuned = shutil.copytree(STORED / "tuned", tmp_path / "tuned")
     options = ["-d", STORED / "mul", "-o", tuned, "--device", "cpu", "-j", 1, "--json"]
@@ -86,7 +91,7 @@ def test_autotune_resumes(ukd, tmp_path):
         (row["problem"], row["kernel_id"]) for row in after
     }
     # Each stored problem is reused, or measured again if the compiler or the headers have changed.
-    assert json.loads(printed)["reports"][0]["problems"] >= 7
+    assert document(printed)["reports"][0]["problems"] >= 7
     assert not list(tuned.glob("*.bak"))
     assert ranked("graphs/float_1.json", "cpu", tuned, STORED / "mul")[1].parent == tuned
 
@@ -98,7 +103,7 @@ def test_autotune_resumes(ukd, tmp_path):
 def test_a_timing_table_trains_again(ukd, tmp_path, table, graph, arch, problems):
     status, printed = ukd("train", STORED / table, "-o", tmp_path, "-d", STORED / "mul", "--max-trees", 5, "--json")
     assert status == 0, printed
-    report = json.loads(printed)
+    report = document(printed)
     assert report["problems"] == problems
     assert report["quality"]["model"]["geometric_mean"] > report["quality"]["static_order"]["geometric_mean"]
     assert ranked(graph, arch, tmp_path, STORED / "mul")[1].parent == tmp_path

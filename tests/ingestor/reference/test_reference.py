@@ -208,6 +208,12 @@ def test_a_pointwise_node_with_no_right_result():
         evaluate(lambda b, x: b.pointwise("ADD", x), np.ones(2))
 
 
+def test_a_reference_that_gives_no_output_is_broken():
+    reference("pointwise")(lambda node, **operands: {})
+    with pytest.raises(evaluation.BrokenReference, match="gives none of the outputs out_0"):
+        evaluate(GraphBuilder.relu, [1.0])
+
+
 def test_an_author_registers_a_reference():
 
     def sum_rows(builder, x):
