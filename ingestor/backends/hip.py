@@ -144,7 +144,7 @@ class HipDevice(GpuDevice):
         shape = (kernel.function, *grid, *block, shared)
 
         def launch(stream: int) -> None:
-            if self.call("GetDevice") == self._ordinal:
+            if self._hip.hipGetDevice()[1] == self._ordinal:
                 self.call("ModuleLaunchKernel", *shape, stream, arguments, None)
             else:
                 with self.current():
