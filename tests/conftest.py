@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -38,6 +39,12 @@ def pytest_configure(config):
     os.environ["UKD_DEVICE"] = "cpu"
     if (REPOSITORY / ".rocm").is_dir():
         os.environ.setdefault("ROCM_PATH", str(REPOSITORY / ".rocm"))
+    # Each core has a worker already, and the idle threads of NumPy, PyTorch and LightGBM spin.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Many containers set this, and then each of hundreds of processes would compile all that it imports.
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(REPOSITORY / ".pytest_cache" / "bytecode")
+        sys.dont_write_bytecode = False
 
 
 def _fail_if_skipped_in_ci(report):
