@@ -15,7 +15,7 @@ from ingestor import Library, ops
 from ingestor.checking import check
 from ingestor.problems.reading import Problems
 from ingestor.trial import TrialProblem
-from uhd.timings.csv_files import write_sheet
+from uhd.timings.csv_files import write_csv
 from uhd.timings.table import read_timings
 from umd import Graph, GraphBuilder, Matcher
 
@@ -31,11 +31,11 @@ def calls(folder, scale):
     umd["criteria"]["and"] += [{"!=": ["$x.dims[0]", -number]} for number in range(100 * scale)]
     matcher = Matcher.from_json(umd)
     shapes = [{"n": 1 + row, "c": 8, "h": 9, "w": 9, "k": 8, "r": 3, "s": 3} for row in range(1000 * scale)]
-    write_sheet(folder / "shapes.csv", shapes)
+    write_csv(folder / "shapes.csv", shapes)
     timings = [
         {"benchmark": f"p{row // 10}", "kernel.tile": row % 10, "avgTimeMs": 1.5} for row in range(10**4 * scale)
     ]
-    write_sheet(folder / "timings.csv", timings)
+    write_csv(folder / "timings.csv", timings)
     x, w = np.ones((scale, 16, 32, 32), np.float32), np.ones((16, 16, 3, 3), np.float32)
     builder = GraphBuilder()
     builder.output(builder.conv(builder.tensor("x", x.shape), builder.tensor("w", w.shape)), "y")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.networks import NETWORKS
-from uhd.timings.csv_files import write_sheet
+from uhd.timings.csv_files import write_csv
 from umd.graph import GraphBuilder
 from umd.graph.shapes import output_extent
 
@@ -280,7 +280,7 @@ def _draw(chance, weights):
 
 def write_problems(folder, count, seed):
     (folder / "pointwise").mkdir(parents=True, exist_ok=True)
-    write_sheet(folder / "conv.csv", convolution_rows(count, seed))
+    write_csv(folder / "conv.csv", convolution_rows(count, seed))
     for name, graph in pointwise_graphs(seed):
         graph.save(folder / "pointwise" / f"{name}.json")
 

@@ -10,7 +10,7 @@ from ingestor.autotune.folder import Folder
 from ingestor.loading.engine import Engine
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import graph_id
-from uhd.timings.csv_files import Sheet, write_sheet
+from uhd.timings.csv_files import CsvFile, write_csv
 from uhd.timings.table import TIME
 from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph
@@ -86,7 +86,7 @@ class TimingTable:
             if problems.setdefault(row["benchmark"], row["problem"]) != row["problem"]:
                 row["benchmark"] += "#" + row["problem"].removeprefix("graphs/")[:8]
         draft = self._folder.scratch / self.path.name
-        write_sheet(draft, [*self.rows.values(), *self._others])
+        write_csv(draft, [*self.rows.values(), *self._others])
         self._folder.publish(draft)
         self._journal.unlink(missing_ok=True)
 
@@ -95,13 +95,13 @@ class TimingTable:
             return []
         advice = "move it away, or choose another folder"
         try:
-            sheet = Sheet(self.path, TIME)
+            csv = CsvFile(self.path, TIME)
         except UkdError as error:
             raise UkdError(f"{error}; {advice}") from None
-        if not {*_TEXTS} <= {*sheet.names}:
+        if not {*_TEXTS} <= {*csv.names}:
             raise UkdError(f"{self.path}: not a table that ukd autotune wrote; {advice}")
-        names = list(filter(None, sheet.names))
-        columns = [sheet.values(name) if "." in name or name in _MEASURES else sheet.texts(name) for name in names]
+        names = list(filter(None, csv.names))
+        columns = [csv.values(name) if "." in name or name in _MEASURES else csv.texts(name) for name in names]
         return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
 

@@ -14,7 +14,7 @@ from ingestor.problems import benchdnn, miopen, rocmlir
 from ingestor.problems.convolutions import Convolution, Unsupported
 from ingestor.problems.scripts import list_lines
 from ingestor.problems.shape_table import ShapeTable, data_type
-from ingestor.problems.sweep_table import SweepTable, is_sweep, read_sheet
+from ingestor.problems.sweep_table import SweepTable, is_sweep, read_csv
 from ingestor.trial.fingerprints import graph_id
 from umd.files import jsonc
 from umd.files.diagnostics import counted, quoted, shortened
@@ -117,8 +117,8 @@ class Problems:
             return
         hint = f"\n{_TABLES if is_table else _FILES}"
         try:
-            sheet, hint = read_sheet(path), ""
-            table = SweepTable(sheet) if is_sweep(sheet) else ShapeTable(sheet)
+            csv, hint = read_csv(path), ""
+            table = SweepTable(csv) if is_sweep(csv) else ShapeTable(csv)
         except UkdError as error:
             if is_table and self._read_commands(_cells_as_statements(path), str(path), path.stem):
                 return

@@ -3,7 +3,7 @@
 import re
 from itertools import product
 
-from uhd.timings.csv_files import Sheet
+from uhd.timings.csv_files import CsvFile
 from umd.files.diagnostics import quoted
 from umd.files.errors import UkdError, did_you_mean
 
@@ -90,32 +90,32 @@ def meaning(name: str) -> str:
     return _MEANINGS.get(letters(name), "")
 
 
-def find_columns(sheet: Sheet) -> dict[str, str]:
-    """The sheet's name for each column that is read, by ours. Raises if leaving out the rest may change a problem."""
+def find_columns(csv: CsvFile) -> dict[str, str]:
+    """The file's name for each column that is read, by ours. Raises if leaving out the rest may change a problem."""
     columns: dict[str, str] = {}
-    for name in sheet.names:
+    for name in csv.names:
         if not (ours := meaning(name)):
-            check_ignorable(sheet, name)
+            check_ignorable(csv, name)
         elif columns.setdefault(ours, name) != name:
             both = f"{quoted(columns[ours])} and {quoted(name)}"
-            raise UkdError(f"{sheet.path}: the column {quoted(ours)} is repeated, as {both}")
+            raise UkdError(f"{csv.path}: the column {quoted(ours)} is repeated, as {both}")
     for needed in "ncwk" if "filter_size" in columns else "ncwks":
         if needed not in columns:
-            raise UkdError(f'{sheet.path}: a shape table has the columns n, c, h, w, k, r and s; "{needed}" is missing')
+            raise UkdError(f'{csv.path}: a shape table has the columns n, c, h, w, k, r and s; "{needed}" is missing')
     has_padding = any(ours.startswith("pad") for ours in columns)
-    if {"p", "y"} <= set(map(letters, sheet.names)) and not has_padding:
-        raise UkdError(f'{sheet.path}: "p" may be the padding or the output\'s height; name it "pad_h" or "out_h"')
+    if {"p", "y"} <= set(map(letters, csv.names)) and not has_padding:
+        raise UkdError(f'{csv.path}: "p" may be the padding or the output\'s height; name it "pad_h" or "out_h"')
     return columns
 
 
-def check_ignorable(sheet: Sheet, name: str) -> None:
+def check_ignorable(csv: CsvFile, name: str) -> None:
     """Raises if the name or the values of a column that is not read suggest that it changes the problem."""
     words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).casefold()
-    values = sorted(filter(_SIGNIFICANT_VALUE.fullmatch, set(sheet.texts(name))))
+    values = sorted(filter(_SIGNIFICANT_VALUE.fullmatch, set(csv.texts(name))))
     if values or _SIGNIFICANT_NAME.search(words):
         example = f", which holds {quoted(values[0])}," if values else ""
         hint = did_you_mean(name, sorted(set(_MEANINGS.values()))) if len(name) > 2 else ""
         raise UkdError(
-            f"{sheet.path}: the column {quoted(name)}{example} may change the problem, and cannot be read; "
+            f"{csv.path}: the column {quoted(name)}{example} may change the problem, and cannot be read; "
             f"rename or remove it{hint}"
         )

@@ -7,7 +7,7 @@ from itertools import product
 
 from ingestor.problems.convolutions import DIRECTIONS, Convolution, Unsupported
 from ingestor.problems.shape_columns import AXES, find_columns, letters, meaning
-from uhd.timings.csv_files import Cell, Sheet
+from uhd.timings.csv_files import Cell, CsvFile
 from umd.files.diagnostics import quoted
 from umd.files.errors import UkdError
 from umd.graph.layout import Ints
@@ -39,15 +39,15 @@ def check_separator(column: str, text: str) -> None:
 class ShapeTable:
     """A file of shapes. `ignored` has the names of the columns that hold something and are not read."""
 
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet = sheet
-        self._names = find_columns(self._sheet)
-        self.ignored = [name for name in self._sheet.names if not meaning(name) and any(self._sheet.texts(name))]
+    def __init__(self, csv: CsvFile) -> None:
+        self._csv = csv
+        self._names = find_columns(self._csv)
+        self.ignored = [name for name in self._csv.names if not meaning(name) and any(self._csv.texts(name))]
 
     def __iter__(self) -> Iterator["ShapeRow"]:
-        sheet, names = self._sheet, self._names
-        columns = [zip(sheet.texts(name), sheet.values(name), strict=True) for name in names.values()]
-        for line, *cells in zip(sheet.lines, *columns, strict=True):
+        csv, names = self._csv, self._names
+        columns = [zip(csv.texts(name), csv.values(name), strict=True) for name in names.values()]
+        for line, *cells in zip(csv.lines, *columns, strict=True):
             yield ShapeRow(line, dict(zip(names, cells, strict=True)), names)
 
 

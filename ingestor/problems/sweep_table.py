@@ -9,7 +9,7 @@ from typing import Any
 from ingestor.problems.shape_columns import check_ignorable, meaning
 from ingestor.problems.shape_table import SWITCH_VALUES, check_separator, data_type
 from ingestor.problems.templates import SweptField, Template
-from uhd.timings.csv_files import Cell, Sheet
+from uhd.timings.csv_files import Cell, CsvFile
 from umd.files.diagnostics import quoted
 from umd.files.errors import GraphError, UkdError, did_you_mean
 from umd.graph import Graph
@@ -24,24 +24,26 @@ _SIZE = re.compile(
 _EMPTY = ("", "-")
 
 
-def read_sheet(path: Path) -> Sheet:
+def read_csv(path: Path) -> CsvFile:
     """A table of either kind. Its header has a batch, a template, or a part of a graph."""
-    return Sheet(path, "n", lambda name: "n" if name.lower() == "template" or _PART.fullmatch(name) else meaning(name))
+    return CsvFile(
+        path, "n", lambda name: "n" if name.lower() == "template" or _PART.fullmatch(name) else meaning(name)
+    )
 
 
-def is_sweep(sheet: Sheet) -> bool:
-    return any(map(_PART.fullmatch, sheet.names)) or "n" not in map(meaning, sheet.names)
+def is_sweep(csv: CsvFile) -> bool:
+    return any(map(_PART.fullmatch, csv.names)) or "n" not in map(meaning, csv.names)
 
 
 class SweepTable:
     """A file of variations. `ignored` has the names of the columns that hold something and are not read."""
 
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet = sheet
-        self.lines, self._sources = sheet.lines, sheet.texts("source")
-        self._files = sheet.texts("template")
-        names = [name for name in sheet.names if name.lower() not in ("template", "source") and any(sheet.texts(name))]
-        self._cells = {name: list(zip(sheet.texts(name), sheet.values(name), strict=True)) for name in names}
+    def __init__(self, csv: CsvFile) -> None:
+        self._csv = csv
+        self.lines, self._sources = csv.lines, csv.texts("source")
+        self._files = csv.texts("template")
+        names = [name for name in csv.names if name.lower() not in ("template", "source") and any(csv.texts(name))]
+        self._cells = {name: list(zip(csv.texts(name), csv.values(name), strict=True)) for name in names}
         rows = defaultdict(list)
         for row, file in enumerate(self._files):
             rows[file].append(row)
@@ -60,20 +62,20 @@ class SweepTable:
         parts = ("x".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in values.values())
         name = "_".join([stem, *(f"{column}={part}" for column, part in zip(values, parts, strict=True))])
         graph = template.varied((settings[column], value) for column, value in values.items())
-        return f"{self._sources[row] or self._sheet.path.stem}/{name}", graph
+        return f"{self._sources[row] or self._csv.path.stem}/{name}", graph
 
     def _read_template(self, file: str, rows: list[int]) -> tuple[str, Template, dict[str, SweptField]]:
         """The template's name, the template, and what the columns that its rows fill set in it."""
-        table = self._sheet.path
+        table = self._csv.path
         beside = (table.with_suffix(suffix) for suffix in (".json", ".fb"))
         path = table.parent / file.replace("\\", "/") if file else next(filter(Path.is_file, beside), None)
         if path is None:
             cause = f'the row has no template; name a graph in a column "template", or save it as {table.stem}.json'
-            raise self._sheet.error(rows[0], cause)
+            raise self._csv.error(rows[0], cause)
         try:
             template = Template(Graph.load(path))
         except (GraphError, ValueError) as error:  # A path may not hold a NUL.
-            raise self._sheet.error(rows[0], f"the template {quoted(path.name)} cannot be used: {error}") from None
+            raise self._csv.error(rows[0], f"the template {quoted(path.name)} cannot be used: {error}") from None
         filled = [name for name, cells in self._cells.items() if any(cells[row][0] not in _EMPTY for row in rows)]
         settings = {name: setting for name in filled if (setting := self._setting(template, name))}
         first_to_set: dict[SweptField, str] = {}
@@ -94,8 +96,8 @@ class SweepTable:
                 advice = "; name what it sets, such as x.dims[0], or remove it"
                 raise GraphError(f"it may change the problem, and the template has no such field{hint or advice}")
         except GraphError as error:
-            raise UkdError(f"{self._sheet.path}: the column {quoted(name)} cannot be read: {error}") from None
-        check_ignorable(self._sheet, name)
+            raise UkdError(f"{self._csv.path}: the column {quoted(name)} cannot be read: {error}") from None
+        check_ignorable(self._csv, name)
         return None
 
 

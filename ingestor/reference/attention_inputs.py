@@ -10,9 +10,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from ingestor.reference.attention import forward
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import Array, Estimate
 from ingestor.reference.sequences import Sequences, packed_rows
-from ingestor.reference.tying import NodeInputs, ties
 from umd.graph.shapes.attention import SIDES
 
 # The standard deviation of the scores. A few keys then hold most of a row's weight, so that one too many shows.
@@ -21,7 +21,7 @@ _LARGEST_AMPLITUDE = 30
 _MASKS = {"special": -np.inf, "masked": -1e4}
 
 
-@ties("sdpa_fwd", "sdpa_bwd")
+@input_chooser("sdpa_fwd", "sdpa_bwd")
 def attention_inputs(inputs: NodeInputs) -> None:
     _choose_lengths(inputs)
     _choose_pages(inputs)

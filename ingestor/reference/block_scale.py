@@ -3,6 +3,7 @@
 import numpy as np
 
 from ingestor.reference.arithmetic import rearranged, times
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
     FLOAT32_SMALLEST_NORMAL,
@@ -14,7 +15,6 @@ from ingestor.reference.evaluation import (
     reference,
 )
 from ingestor.reference.number_types import INTEGERS, float_limits, value_range
-from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 from umd.graph.layout import Ints
 from umd.graph.shapes.block_scale import block_dims, scale_dims
@@ -65,13 +65,13 @@ def quantize(node: Node, tensors: Tensors, x: Estimate) -> dict[str, Estimate]:
     return {"y": Estimate(y, np.max(ends, 0)), "scale": Estimate(scale, np.maximum(high - scale, scale - low))}
 
 
-@ties("block_scale_dequantize")
+@input_chooser("block_scale_dequantize")
 def exponents(inputs: NodeInputs) -> None:
     if inputs.node.attributes["is_negative_scale"]:
         inputs.set_uniform("scale", 0.5, 8)
 
 
-@ties("block_scale_quantize")
+@input_chooser("block_scale_quantize")
 def unlike_blocks(inputs: NodeInputs) -> None:
     """Gives the blocks different sizes. Otherwise most would get the same scale, and a mix-up would not show."""
     if (x := inputs.get("x")) is not None:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ingestor.reference.arithmetic import drift
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import Array, Estimate, Tensors, Uncovered, output_dims, reference
 from ingestor.reference.inputs import IEEE_TYPES
 from ingestor.reference.matmul import sum_of_products
-from ingestor.reference.tying import NodeInputs, ties
 from ingestor.reference.windows import PADDING, flattened, window_positions, with_spare_slot
 from umd.graph import Node
 from umd.graph.layout import Ints
@@ -62,7 +62,7 @@ def filter_gradient(node: Node, tensors: Tensors, x: Estimate, dy: Estimate) -> 
     return {"dw": _gradient(gather, x, dy, terms=len(dy.values) * positions.shape[1])}
 
 
-@ties("convolution_bwd_data", "convolution_bwd_filter")
+@input_chooser("convolution_bwd_data", "convolution_bwd_filter")
 def gradient_inputs(inputs: NodeInputs) -> None:
     """Keeps hard data to one operand. The other is small enough that a sum in half precision stays finite."""
     edge = "w" if "w" in inputs.tensors else "dy"

@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from ingestor.reference.arithmetic import operand_precision
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
     UNTOUCHED,
@@ -23,7 +24,6 @@ from ingestor.reference.evaluation import (
 )
 from ingestor.reference.indices import random_cuts, require_index_types, whole_numbers
 from ingestor.reference.inputs import IEEE_TYPES
-from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 
 _NORM_EPSILON = 1e-6
@@ -84,7 +84,7 @@ def delta_rule(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Est
     return {edge: Estimate(*result) for edge, result in results.items()}
 
 
-@ties("gdn", "kda")
+@input_chooser("gdn", "kda")
 def delta_rule_inputs(inputs: NodeInputs) -> None:
     """Keeps the state from growing, and lets it remember some tens of tokens. There is no hard data."""
     attributes, tensors = inputs.node.attributes, inputs.tensors

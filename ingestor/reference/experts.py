@@ -6,10 +6,10 @@ from operator import itemgetter
 import numpy as np
 
 from ingestor.reference.arithmetic import rearranged
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import Estimate, Malformed, Tensors, output_dims, reference
 from ingestor.reference.indices import random_cuts, require_index_types, whole_numbers
 from ingestor.reference.matmul import sum_of_products
-from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 from umd.graph.shapes.experts import ROUTING
 
@@ -47,7 +47,7 @@ def backward(
     return {"dweight": Estimate(values, error)}
 
 
-@ties("moe_grouped_matmul", "moe_grouped_matmul_bwd")
+@input_chooser("moe_grouped_matmul", "moe_grouped_matmul_bwd")
 def routing(inputs: NodeInputs) -> None:
     tensors, mode = inputs.tensors, inputs.node.attributes.get("mode")
     rows = tensors["token"].dims[1]

@@ -16,8 +16,8 @@ from ingestor.reference.arithmetic import (
     times,
     total,
 )
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import FLOAT32_ROUNDING, Estimate, Tensors, Uncovered, output_dims, reference
-from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 from umd.graph.layout import Ints
 from umd.graph.shapes.norms import ACTIVATIONS, NORMS, PARAMETERS, SCALARS, NormAxes, collapsed, norm_axes
@@ -55,7 +55,7 @@ for _op in NORMS:
     reference(_op)(norm)
 
 
-@ties(*NORMS)
+@input_chooser(*NORMS)
 def norm_inputs(inputs: NodeInputs) -> None:
     """Keeps hard data to x and dy, and gives a backward pass the statistics of its x."""
     for edge, (low, high) in _RANGES.items():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ingestor.reference.arithmetic import times
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
     FLOAT32_SMALLEST_NORMAL,
@@ -19,7 +20,6 @@ from ingestor.reference.evaluation import (
     reference,
     scaled_size,
 )
-from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 
 Function = Callable[..., Any]
@@ -151,7 +151,7 @@ def index(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate
     return {"out_0": Estimate(np.broadcast_to(np.indices(dims, np.float64, sparse=True)[axis], dims))}
 
 
-@ties("pointwise")
+@input_chooser("pointwise")
 def finite_gradients(inputs: NodeInputs) -> None:
     """Leaves a backward mode only the zeros of special data, and puts the bounds of a ReLU in place of the others."""
     if inputs.node.attributes["operation"].endswith("_BWD") and inputs.data == "special":

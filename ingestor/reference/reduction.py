@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ingestor.reference.arithmetic import average, count_along, largest, root, times, total
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import (
     FLOAT32_ROUNDING,
     FLOAT32_SMALLEST_NORMAL,
@@ -16,7 +17,6 @@ from ingestor.reference.evaluation import (
     require_range,
 )
 from ingestor.reference.number_types import INTEGERS
-from ingestor.reference.tying import NodeInputs, ties
 from umd.graph import Node
 from umd.graph.layout import Ints
 
@@ -67,7 +67,7 @@ def reduction(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Esti
     return {"out": _MODES[mode](edges["in"], tuple(axis for axis, size in enumerate(dims) if size == 1))}
 
 
-@ties("reduction")
+@input_chooser("reduction")
 def factors(inputs: NodeInputs) -> None:
     """Gives a product factors so near 1 that it stays in range, and zeros where it is to skip them."""
     mode, x = inputs.node.attributes["mode"], inputs.tensors["in"]

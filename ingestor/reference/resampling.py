@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ingestor.reference.arithmetic import divided, drift, largest, rearranged, sum_rounding, total
+from ingestor.reference.dependent_inputs import NodeInputs, input_chooser
 from ingestor.reference.evaluation import Array, Estimate, Tensors, Uncovered, output_dims, reference
-from ingestor.reference.tying import NodeInputs, ties
 from ingestor.reference.windows import PADDING, flattened, window_positions, with_spare_slot
 from umd.graph import Node
 
@@ -52,7 +52,7 @@ def backward(node: Node, tensors: Tensors, dy: Estimate, index: Estimate | None 
     }
 
 
-@ties("resample_bwd")
+@input_chooser("resample_bwd")
 def indices(inputs: NodeInputs) -> None:
     """Gives each window the index of one of its elements."""
     if inputs.is_open("index"):

@@ -9,9 +9,9 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from ingestor.reference import Uncovered, expected
+from ingestor.reference.dependent_inputs import agreeing, choose_dependent_inputs
 from ingestor.reference.evaluation import Array
 from ingestor.reference.inputs import Data, random_values
-from ingestor.reference.tying import agreeing, tie_inputs
 from ingestor.runtime.arrays import numpy_dtype
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
@@ -53,7 +53,7 @@ class TrialProblem(Struct, frozen=True, eq=False):
                 drawn = logical(tensor, random_values(graph, tensor, seed, data))
                 stored[tensor.uid] = _flat(tensor, agreeing(tensor, drawn), tensor.dtype)
         values = {uid: logical(graph.tensors[uid], flat) for uid, flat in stored.items()}
-        tie_inputs(graph, values, inputs or (), seed, data)
+        choose_dependent_inputs(graph, values, inputs or (), seed, data)
         try:
             results = expected(graph, values, is_hard=data not in ("ordinary", "special"))
         except Uncovered as error:

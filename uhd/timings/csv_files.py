@@ -31,7 +31,7 @@ _PLAIN_DIGITS = {".": str.maketrans("", "", "," + _SPACES), ",": str.maketrans("
 _NEEDS_APOSTROPHE = re.compile(r"[\s=+\-@']")
 
 
-class Sheet:
+class CsvFile:
     """A CSV file's cells, by column.
 
     The header is the first line that has the column `key`, whose numbers also tell the decimal mark.
@@ -114,7 +114,7 @@ class Sheet:
         return next(iter(proof), "," if doubtful else ".")
 
 
-def write_sheet(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
+def write_csv(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
     """Writes rows, which may differ in their columns. An array takes a column for each element; `.gz` compresses."""
     cells = [dict(chain.from_iterable(map(_written, row, row.values()))) for row in rows]
     text = io.StringIO()

@@ -11,7 +11,7 @@ import numpy as np
 
 from uhd.errors import TrainingError
 from uhd.models.forest import Floats, Indices
-from uhd.timings.csv_files import Cell, Sheet
+from uhd.timings.csv_files import Cell, CsvFile
 from umd.files.diagnostics import quoted
 from umd.lazy import lazy
 
@@ -87,7 +87,7 @@ def numbered(values: Iterable[Hashable]) -> Indices:
 def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
     """The usable rows of some tables, less other engines'. Where a kernel was timed twice, the later row counts."""
     left_out = Counter[str]()
-    csv_files = [Sheet(path, TIME) for path in paths]
+    csv_files = [CsvFile(path, TIME) for path in paths]
     failed = _failed_kernels(csv_files, engine)
     parts = [_usable_rows(file, engine, left_out) for file in csv_files]
     table = {
@@ -109,7 +109,7 @@ def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
     return Timings({name: [column[row] for row in latest] for name, column in table.items()}, +left_out, failed)
 
 
-def _failed_kernels(csv_files: Sequence[Sheet], engine: str | None) -> dict[str, Fields]:
+def _failed_kernels(csv_files: Sequence[CsvFile], engine: str | None) -> dict[str, Fields]:
     """The kernels that went wrong on any problem, and those that were refused on every one."""
     reasons: dict[str, set[str]] = defaultdict(set)
     fields: dict[str, Fields] = {}
@@ -128,7 +128,7 @@ def _failed_kernels(csv_files: Sequence[Sheet], engine: str | None) -> dict[str,
     }
 
 
-def _kernels(file: Sheet) -> Iterator[tuple[str, Fields]]:
+def _kernels(file: CsvFile) -> Iterator[tuple[str, Fields]]:
     """Each row's kernel and its metadata. One without a name is named by that."""
     columns = {
         name.removeprefix("kernel."): file.values(name) for name in sorted(file.names) if name.startswith("kernel.")
@@ -143,7 +143,7 @@ def _verdict(cell: Cell) -> bool | None:
     return _VERDICT_WORDS.get(cell.casefold()) if isinstance(cell, str) else cell != 0
 
 
-def _usable_rows(file: Sheet, engine: str | None, left_out: Counter[str]) -> dict[str, list[Any]]:
+def _usable_rows(file: CsvFile, engine: str | None, left_out: Counter[str]) -> dict[str, list[Any]]:
     features = [name for name in file.names if "." in name]
     if odd := [name for name in features if not _FEATURE.fullmatch(name)]:
         raise TrainingError(f'{file.path}: the column {quoted(odd[0])} is not a reference, such as "x.dims[0]"')
@@ -161,7 +161,7 @@ def _usable_rows(file: Sheet, engine: str | None, left_out: Counter[str]) -> dic
     return table
 
 
-def _reasons_to_leave_out(file: Sheet, engine: str | None) -> list[str]:
+def _reasons_to_leave_out(file: CsvFile, engine: str | None) -> list[str]:
     reasons = [
         "" if isinstance(time, int | float) and time is not True and 0 < time < math.inf else "no positive time"
         for time in file.values(TIME)
@@ -184,7 +184,7 @@ def _reasons_to_leave_out(file: Sheet, engine: str | None) -> list[str]:
     return reasons
 
 
-def _of_one_type(name: str, column: list[Cell], origins: list[tuple[Sheet, int]]) -> list[Any]:
+def _of_one_type(name: str, column: list[Cell], origins: list[tuple[CsvFile, int]]) -> list[Any]:
     """The column in one type. A stray word among numbers is a mistake, and numbers among many words are words."""
     kinds = Counter(map(type, column))
     numbers = kinds[int] + kinds[float] + kinds[bool]
@@ -197,7 +197,7 @@ def _of_one_type(name: str, column: list[Cell], origins: list[tuple[Sheet, int]]
     return [None if cell is None else kind(cell) for cell in column]
 
 
-def _latest_rows(table: dict[str, list[Any]], origins: list[tuple[Sheet, int]]) -> list[int]:
+def _latest_rows(table: dict[str, list[Any]], origins: list[tuple[CsvFile, int]]) -> list[int]:
     shapes = [name for name in table if "." in name and not name.startswith(("let.", "kernel.", "device."))]
     latest: dict[tuple[str, str, str], int] = {}
     for row, key in enumerate(zip(table["benchmark"], table["device"], table["kernel"], strict=True)):

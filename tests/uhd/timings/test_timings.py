@@ -5,7 +5,7 @@ import pytest
 
 from uhd.errors import TrainingError
 from uhd.timings import csv_files
-from uhd.timings.csv_files import write_sheet
+from uhd.timings.csv_files import write_csv
 from uhd.timings.table import read_timings
 
 CLEAN = """benchmark,device,kernel,avgTimeMs,is_valid,x.dims[0],x.packed,x.dtype,let.fill,kernel.tile
@@ -148,7 +148,7 @@ def test_what_we_write_is_no_formula_and_reads_back(tmp_path):
         }
         for rank, text in enumerate(texts)
     ]
-    write_sheet(tmp_path / "table.csv.gz", rows)
+    write_csv(tmp_path / "table.csv.gz", rows)
     with gzip.open(tmp_path / "table.csv.gz", "rt", newline="") as stream:
         assert {cell for row in csv.reader(stream) for cell in row if cell.startswith(tuple("=+-@\t"))} == {"-1"}
     timings = read_timings([tmp_path / "table.csv.gz"])

@@ -12,7 +12,7 @@ from ingestor.checking import check
 from tests.ingestor.authoring import Authored, negation
 from uhd.models.tree_model import TreeModel
 from uhd.timings.columns import feature_matrix
-from uhd.timings.csv_files import write_sheet
+from uhd.timings.csv_files import write_csv
 from uhd.timings.table import read_timings
 from uhd.training.objective import merit, ranking_gradient
 from uhd.training.quality import Quality, best_static_order, picks
@@ -59,7 +59,7 @@ def rows(engine):
 @pytest.fixture(scope="module")
 def trained(engine, rows, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    write_sheet(folder / "timings.csv", rows)
+    write_csv(folder / "timings.csv", rows)
     subject = engine_info(engine.library().engines[0])
     return folder, train(read_timings([folder / "timings.csv"]), folder, subject, most_trees=100)
 
@@ -69,7 +69,7 @@ def run(ukd, tmp_path):
     """Gives the report, or the error."""
 
     def run(rows, *arguments, output="out"):
-        write_sheet(tmp_path / "timings.csv", rows)
+        write_csv(tmp_path / "timings.csv", rows)
         common = ["-o", tmp_path / output, "--max-trees", 30, "--no-builtin", "--json"]
         status, printed = ukd("train", tmp_path / "timings.csv", *common, *arguments)
         assert status in (0, 2)
@@ -125,8 +125,8 @@ def test_the_page_is_self_contained_and_escaped(trained):
 
 def test_lets_are_worked_out_from_the_other_columns(engine, rows, tmp_path):
     subject = engine_info(engine.library().engines[0])
-    write_sheet(tmp_path / "whole.csv", rows)
-    write_sheet(tmp_path / "stale.csv", [{**row, "let.tiles": -5, "let.last": None, "kernel": ""} for row in rows])
+    write_csv(tmp_path / "whole.csv", rows)
+    write_csv(tmp_path / "stale.csv", [{**row, "let.tiles": -5, "let.last": None, "kernel": ""} for row in rows])
     whole, stale = (subject.with_lets(read_timings([tmp_path / name])) for name in ("whole.csv", "stale.csv"))
 
     def lets(timings):
@@ -142,7 +142,7 @@ def test_columns_by_position_train_a_model_that_ranks(tmp_path):
     engine.kdp["let"] = {"count": f"${numel}"}
     kept = ("benchmark", "kernel", "kernel.block", "avgTimeMs", "let.count")
     rows = timed(engine.library(), problems(0, 60))
-    write_sheet(tmp_path / "t.csv", [{key: row[key] for key in kept} | {numel: row["x.numel"]} for row in rows])
+    write_csv(tmp_path / "t.csv", [{key: row[key] for key in kept} | {numel: row["x.numel"]} for row in rows])
     timings, subject = read_timings([tmp_path / "t.csv"]), engine_info(engine.library().engines[0])
     assert subject.with_lets(timings).columns["let.count"] == timings.columns[numel]
     train(timings, tmp_path / "tuned", subject, most_trees=30)
@@ -219,7 +219,7 @@ def test_another_heuristic_is_judged_on_the_same_problems(engine, rows, ukd, tmp
     oracle = engine.descriptor("uhd", "oracle", adapter="formula", formula={"score": score}, objective="min")
     (tmp_path / "oracle.uhd.json").write_text(json.dumps(oracle))
     gone = rows[0] | {"kernel": "gone", "kernel.block": 7, "q.only_here": 1}
-    write_sheet(tmp_path / "timings.csv", [rows[0] | {"q.size": 1}, *rows[1:], gone])
+    write_csv(tmp_path / "timings.csv", [rows[0] | {"q.size": 1}, *rows[1:], gone])
     options = ["-d", engine.folder, "--no-builtin", "--max-trees", 5, "--compare", tmp_path / "oracle.uhd.json"]
     status, printed = ukd("train", tmp_path / "timings.csv", "-o", tmp_path / "out", *options)
     assert status == 0
@@ -301,7 +301,7 @@ def test_the_static_order_is_searched_for(tmp_path):
     """`a` has the lower mean loss, thanks to problems on which it has no good rival, yet `b` beats it."""
     times = [{"a": 1.5, "b": 1}, {"b": 4, "c": 1}, {"a": 1, "d": 9}, {"a": 1, "d": 9}]
     rows = [{"benchmark": n, "kernel": k, "avgTimeMs": t} for n, each in enumerate(times) for k, t in each.items()]
-    write_sheet(tmp_path / "table.csv", rows)
+    write_csv(tmp_path / "table.csv", rows)
     timings = read_timings([tmp_path / "table.csv"])
     chosen = picks(timings.problem, best_static_order(timings, np.arange(len(timings))))
     assert [timings.kernel[row] for row in chosen] == list("bcaa")

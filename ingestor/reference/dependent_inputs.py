@@ -70,30 +70,32 @@ class NodeInputs:
         return np.random.default_rng([self._seed % 2**64, tensor.uid % 2**64, *tensor.dims, 1])
 
 
-Tie = Callable[[NodeInputs], None]
-_ties: dict[str, Tie] = {}
+InputChooser = Callable[[NodeInputs], None]
+_choosers: dict[str, InputChooser] = {}
 
 
-def ties(*ops: str) -> Callable[[Tie], Tie]:
+def input_chooser(*ops: str) -> Callable[[InputChooser], InputChooser]:
     """Registers the function that mends the random inputs of some ops. It sees only nodes that keep their rule."""
 
-    def register(function: Tie) -> Tie:
-        _ties.update(dict.fromkeys(ops, function))
+    def register(function: InputChooser) -> InputChooser:
+        _choosers.update(dict.fromkeys(ops, function))
         return function
 
     return register
 
 
-def tie_inputs(graph: Graph, arrays: Mapping[int, Array], given: Collection[int], seed: int, data: str) -> None:
+def choose_dependent_inputs(
+    graph: Graph, arrays: Mapping[int, Array], given: Collection[int], seed: int, data: str
+) -> None:
     """Mends the graph's inputs in place. They are by uid and in logical shape, and the caller chose those `given`."""
     is_open = {uid: True for uid in arrays if uid not in given}
     for node in graph.ordered_nodes:
         inputs = NodeInputs(graph, node, arrays, is_open, seed, data)
-        if node.op in _ties:
+        if node.op in _choosers:
             # The reference raises these again, where it is asked for a result.
             with suppress(Malformed, Uncovered), np.errstate(all="ignore"):
                 output_dims(node, inputs.tensors)
-                _ties[node.op](inputs)
+                _choosers[node.op](inputs)
         # Any other ragged tensor gets the offsets that a dense one would have, which keep a kernel in bounds.
         for edge in ragged_offsets(graph, node):
             tensor, count = inputs.tensors[edge.removesuffix(".offsets")], inputs.tensors[edge].numel
