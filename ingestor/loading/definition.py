@@ -1,18 +1,13 @@
 """An engine without its packs: the part that each of them is checked against, and shares with the others."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
 from ingestor.loading import archs
 from ingestor.loading.files import Entry
 from ingestor.loading.formats import Kmd, RuntimeKnob, Ued
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.metadata import MetadataSchema
-from umd.expr import Expr
+from umd.expr.lowering import LoweredFunctions
 from umd.files.diagnostics import Diagnostic, quoted
 from umd.files.errors import did_you_mean
-
-Lowered = TypeVar("Lowered")
 
 
 class EngineDefinition:
@@ -27,7 +22,8 @@ class EngineDefinition:
         knobs = ued.descriptor.knobs
         self.field_knobs = [knob for knob in knobs if isinstance(knob, str)]
         self.runtime_knobs = {knob.name: knob for knob in knobs if isinstance(knob, RuntimeKnob)}
-        self._lowered: dict[tuple[Any, ...], Any] = {}
+        # Packs that share a matcher share its function, and with it its verdict.
+        self.lowered = LoweredFunctions()
         self._check_knobs(faults)
 
     @property
@@ -41,13 +37,6 @@ class EngineDefinition:
             best = max(archs.closeness(kernel.arch, arch) for kernel in alike)
             superseded |= {kernel for kernel in alike if archs.closeness(kernel.arch, arch) < best}
         return superseded
-
-    def lowered(self, lower: Callable[[Sequence[Expr]], Lowered], exprs: Sequence[Expr]) -> Lowered:
-        """`lower(exprs)`, made once. So packs that share a matcher share its function, and with it its verdict."""
-        key = (lower, *(expr.key for expr in exprs))
-        if key not in self._lowered:
-            self._lowered[key] = lower(exprs)
-        return self._lowered[key]  # type: ignore[no-any-return]
 
     def _check_knobs(self, faults: list[Diagnostic]) -> None:
         seen = set()

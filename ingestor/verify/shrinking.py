@@ -131,5 +131,5 @@ def _is_comparable(quick: Case, hung: Case) -> bool:
 
 
 def _kind(outcome: Outcome) -> str:
-    """One fault may give a wrong value on one graph and a stray write on the next, but hardly a compile error."""
+    """The kind of a failure. One fault may give a wrong value and then a stray write, but hardly a compile error."""
     return outcome.status if outcome.status in ("refused", "hang") else "misbehaved"

@@ -23,7 +23,7 @@ from umd.expr import (
     show,
 )
 from umd.expr.expansion import expand
-from umd.expr.lowering import Rows, Values
+from umd.expr.lowering import LoweredFunctions, Rows, Values
 from umd.expr.parsing import escaped
 from umd.expr.tokens import is_infix
 from umd.expr.tree import constant, make, walk
@@ -32,8 +32,6 @@ from umd.files.documents import Expression
 from umd.lazy import lazy
 
 Row = tuple[float, ...]
-# Functions by the keys of their expressions, so that packs which agree on them lower them once.
-Lowered = dict[tuple[str, ...], Any]
 
 
 def check_feature(checker: Checker, written: Expression, place: Place, encoding: Encoding) -> Expr:
@@ -79,7 +77,7 @@ def marks_kernels(written: Expression) -> bool:
 class FeatureSet:
     """Some of a model's inputs. `positions` says where each stands in the signature."""
 
-    def __init__(self, exprs: Sequence[Expr], wanted: Callable[[Expr], object], lowered: Lowered) -> None:
+    def __init__(self, exprs: Sequence[Expr], wanted: Callable[[Expr], object], lowered: LoweredFunctions) -> None:
         self.positions = [position for position, expr in enumerate(exprs) if wanted(expr)]
         self.exprs = [exprs[position] for position in self.positions]
         self._fields = sorted(frozenset[str]().union(*(expr.kernel_fields for expr in self.exprs)))
@@ -120,17 +118,11 @@ class FeatureSet:
 
     @lazy
     def _lowered_values(self) -> Values:
-        return self._lower(lower_values)  # type: ignore[no-any-return]
+        return self._lowered(lower_values, self.exprs)
 
     @lazy
     def _lowered_rows(self) -> Rows:
-        return self._lower(lower_rows)  # type: ignore[no-any-return]
-
-    def _lower(self, lower: Callable[[Sequence[Expr]], Any]) -> Any:
-        key = (lower.__name__, *(expr.key for expr in self.exprs))
-        if key not in self._lowered:
-            self._lowered[key] = lower(self.exprs)
-        return self._lowered[key]
+        return self._lowered(lower_rows, self.exprs)
 
     def _known(self, row: Row, binding: Binding, kernel: Metadata) -> Row:
         for expr, value in zip(self.exprs, row, strict=True):
@@ -142,7 +134,7 @@ class FeatureSet:
 class Features:
     """A signature in one pack, split by what each feature reads, which decides how often it is worked out."""
 
-    def __init__(self, exprs: Sequence[Expr], lowered: Lowered) -> None:
+    def __init__(self, exprs: Sequence[Expr], lowered: LoweredFunctions) -> None:
         self.every = FeatureSet(exprs, lambda expr: True, lowered)
         # The problem's features that read no `let` are alike in most packs, and so are lowered once.
         self.of_graph = FeatureSet(exprs, lambda expr: not expr.kernel_fields and not _reads_a_let(expr), lowered)

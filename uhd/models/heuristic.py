@@ -8,9 +8,10 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from uhd.errors import MissingModel, ModelError
-from uhd.models.features import Features, FeatureSet, Lowered, check_feature, default_of, marks_kernels
+from uhd.models.features import Features, FeatureSet, check_feature, default_of, marks_kernels
 from uhd.models.format import TrainedAgainst, Uhd, ValueRange
 from umd.expr import NUMBER, Binding, Checker, Expr, Interpreter, Metadata, expand, show
+from umd.expr.lowering import LoweredFunctions
 from umd.expr.tree import constant
 from umd.files.diagnostics import DescriptorError, Diagnostic, Place, errors_in, has_errors
 from umd.files.documents import Expression
@@ -53,7 +54,7 @@ class Heuristic:
         self._trusted = trusted
         self._prefers_high = not uhd.prefers_low
         self._features: dict[Checker, Features | str] = {}
-        self._lowered: Lowered = {}
+        self._lowered = LoweredFunctions()
         self._checked: dict[tuple[object, ...], tuple[Expr, list[Diagnostic]]] = {}
         self._lets = cache(Checker.let_keys)
         self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))

@@ -66,12 +66,15 @@ class Timings:
         table = {name: [cells[row] for row in rows] for name, cells in self._table.items()}
         return Timings(table, left_out, self.failed)
 
+    def kernel_columns(self) -> dict[str, list[Any]]:
+        """The columns of the kernels' metadata, by field."""
+        names = [name for name in self.columns if name.startswith("kernel.")]
+        return {name.removeprefix("kernel."): self.columns[name] for name in names}
+
     def kernels(self) -> dict[str, Fields]:
         """The metadata of each kernel, by name."""
         rows = {kernel: row for row, kernel in enumerate(self.kernel)}
-        columns = {
-            name.removeprefix("kernel."): cells for name, cells in self.columns.items() if name.startswith("kernel.")
-        }
+        columns = self.kernel_columns()
         return {kernel: {name: cells[row] for name, cells in columns.items()} for kernel, row in rows.items()}
 
     def with_columns(self, columns: dict[str, list[Any]]) -> "Timings":
@@ -139,7 +142,7 @@ def _kernels(file: CsvFile) -> Iterator[tuple[str, Fields]]:
 
 
 def _verdict(cell: Cell) -> bool | None:
-    """An empty cell is no objection. None stands for a word that is no verdict."""
+    """The verdict in a cell, or None for a word that is no verdict. An empty cell is no objection."""
     return _VERDICT_WORDS.get(cell.casefold()) if isinstance(cell, str) else cell != 0
 
 

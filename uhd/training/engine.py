@@ -99,9 +99,7 @@ class EngineInfo:
 
     def _positions(self, timings: Timings) -> list[int | None]:
         """Each row's kernel."""
-        columns = {
-            name.removeprefix("kernel."): cells for name, cells in timings.columns.items() if name.startswith("kernel.")
-        }
+        columns = timings.kernel_columns()
         keys = list(zip(timings.kernel, *columns.values(), strict=True))
         matches = {key: self._matches(key[0], dict(zip(columns, key[1:], strict=True))) for key in set(keys)}
         return [matches[key][0] if matches[key] else None for key in keys]
@@ -117,5 +115,5 @@ class EngineInfo:
 
 
 def _agrees(cell: object, value: object) -> bool:
-    """A table cannot tell the text "64" from the number."""
+    """Whether a cell fits a value. A table cannot tell the text "64" from the number."""
     return cell is None or cell == value or str(cell) == value

@@ -17,7 +17,7 @@ _NOISE = 1e-4
 
 
 def merit(efficiency: Floats) -> Floats:
-    """Efficiency tells the contenders apart, and a little of its logarithm tells slow from ruinous."""
+    """The target. Efficiency tells the contenders apart, and a little of its logarithm tells slow from ruinous."""
     logs: Floats = np.log(efficiency.clip(1 / _MOST_SLOWDOWN))
     return efficiency + _LOG_SHARE * logs
 

@@ -22,7 +22,7 @@ meter { width: 10em }
 
 
 def render(report: TrainingReport, efficiencies: Mapping[str, Floats]) -> bytes:
-    """`efficiencies` has, for each ranking, best time / chosen time on each held-out problem."""
+    """The page. `efficiencies` has, for each ranking, best time / chosen time on each held-out problem."""
     title = escape(f"Kernel selection: {report.name} on {report.arch}")
     header, *quality = report.quality_table()
     worst = [

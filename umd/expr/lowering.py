@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import count
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from umd.expr.core import LOOPS, MAX_INT, MAX_LOOP_LENGTH, MAY_OVERFLOW, MIN_INT, STRICT, UNKNOWN, in_range, unknown
 from umd.expr.interpreter import Interpreter, Metadata
@@ -24,6 +24,7 @@ Rows = Callable[[Binding, Sequence[Metadata]], list[tuple[Any, ...]]]
 # For each kernel: its metadata, and the bits of all kernels that differ from it in the fields of one group of clauses.
 Classes = Sequence[tuple[Metadata, int]]
 Filter = Callable[[Binding, Sequence[Classes], int], int]
+Function = TypeVar("Function")
 
 # Strict operations on the known values a and b. Each evaluates both, and may keep values in x and y. Any other
 # strict operation, or one with more arguments, is a call to its meaning in the core.
@@ -91,6 +92,19 @@ if not alive: return 0"""
         lowering.add(loop, tests=tests, group=literal(group))
     lowering.add("return alive")
     return lowering.function("def lowered(binding, classes, alive): body")
+
+
+class LoweredFunctions:
+    """A store of lowered functions, so that packs which agree on some expressions share one function for them."""
+
+    def __init__(self) -> None:
+        self._functions: dict[tuple[object, ...], Any] = {}
+
+    def __call__(self, lower: Callable[[Sequence[Expr]], Function], exprs: Sequence[Expr]) -> Function:
+        key = (lower, *(expr.key for expr in exprs))
+        if key not in self._functions:
+            self._functions[key] = lower(exprs)
+        return cast(Function, self._functions[key])
 
 
 class _Lowered(NamedTuple):

@@ -197,8 +197,8 @@ def _width(text: str) -> int:
 
 
 def _excerpt(text: str, line: int, start: int, end: int) -> str:
-    room = _EXCERPT_WIDTH - min(end - start, _EXCERPT_WIDTH // 3)
-    before = text[max(0, start - room) : start].rpartition("\n")[2]
+    lead = _EXCERPT_WIDTH - min(end - start, _EXCERPT_WIDTH // 3)
+    before = text[max(0, start - lead) : start].rpartition("\n")[2]
     shown = (before + text[start : start + _EXCERPT_WIDTH].partition("\n")[0])[:_EXCERPT_WIDTH]
     shown = "".join(character if character.isprintable() else " " for character in shown).rstrip()
     marker = " " * _width(shown[: len(before)].ljust(len(before))) + "^" * _width(shown[len(before) :][: end - start])
