@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 @click.option(
     "--data",
     type=click.Choice(["ordinary", "special", "masked", "wide", "cancelling"]),
-    help="Try only this kind of random input. Default: each in turn.",
+    help="Try only this kind of random input. Default: each but special, in turn.",
 )
 @click.option("--special-values", is_flag=True, help="The same as --data special.")
 @timeout_option
@@ -130,14 +130,16 @@ def command(
 
 
 def _on_hard_data(worker: "Worker", recipe: "Recipe", relaxations: frozenset[str], seed: int) -> dict[str, Any]:
-    """Checks a kernel that is right on ordinary data on each further kind, up to the first that it fails."""
+    """Checks a kernel that is right on ordinary data on each further finite kind, up to the first that it fails."""
     from ingestor.trial import TrialProblem
     from ingestor.trial.comparing import check_on_hard_data
     from ingestor.trial.relaxations import held_to
 
     findings: dict[str, Any] = {"data": ["ordinary"]}
     problems = partial(TrialProblem.if_covered, recipe.graph, seed=seed)
-    for data, _, outcome in check_on_hard_data(worker, {0: recipe}, {0: held_to(recipe.graph, relaxations)}, problems):
+    # Much published HIP is not written for NaN, and a first run of it should show whether it works at all.
+    kinds = held_to(recipe.graph, relaxations | {"finite"})
+    for data, _, outcome in check_on_hard_data(worker, {0: recipe}, {0: kinds}, problems):
         findings["data"].append(data)
         findings |= _findings(outcome)
     return findings

@@ -34,6 +34,7 @@ class KernelTables:
     def __init__(self, unit: Unit, engine: Engine) -> None:
         self._unit, self._engine = unit, engine
         self._kernels = [kernel for pack in engine.packs for kernel in pack.kernels]
+        self._define_texts = _define_texts(engine)
         self._sources: dict[tuple[Any, ...], int] = {}
         self._source_rows: list[Code] = []
         self._defines: dict[str, int] = {}
@@ -102,7 +103,7 @@ class KernelTables:
         return self._sources[key]
 
     def _program(self, source: Source, backend: str) -> Code:
-        program, unit = assemble(source, backend), self._unit
+        program, unit = assemble(source, backend, self._define_texts), self._unit
         head, tail = program.main.split(define_line(source.path, *_MARK) + "\n")
         headers = [
             braced(c_string(alias), unit.generated.embed("char", alias.partition("_")[2] or alias, encoded(text)))
@@ -133,6 +134,26 @@ class KernelTables:
                 self._unit.strings("clashes", "", opposites),
                 braced(data, string_view(signature)),
             )
+
+
+def _define_texts(engine: Engine) -> set[str]:
+    """All the text that a define's value can come from. It may name a type, such as `half`, that needs a header."""
+    values: list[Any] = []
+    for pack in engine.packs:
+        values += pack.defines.values()
+        for kernel in pack.kernels:
+            values += kernel.metadata.values()
+            values += (value for code in (kernel.code or {}).values() for value in code.defines.values())
+    texts = set()
+    seen: set[str] = set()
+    while values:
+        value = values.pop()
+        if isinstance(value, str):
+            texts.add(value)
+        elif isinstance(value, Expr) and value.key not in seen:
+            seen.add(value.key)
+            values += (value.value, *value.args)
+    return texts
 
 
 def _metadata(kernels: Sequence[Kernel], fields: Iterable[str]) -> tuple[list[Any], list[tuple[int, ...]]]:

@@ -102,7 +102,6 @@ def altered_relu(tmp_path):
     ("body", "code", "message"),
     [
         ("y[i] = x[i]", 1, "FAILED (wrong): "),
-        ("y[i] = fmaxf(x[i], 0)", 1, "FAILED (wrong): on special data, "),
         ("*(volatile int*)(count * 8) = 0", 1, "FAILED ("),
         ("while (count) *(volatile float*)y = 0", 1, "FAILED (hang): did not finish in 1 s"),
         ("y[i] = z", 2, "relu.hip:2:"),
@@ -112,6 +111,16 @@ def test_a_bad_kernel_gives_a_message(run, altered_relu, body, code, message):
     status, printed = run(relu_graph(operand((16,))), *altered_relu(body), "--timeout", 1)
     assert status == code
     assert message in printed
+
+
+def test_nan_is_tried_on_request(run, altered_relu):
+    arguments = relu_graph(operand((16,))), *altered_relu("y[i] = fmaxf(x[i], 0)")
+    status, printed = run(*arguments)
+    assert status == 0
+    assert "data    ordinary, masked, wide, cancelling\n" in printed
+    status, printed = run(*arguments, "--special-values")
+    assert status == 1
+    assert "FAILED (wrong)" in printed
 
 
 def test_an_op_without_a_reference_is_unverified(run, altered_relu):

@@ -42,6 +42,8 @@ def _knobs(folder):
     _with_fields(engine, wide="bool", tile="int_list", share="float", math="string", unroll="int")
     engine.ued["behavior_notes"] = ["requires_layout_transform", "Free text is for people."]
     engine.source = SOURCE.replace("int count", "int count, void* scratch")
+    # HIPRTC has neither this header nor the type that the define names.
+    engine.source += "#include <cstdint>\nstatic_assert(sizeof(NARROW) == sizeof(std::uint16_t));\n"
     engine.udd["args_signature"][1]["in_place"] = ["$x"]
     engine.udd["args_signature"].append(WORKSPACE)
     engine.udd["workspace_bytes"] = "$kernel.block"
@@ -50,6 +52,9 @@ def _knobs(folder):
         _kernel(engine, "second", block=64, wide=False, tile=[8], share=0.25, unroll=-1) | {"priority": 1},
     ]
     engine.add_pack("rough", _kernel(engine, "rough", block=32, math="rough") | {"priority": 3}, relaxations=["rough"])
+    for kernel in (*engine.kernels, *engine.extra["rough.kdp.json"]["kernelDescriptors"]):
+        narrow = {"if": [{">": ["$kernel.block", 64]}, "__hip_bfloat16", "short"]}
+        kernel["kernel_source"]["build"] = {"defines": {"NARROW": narrow}}
     return engine
 
 

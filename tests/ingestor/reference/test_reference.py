@@ -209,7 +209,7 @@ def test_a_pointwise_node_with_no_right_result():
 
 
 def test_a_reference_that_gives_no_output_is_broken():
-    reference("pointwise")(lambda node, **operands: {})
+    reference("pointwise", "RELU_FWD")(lambda node, **operands: {})
     with pytest.raises(evaluation.BrokenReference, match="gives none of the outputs out_0"):
         evaluate(GraphBuilder.relu, [1.0])
 

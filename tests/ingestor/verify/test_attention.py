@@ -75,7 +75,7 @@ def test_verify_finds_such_graphs_and_passes_a_sound_kernel(tmp_path):
         ("", "", "verified", ""),
         ("o[o_at[b] * o_unit + i]", "o[b * gridDim.x + i]", "unwritten", "still holds poison"),
         ("return;", "{ o[gridDim.x * gridDim.y - 1] = 0; return; }", "out_of_bounds", "lies outside the result"),
-        ("+ p * v", "+ 0 * v[(page_table_v[slot] + 1) * page - 1] + p * v", "wrong", "on special data"),
+        ("+ p * v", "+ 0 * v[(page_table_v[slot] + 1) * page - 1] + p * v", "wrong", "nan"),
     ],
     ids=["sound", "ignores the offsets", "writes past the last sequence", "reads padding"],
 )
@@ -84,6 +84,8 @@ def test_run_judges_a_kernel(tmp_path, ukd, old, new, status, message):
     dims |= dict.fromkeys(LENGTHS, (4, 1, 1, 1)) | dict.fromkeys(TABLES, (4, 1, 3, 1))
     one_node("sdpa_fwd", dims, ragged=("q", "o")).save(tmp_path / "graph.json")
     folder = paged(tmp_path / "engine", old, new)
-    _, printed = ukd("run", tmp_path / "graph.json", "-d", folder, "--no-builtin", "--device", "cpu", "--json")
+    # Reading padding shows only where the padding is NaN.
+    data = ["--data", "special"] if status == "wrong" else []
+    _, printed = ukd("run", tmp_path / "graph.json", "-d", folder, "--no-builtin", "--device", "cpu", "--json", *data)
     report = json.loads(printed)
     assert (report["status"], message in report.get("message", "")) == (status, True), report

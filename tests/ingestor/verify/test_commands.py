@@ -125,7 +125,7 @@ def test_winograd_fails_on_masked_data_unless_it_states_its_relaxation(ukd):
     assert f"on masked data, {failure.problem}" in printed
     status, printed = ukd(*run)
     assert status == 0
-    assert "data    ordinary, special; its relaxations are winograd" in printed
+    assert "data    ordinary; its relaxations are winograd" in printed
 
 
 def test_hard_data_is_in_the_command_and_a_relaxation_in_the_report(ukd):
