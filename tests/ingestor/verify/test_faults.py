@@ -148,7 +148,7 @@ def raise_(error):
         (lambda: sys.exit(0), "SystemExit"),
         (lambda: None, "TypeError"),
         (lambda: {"out_0": "text"}, "ValueError"),
-        (lambda: {}, "none of the outputs out_0"),
+        (dict, "none of the outputs out_0"),
     ],
 )
 def test_a_reference_that_breaks_on_some_graphs_is_a_failure(tmp_path, slip, message):
