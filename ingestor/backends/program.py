@@ -61,8 +61,8 @@ def assemble(source: Source, backend: str, later_values: Iterable[str] = ()) -> 
     """
     if not _IDENTIFIER.fullmatch(source.entry):
         raise CompileError(f"{source.path}: the entry point {source.entry!r} is not a C identifier")
-    files = _Files()
-    prelude = files.add(SUPPORT / f"{backend}.h")
+    files = _with_prelude(backend).copy()
+    prelude = next(iter(files.paths))
     kernel, flags = files.add(source.path), flags_for(source, backend)
     values = [*(value for _, value in source.defines if isinstance(value, str)), *later_values]
     values += [flag.partition("=")[2] for flag in flags if flag.startswith("-D")]
@@ -93,6 +93,11 @@ class _Files:
         self.aliases: dict[Path, str] = {}
         self.paths: dict[str, Path] = {}
         self.texts: dict[str, str] = {}
+
+    def copy(self) -> _Files:
+        other = _Files()
+        other.aliases, other.paths, other.texts = dict(self.aliases), dict(self.paths), dict(self.texts)
+        return other
 
     def add(self, path: Path) -> str:
         """Reads a file and all that it includes, and gives its alias."""
@@ -132,6 +137,14 @@ class _Files:
             text = with_own_names(_SUPPLIED_INCLUDE.sub("", self.texts[alias]))
             self.texts[alias] = refusing_vector_attributes(without_clangisms(text)) if backend == "cuda" else text
         return [self.add(SUPPORT / header) for header in headers]
+
+
+@cache
+def _with_prelude(backend: str) -> _Files:
+    """The files that every program starts with. They are read once, since each trial of a kernel assembles it."""
+    files = _Files()
+    files.add(SUPPORT / f"{backend}.h")
+    return files
 
 
 @cache
