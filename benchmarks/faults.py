@@ -70,8 +70,8 @@ def main():
     def row(engine, fault):
         start = time.monotonic()
         failure = first_failure(engine, fault, options.device, jobs=options.jobs)
-        # A mutant that does not compile shows nothing about the search.
-        if not failure or "does not compile" in failure.problem:
+        # Any other failure, such as one to compile, is not the fault that was planted.
+        if not failure or failure.status not in ("wrong", "race"):
             missed.append(fault)
         return engine, fault, failure.status if failure else "MISSED", time.monotonic() - start
 
