@@ -1,5 +1,6 @@
 """The graphs that a pack accepts, in the order in which they are worth finding."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
@@ -16,6 +17,8 @@ from umd.testing.space import Case
 from umd.testing.tensors import FAR
 
 _LONG_AXES = (2049, 4099, 65537, 65537, 2**20 + 1)
+# Each is a few tiles of most kernels, and part of another.
+_TILED_AXES = (75, 75, 139, 277)
 _AIMS_FOR_EACH_LARGE = 20
 _BLIND_SAMPLES = 20_000
 # How many fruitless steps the search for a kernel's graph takes.
@@ -29,6 +32,7 @@ class GraphFinder:
         self._rule = rule
         self._usual, self._large, self._largest = limits
         self.explorer = Explorer(rule, rule.space, Random(seed), self._to_fit)
+        self._seed = seed
         # The limit within which each kernel's graph was found.
         self._limits: dict[Kernel, SizeLimit] = {}
 
@@ -70,6 +74,20 @@ class GraphFinder:
                 if case and self.explorer.random.randrange(3) == 0 and (grown := self._grown(case)):
                     yield grown
             yield aim()
+
+    def tiled_axes(self) -> Iterator[Case | None]:
+        """An endless supply of graphs of the usual size, in which each axis in turn is several tiles long.
+
+        A loop inside a kernel shows in no formula, and few other graphs take it round more than once.
+        """
+        random, turns = Random(self._seed), Counter[str]()
+        explorer = Explorer(self._rule, self._rule.space, random, self._to_fit)
+        while True:
+            like = random.choice(self.explorer.pool)
+            names = [choice.name for choice in like.choices.values() if choice.options is SIZES]
+            if name := min(names, key=turns.__getitem__, default=None):
+                turns[name] += 1
+            yield explorer.mend(like, {name: random.choice(_TILED_AXES)}, self._to_work, PATIENT) if name else None
 
     def far(self) -> Case | None:
         """A small view whose offsets pass 32 bits."""

@@ -139,12 +139,13 @@ class PackVerifier:
 
     def _try_edges(self, effort: float) -> None:
         ready = (self._sort(case) if case else None for case in self._finder.edges())
+        tiled = (self._sort(case) if case else None for case in self._finder.tiled_axes())
         # Against the clock, one core's search has to keep all the others compiling.
         picks = max(self._pool.cores // 2, 1) if self._options.budget else 1
         for round in count():
             if round >= effort * _ROUNDS or self._is_over:
                 break
-            for trials in self._search(ready):
+            for trials in [*self._search(islice(tiled, 1)), *self._search(ready)]:
                 for trial in trials:
                     self._start(trial)
             for _ in range(picks):

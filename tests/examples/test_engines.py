@@ -1,12 +1,16 @@
 import os
+from itertools import islice
 
 import pytest
 
 from benchmarks.faults import EXAMPLES, FAULTS, faulty_source, first_failure
 from ingestor import Library
-from ingestor.backends import find_device
+from ingestor.backends import find_device, find_target
 from ingestor.trial import TrialProblem
 from ingestor.trial.harness import Harness
+from ingestor.verify.finding import GraphFinder
+from ingestor.verify.rule import PackRule
+from ingestor.verify.sizes import size_limits
 from umd import GraphBuilder
 
 EXHAUSTIVE = bool(os.environ.get("UKD_TEST_EXHAUSTIVE"))
@@ -58,6 +62,16 @@ def test_an_engine_is_right_on_an_awkward_graph(engine, graph, device):
 def test_an_engine_compiles_for_sm_90(ukd, nvrtc, engine):
     folder = EXAMPLES / engine
     assert ukd("compile", folder / "graph.json", "-d", folder, "--no-builtin", "--device", "sm_90")[0] == 0
+
+
+def test_verify_soon_tries_attention_over_several_tiles_of_keys():
+    """The loop over keys is in no formula, so only the aim at each long axis leads there."""
+    target = find_target("cpu")
+    (pack,) = Library(EXAMPLES / "flash_attention", builtin=False).engines[0].packs
+    finder = GraphFinder(PackRule(pack, target), size_limits(target, None, 1), seed=0)
+    assert finder.for_kernel(0)
+    graphs = (case.graph for case in islice(finder.tiled_axes(), 10) if case and not finder.is_large(case))
+    assert any(graph.tensors[graph.nodes[0].inputs["k"]].dims[2] > 64 for graph in graphs)
 
 
 def test_each_fault_can_still_be_planted():
