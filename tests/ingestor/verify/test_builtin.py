@@ -69,7 +69,7 @@ def test_a_failure_stands_though_it_does_not_recur():
     case = rule.space.make({"kernel": 1, "relu.operation": "RELU_FWD", "relu.dim0": 9})
     with WorkerPool(["cpu"], cores=1) as pool:
         shrinker = FailureShrinker(rule, pool, Options(), math.inf)
-        failure = shrinker.of_failure(case, rule.kernel_of(case), Outcome("wrong", "a race"))
+        failure = shrinker.of_failure(case, rule.kernel_of(case), Outcome("wrong", "a race"), lambda _: False)
     assert (failure.graph, failure.problem) == (case.graph, "a race")
 
 
