@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from umd.expr.core import MAX_LOOP_LENGTH
-from umd.expr.cpp_text import INDENT, Code, Group, Names, braced, call, comment, laid_out, number
+from umd.expr.cpp_text import INDENT, WIDTH, Code, Group, Names, braced, call, comment, laid_out, number
 from umd.expr.interpreter import Interpreter
 from umd.expr.printing import infix
 from umd.expr.tree import Expr
@@ -213,14 +213,15 @@ class Renderer(ABC):
 
     def _choice(self, args: Sequence[Expr], render: Callable[[Expr], Code], unknown: Code) -> Code:
         """Conditional operators, so that only the branch that is taken is worked out."""
-        conditions, tests = args[:-1:2], []
-        if all(condition.op == "present" for condition in conditions):
-            tests, last = [self.truth(condition) for condition in conditions], [render(args[-1])]
+        conditions, otherwise = args[:-1:2], render(args[-1])
+        last, ends_unknown = [otherwise], str(otherwise) == str(unknown)
+        # An unknown condition needs no state where none can occur, or where it gives what a false one does.
+        if all(condition.op == "present" for condition in conditions) or (len(conditions) == 1 and ends_unknown):
+            tests = [self.truth(condition) for condition in conditions]
         else:
             self._choices[-1].append(name := f"if{sum(map(len, self._choices)) + 1}")
             tests = [call(f"{name}.takes", self.value(condition, BOOL)) for condition in conditions]
-            last = [otherwise := render(args[-1])]
-            if str(otherwise) != str(unknown):
+            if not ends_unknown:
                 last = [Group("", [f"{name}.isOpen", otherwise], "", " ?"), unknown]
         branches = [Group("", [test, render(value)], "", " ?") for test, value in zip(tests, args[1::2], strict=True)]
         return Group("(", [*branches, *last], ")", " :")
@@ -234,7 +235,7 @@ class Renderer(ABC):
 
     def _let(self, expr: Expr) -> str:
         if expr.key not in self.lets:
-            type, name = cpp_type(expr.type), (expr.label or "").removeprefix("$let.")
+            type, name = cpp_type(expr.type), shortened(infix(expr), WIDTH).removeprefix("$let.")
             place = f"{self.let_count}, s.{'thisKernel' if expr.kernel_fields else 'anyKernel'}"
             recalled = f"if (s.knows({place})) return s.recall<{type}>({self.let_count});"
             self.let_count += 1
