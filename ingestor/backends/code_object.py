@@ -60,7 +60,7 @@ def read_code_object(source: CodeObject, target: Target) -> Binary:
     """Reads one code object, or a bundle of them as `hipcc --genco` writes, compressed or not."""
     data = read_bounded(source.path, MAX_CODE_OBJECT_BYTES)
     try:
-        objects = [(code, read_metadata(code)) for code in unbundle(_decompressed(data))]
+        objects = objects_in(data)
         for code, metadata in objects:
             # Version 3 does not name its arch, so the driver is left to judge.
             if not metadata.arch or arch_runs(metadata.arch, target.arch):
@@ -72,9 +72,13 @@ def read_code_object(source: CodeObject, target: Target) -> Binary:
         raise CompileError(f"{source.path}: {error}") from None
 
 
+def objects_in(data: bytes) -> list[tuple[bytes, _Metadata]]:
+    return [(code, _metadata(code)) for code in _unbundle(_decompressed(data))]
+
+
 def describe_code(code: bytes, entry: str) -> Binary:
     """Describes a kernel that ukd compiled, whose parameters are recorded in more detail than the notes have."""
-    binary = describe_kernel(code, read_metadata(code), entry)
+    binary = describe_kernel(code, _metadata(code), entry)
     return msgspec.structs.replace(binary, parameters=recorded_parameters(code) or binary.parameters)
 
 
@@ -130,7 +134,7 @@ def _unpacked(method: int, packed: bytes, size: int) -> bytes:
     return b""
 
 
-def unbundle(data: bytes) -> list[bytes]:
+def _unbundle(data: bytes) -> list[bytes]:
     if not data.startswith(_BUNDLE):
         return [data]
     objects, position, bytes_left = [], len(_BUNDLE) + 8, len(data)
@@ -147,7 +151,7 @@ def unbundle(data: bytes) -> list[bytes]:
     return objects
 
 
-def read_metadata(code: bytes) -> _Metadata:
+def _metadata(code: bytes) -> _Metadata:
     try:
         from elftools.common.exceptions import ELFError
         from elftools.construct import ConstructError

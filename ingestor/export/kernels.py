@@ -1,12 +1,14 @@
 """An engine's kernels as data: their names, metadata, sources and defines."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from ingestor.archs import GENERICS
 from ingestor.backends import CompileError, code_object
+from ingestor.backends.dialect import headers_for
 from ingestor.backends.program import assemble, define_line, read_bounded
 from ingestor.export.files import Unit
 from ingestor.export.targets import GPU_BACKENDS
@@ -15,8 +17,9 @@ from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
 from ingestor.loading.sources import Code as KernelCode
 from ingestor.recipe import Source
-from umd.expr import ANY, Expr
+from umd.expr import ANY, STRING, Expr, Interpreter, Metadata
 from umd.expr.cpp_text import Code, braced, c_string, encoded, string_view
+from umd.expr.tree import walk
 
 # A define whose line marks the place of the real ones in an assembled program.
 _MARK = "UKD_DEFINES_GO_HERE", 1
@@ -34,10 +37,10 @@ class KernelTables:
     def __init__(self, unit: Unit, engine: Engine) -> None:
         self._unit, self._engine = unit, engine
         self._kernels = [kernel for pack in engine.packs for kernel in pack.kernels]
-        self._define_texts = _define_texts(engine)
         self._sources: dict[tuple[Any, ...], int] = {}
         self._source_rows: list[Code] = []
         self._defines: dict[str, int] = {}
+        self._headers_for = cache(lambda texts: tuple(tuple(headers_for(texts, each)) for each in GPU_BACKENDS))
         # The numbers that describe a kernel's launches, and where they start. Many kernels have the same ones.
         self._code: dict[tuple[int, ...], int] = {}
         self._code_size = 0
@@ -57,8 +60,9 @@ class KernelTables:
             for code in (kernel.code[name] for name in pack.dispatch.launch_names if kernel.code):
                 assert code.path
                 defines = sorted({**pack.defines, **code.defines}.items()) if code.kind != "hsaco" else []
+                texts = frozenset(text for _, value in defines for text in _texts(value, kernel.metadata))
                 numbers += [
-                    self._source(code, code.path),
+                    self._source(code, code.path, texts),
                     len(defines),
                     *(define(code.path, *each) for each in defines),
                 ]
@@ -88,8 +92,9 @@ class KernelTables:
         define_line(path, name, 0)
         return str(braced(string_view(name), self._unit.formula("define", name, value, ANY)))
 
-    def _source(self, code: KernelCode, path: Path) -> int:
-        key = code.kind == "hsaco", path, code.entry, code.flags
+    def _source(self, code: KernelCode, path: Path, texts: frozenset[str]) -> int:
+        """`texts` are those of its defines. One that names a type such as `half` adds a header to the program."""
+        key = code.kind == "hsaco", path, code.entry, code.flags, self._headers_for(texts)
         if key not in self._sources:
             self._sources[key] = len(self._source_rows)
             programs, objects = "{}", "{}"
@@ -97,13 +102,13 @@ class KernelTables:
                 objects = self._unit.array("BuiltObject", "objects", code.entry, self._objects(path, code.entry))
             else:
                 source = Source(path, code.entry, (_MARK,), code.flags)
-                rows = [self._program(source, backend) for backend in GPU_BACKENDS]
+                rows = [self._program(source, backend, texts) for backend in GPU_BACKENDS]
                 programs = self._unit.array("Assembled", "programs", code.entry, rows)
             self._source_rows.append(braced(c_string(code.entry), programs, objects))
         return self._sources[key]
 
-    def _program(self, source: Source, backend: str) -> Code:
-        program, unit = assemble(source, backend, self._define_texts), self._unit
+    def _program(self, source: Source, backend: str, texts: Iterable[str]) -> Code:
+        program, unit = assemble(source, backend, texts), self._unit
         head, tail = program.main.split(define_line(source.path, *_MARK) + "\n")
         headers = [
             braced(c_string(alias), unit.generated.embed("char", alias.partition("_")[2] or alias, encoded(text)))
@@ -116,7 +121,7 @@ class KernelTables:
     def _objects(self, path: Path, entry: str) -> Iterable[Code]:
         bundle = read_bounded(path, code_object.MAX_CODE_OBJECT_BYTES)
         try:
-            notes = [(code, code_object.read_metadata(code)) for code in code_object.unbundle(bundle)]
+            notes = code_object.objects_in(bundle)
             binaries = [(metadata.arch, code_object.describe_kernel(code, metadata, entry)) for code, metadata in notes]
         except CompileError as error:
             raise CompileError(f"{path}: {error}") from None
@@ -136,24 +141,17 @@ class KernelTables:
             )
 
 
-def _define_texts(engine: Engine) -> set[str]:
-    """All the text that a define's value can come from. It may name a type, such as `half`, that needs a header."""
-    values: list[Any] = []
-    for pack in engine.packs:
-        values += pack.defines.values()
-        for kernel in pack.kernels:
-            values += kernel.metadata.values()
-            values += (value for code in (kernel.code or {}).values() for value in code.defines.values())
-    texts = set()
-    seen: set[str] = set()
-    while values:
-        value = values.pop()
-        if isinstance(value, str):
-            texts.add(value)
-        elif isinstance(value, Expr) and value.key not in seen:
-            seen.add(value.key)
-            values += (value.value, *value.args)
-    return texts
+def _texts(define: Any, metadata: Metadata) -> list[str]:
+    """The texts that a define may have for a kernel. Where the graph decides, they are all that it chooses from."""
+    values = [define]
+    if isinstance(define, Expr) and define.type >= STRING:
+        parts = walk([define]) if define.reads_problem else [define]
+        values = [Interpreter([], metadata)(part) for part in parts if _is_kernel_text(part)]
+    return [value for value in values if isinstance(value, str)]
+
+
+def _is_kernel_text(expr: Expr) -> bool:
+    return expr.type >= STRING and not (expr.reads_problem or expr.reads_item)
 
 
 def _metadata(kernels: Sequence[Kernel], fields: Iterable[str]) -> tuple[list[Any], list[tuple[int, ...]]]:

@@ -4,6 +4,7 @@ from ingestor.backends import find_target
 from ingestor.backends.compiler import compile_source
 from ingestor.recipe import Source
 from tests.ingestor.authoring import NODE, SOURCE, Authored, pointer
+from tests.ingestor.backends.test_hip import bundle, compressed
 from umd import GraphBuilder
 
 WORKSPACE = {"name": "scratch", "kind": "workspace"}
@@ -91,9 +92,10 @@ def _faulty(folder):
     engine.kernels[:] = [_kernel(engine, name, name, fault=name) for name in parameters]
     engine.kernels.append(_kernel(engine, "syntax", fault="syntax"))
     engine.kernels[-1]["kernel_source"]["build"] = {"defines": {"BROKEN": 1}}
-    for name, entry in ("object", "negate"), ("object_size", "size"):
-        source = {"kind": "hsaco", "file": "neg.hsaco", "symbol": entry}
+    for name, entry, file in ("object", "negate", "bundle.hsaco"), ("object_size", "size", "neg.hsaco"):
+        source = {"kind": "hsaco", "file": file, "symbol": entry}
         engine.kernels.append(_kernel(engine, name, fault=name) | {"kernel_source": source})
     code = compile_source(Source(engine.write() / "neg.hip", "negate"), find_target("gfx942")).code
     (folder / "neg.hsaco").write_bytes(code)
+    (folder / "bundle.hsaco").write_bytes(compressed(bundle(gfx942=code)))
     return engine
