@@ -1,6 +1,5 @@
 """Writing the CMake project."""
 
-import shutil
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from ingestor.export import HANDWRITTEN
 from ingestor.export.engines import add_engine
 from ingestor.export.files import Generated, Unit
+from ingestor.export.folder import check_folder, write_folder
 from ingestor.export.refusals import refusals
 from ingestor.export.registry import add_registry
 from ingestor.export.targets import ArchClass, arch_classes, target_tables
@@ -15,10 +15,6 @@ from ingestor.loading.engine import Engine
 from ingestor.selection.ranking import Ranker
 from umd.expr.cpp_text import Code, braced, c_string, number
 from umd.files.diagnostics import DescriptorError, Diagnostic, errors_in
-from umd.files.errors import UkdError
-
-# An export writes this first, so that even one which was cut short marks its folder as safe to write again.
-_MARK = "ukd_select.h"
 
 
 def export(engines: Sequence[Engine], folder: Path) -> list[Diagnostic]:
@@ -26,8 +22,7 @@ def export(engines: Sequence[Engine], folder: Path) -> list[Diagnostic]:
 
     It raises DescriptorError, and writes nothing, if any part of an engine cannot be exported.
     """
-    if folder.exists() and not (folder.is_dir() and ((folder / _MARK).is_file() or not any(folder.iterdir()))):
-        raise UkdError(f"{folder} is neither an empty folder nor an earlier export; choose another")
+    check_folder(folder)
     rankers = {engine: Ranker(engine) for engine in sorted(engines, key=lambda engine: engine.name)}
     faults = list(dict.fromkeys(fault for engine in rankers for fault in refusals(engine)))
     for ranker in rankers.values() if not faults else ():
@@ -39,7 +34,9 @@ def export(engines: Sequence[Engine], folder: Path) -> list[Diagnostic]:
     add_registry(generated)
     namespaces = {engine: add_engine(generated, engine, ranker, classes) for engine, ranker in rankers.items()}
     _add_library(generated, namespaces, classes)
-    _write(folder, generated.finish())
+    handwritten = (path for path in HANDWRITTEN.rglob("*") if path.is_file())
+    files = {path.relative_to(HANDWRITTEN).as_posix(): path.read_bytes() for path in handwritten}
+    write_folder(folder, files | {f"generated/{name}": data for name, data in generated.finish().items()})
     return faults
 
 
@@ -68,18 +65,3 @@ def _engine_row(unit: Unit, engine: Engine, namespace: str) -> Code:
         number(bool(kinds - {"hsaco"})),
         f"&{namespace}::tables",
     )
-
-
-def _write(folder: Path, generated: dict[str, bytes]) -> None:
-    handwritten = sorted(
-        (path for path in HANDWRITTEN.rglob("*") if path.is_file()), key=lambda path: path.name != _MARK
-    )
-    files = {folder / path.relative_to(HANDWRITTEN): path.read_bytes() for path in handwritten}
-    files |= {folder / "generated" / name: data for name, data in generated.items()}
-    if (folder / "generated").exists():
-        shutil.rmtree(folder / "generated")
-    for path, data in files.items():
-        # A file that has not changed keeps its time, so that the next build is short.
-        if not (path.is_file() and path.read_bytes() == data):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)

@@ -41,6 +41,30 @@ def test_it_writes_over_nothing_but_an_export(ukd, engine):
     status, text = ukd("export", engine.write(), "-o", engine.folder)
     assert status == 2 and "neither an empty folder nor an earlier export" in text
     assert not (engine.folder / "generated").exists()
+    # A provider's own project may hold a copy of the header.
+    (engine.folder / "ukd_select.h").touch()
+    assert ukd("export", engine.folder, "-o", engine.folder)[0] == 2
+
+
+def test_exporting_again_keeps_the_user_s_files_and_changes(ukd, engine, tmp_path):
+    command = "export", engine.write(), "--no-builtin", "-o", (out := tmp_path / "out")
+    assert ukd(*command)[0] == 0
+    own, built = [out / "notes.txt", out / "generated" / "mine.cpp"], out / "generated" / "engine_test_neg.cpp"
+    for path in own:
+        path.write_text("mine")
+    written = built.stat().st_mtime_ns
+    assert ukd(*command)[0] == 0 and built.stat().st_mtime_ns == written
+
+    engine.ued["name"] = "test:renamed"
+    engine.write()
+    for path in (edited := [out / "CMakeLists.txt", built]):
+        path.write_text("mine")
+    status, text = ukd(*command)
+    assert status == 2 and "CMakeLists.txt, generated/engine_test_neg.cpp" in text and exported(out) == ["test_neg"]
+    assert {path.read_text() for path in own + edited} == {"mine"}
+    for path in edited:
+        path.unlink()
+    assert ukd(*command)[0] == 0 and exported(out) == ["test_renamed"] and all(path.exists() for path in own)
 
 
 def _native_matcher(engine):
@@ -72,6 +96,8 @@ def _library(engine):
             '"-mllvm=-x" of "b64"',
         ),
         (lambda engine: engine.rank_by_file("tree_data", BLOCK, lambda *_: b"cut short"), "model.bin"),
+        (lambda engine: engine.kernels[0].update(kernel_source={"kind": "kpack"}), "build makes kpack kernels"),
+        (lambda engine: engine.kernels[0].update(kernel_source={"kind": "rocke"}), "build makes rocke kernels"),
         (lambda engine: engine.clauses.append("$x.nothing"), '"nothing"'),
         (
             lambda engine: engine.kernels[0].update(kernel_source={"kind": "hsaco", "file": "neg.hip", "symbol": "f"}),
