@@ -67,6 +67,9 @@ class Generated:
         definitions += [laid_out(listed), "constexpr Span<Text> allWords = sortedWords;"]
         about = "Sources, code objects, models and long tables."
         self.add("data.cpp", about, ["generated/words.h", "select/tables.h"], {"ukd::core": definitions})
+        # A glob would find nothing in a folder that has brackets in its path.
+        sources = "".join(f"\n    generated/{path}" for path in sorted(self.files) if re.fullmatch(r"\w+\.cpp", path))
+        self.files["sources.cmake"] = f"set(generated_sources{sources})\n".encode()
         return self.files
 
 

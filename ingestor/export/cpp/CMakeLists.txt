@@ -11,14 +11,16 @@ endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# These undo what an enclosing project may ask for. An unknown feature is a NaN, a fused multiply-add would move scores
+# away from those that ukd showed, and link-time optimisation would not find the embedded files.
+add_compile_options(-fno-fast-math -ffp-contract=off -fno-lto)
 
 # The selection library. Its one public header is ukd_select.h.
-file(GLOB generated_sources CONFIGURE_DEPENDS generated/*.cpp)
+include(generated/sources.cmake)
 add_library(ukd_select STATIC select.cpp ${generated_sources})
 target_include_directories(ukd_select PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_features(ukd_select PUBLIC cxx_std_17)
-# A fused multiply-add rounds differently, and would move scores away from those that ukd showed.
-target_compile_options(ukd_select PRIVATE -ffp-contract=off $<$<CXX_COMPILER_ID:Clang>:-fbracket-depth=65536>)
+target_compile_options(ukd_select PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fbracket-depth=65536>)
 set_target_properties(ukd_select PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
 set_source_files_properties(select.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
@@ -40,7 +42,7 @@ target_compile_definitions(ukd_plugin PRIVATE
     UKD_PLUGIN_NAME="${UKD_PLUGIN_NAME}" UKD_CACHED_KERNELS=${UKD_CACHED_KERNELS})
 # Some releases of HIP's runtime hold a HIPRTC of their own, so the real one comes first.
 target_link_libraries(ukd_plugin PRIVATE ukd_select "${UKD_HIPRTC_LIBRARY}" "${UKD_HIP_LIBRARY}" Threads::Threads)
-target_link_options(ukd_plugin PRIVATE "LINKER:--version-script=${exports}")
+target_link_options(ukd_plugin PRIVATE -Xlinker "--version-script=${exports}")
 set_target_properties(ukd_plugin PROPERTIES
     OUTPUT_NAME "${UKD_PLUGIN_NAME}"
     LINK_DEPENDS "${exports}"

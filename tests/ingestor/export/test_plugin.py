@@ -26,8 +26,9 @@ def test_a_host_drives_the_plugin():
 
 
 def test_without_rocm_the_plugin_is_skipped_with_a_message(engine, tmp_path):
-    project = export(Library(engine.write(), builtin=False), tmp_path / "out")
+    project = export(Library(engine.write(), builtin=False), tmp_path / "out [1]")
     nowhere = f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", "-DCMAKE_FIND_ROOT_PATH_MODE_LIBRARY=ONLY"
     assert "Skipping the hipDNN plugin" in run("cmake", "-S", project, "-B", project / "build", *nowhere)
     targets = run("cmake", "--build", project / "build", "--target", "help")
     assert "ukd-select" in targets and "ukd_select" in targets and "ukd_plugin" not in targets
+    assert "engine_test_neg.cpp" in "".join(path.read_text() for path in project.rglob("unity_*.cxx"))
