@@ -123,6 +123,7 @@ template <class T> std::optional<T> number(string_view text) {
 
 // A value is JSON where it can be, and text otherwise. `lists` keeps the items of a list.
 Value parsed(string_view text, std::deque<std::vector<int64_t>>& lists) {
+    if (text == "null") return {};
     if (text == "true" || text == "false") return text == "true";
     if (const auto whole = number<int64_t>(text)) return *whole;
     if (const auto real = number<double>(text); real && std::isfinite(*real)) return *real;
@@ -176,8 +177,12 @@ int run(char** arguments) {
     EngineOrder order = EngineOrder::estimate;
     bool withLaunches = false;
     while (*arguments) {
-        const string word = *arguments++;
+        // An option's value is the next argument, or else follows "=".
+        const string_view whole = *arguments++;
+        const size_t equals = whole.substr(0, 2) == "--" ? whole.find('=') : whole.npos;
+        const string word(whole.substr(0, equals));
         const auto value = [&]() -> string_view {
+            if (equals != whole.npos) return whole.substr(equals + 1);
             return *arguments ? *arguments++ : throw Error(word + " needs a value");
         };
         if (word == "-h" || word == "--help") {
@@ -193,10 +198,10 @@ int run(char** arguments) {
             if (options.maxWorkspace.value_or(-1) < 0) throw Error("--max-workspace takes a number of bytes");
         } else if (word == "--allow") allow.push_back(value());
         else if (word == "--engine") preferred = engineNamed(value());
-        else if (word == "--by-score") order = EngineOrder::score;
-        else if (word == "--launches") withLaunches = true;
+        else if (whole == "--by-score") order = EngineOrder::score;
+        else if (whole == "--launches") withLaunches = true;
         else if (word.compare(0, 2, "--")) places.push_back(word);
-        else if (word != "--json") throw Error("there is no option " + json(string_view(word)));
+        else if (whole != "--json") throw Error("there is no option " + json(whole));
     }
     if (places.size() != 2) return std::fputs(usage, stderr), unusableInput;
     options.knobs = knobs, options.allow = allow;

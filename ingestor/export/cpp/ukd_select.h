@@ -205,7 +205,7 @@ struct Options {
 
 struct Engine;
 
-// The kernels of one engine that apply to one graph. It must not outlive the graph or the target.
+// The kernels of one engine that apply to one graph. It must not outlive the graph.
 // Each call works out only what it gives, so keep an answer that you need twice.
 class Catalog {
 public:

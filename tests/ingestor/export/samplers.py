@@ -30,7 +30,19 @@ WHOLE_GRAPH = {"<=": [1, "$graph.node_count"]}
 
 
 def write_samplers(folder):
-    for make in (_expressions, _arithmetic, _fields, _patterns, _many, _hostile, _bare, *RANKED):
+    for make in (
+        _expressions,
+        _arithmetic,
+        _fields,
+        _patterns,
+        _long,
+        _renamed,
+        _dialect,
+        _many,
+        _hostile,
+        _bare,
+        *RANKED,
+    ):
         engine = make(folder / make.__name__)
         engine.ued["sdk_version"] = "1.4"
         for pack in (engine.kdp, *(each for name, each in engine.extra.items() if name.endswith("kdp.json"))):
@@ -164,6 +176,48 @@ def _patterns(folder):
     ]
     udd = engine.add("udd", "by value", grid={"x": 1}, block={"x": 1}, args_signature=[pointer("y"), value])
     engine.add_pack("by value", engine.kernel("by value", block=1), dispatch=udd["id"])
+    return engine
+
+
+def _link(index, operand, result):
+    return NODE | {"id": f"n{index}", "operands": {"in_0": operand}, "results": {"out_0": result}}
+
+
+def _long(folder):
+    """A chain of 18 nodes, and 9 nodes that fit in any order, of which the first must be the RELU."""
+    names = ["$x", *(f"$t{index}" for index in range(17)), "$y"]
+    engine = _engine(folder, map(_link, itertools.count(), names, names[1:]))
+    nodes = [_link(index, "$x", f"$t{index}") for index in range(9)]
+    umd = engine.add("umd", "fan", nodes=nodes, criteria={"and": [WHOLE_GRAPH, {"==": ["$n0.operation", "RELU_FWD"]}]})
+    udd = engine.add("udd", "fan", grid={"x": 1}, block={"x": 1}, args_signature=[pointer(f"t{n}") for n in range(9)])
+    engine.add_pack("fan", engine.kernel("fan", block=1), matchers=[umd["id"]], dispatch=udd["id"])
+    return engine
+
+
+def _renamed(folder):
+    """Two patterns of one shape, in which a knob sets the first node and the second."""
+    engine = _engine(folder, [_link(0, "$x", "$t"), _link(1, "$t", "$y")])
+    umd = engine.add("umd", "other", nodes=[_link(1, "$x", "$t"), _link(0, "$t", "$y")], criteria=WHOLE_GRAPH)
+    engine.add_pack("other", engine.kernel("other", block=1), matchers=[umd["id"]])
+    engine.ued["knobs"].append({"name": "slope", "sets": "$n0.elu_alpha", "range": [0, 2]})
+    engine.ued["defines"] = {"SLOPE": "$n0.elu_alpha"}
+    return engine
+
+
+def _dialect(folder):
+    """Defines that call for headers of the dialect, and a tensor and lists that `let` names hold."""
+    engine = _engine(folder, type="string")
+    engine.umd["let"] = {"larger": "= $x if $x.rank > 1 else $y", "both": ["$x", "$y"]}
+    engine.clauses.append("= all(t.dims == $let.larger.dims for t in $let.both)")
+    engine.kdp["defines"] = {
+        "T": "$kernel.type",
+        "UID": "$let.larger.uid",
+        "PACKED": "$let.larger.packed",
+    }
+    engine.kernels[:] = [engine.kernel(name, block=1, type=name) for name in ("float", "half", "uint32_t")]
+    for block, value in enumerate(["float4", "= 'half' if $x.rank > 0 else 'float'"]):
+        engine.kernels.append(engine.kernel(f"own{block}", block=2 + block))
+        engine.kernels[-1]["kernel_source"]["build"] = {"defines": {"U": value}}
     return engine
 
 

@@ -5,6 +5,7 @@ import json
 from random import Random
 from typing import get_args
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ from tests.ingestor.export.samplers import HOSTILE, RANKED, write_samplers
 from tests.ingestor.export.twins import built_twins
 from tests.kernels.conv.cases import CASES
 from tests.umd.expr.generating import random_binding
+from uhd.models import flatbuffer
 from uhd.models.format import Adapter
 from umd import Graph, GraphBuilder, Tensor
 from umd.expr import Expr
@@ -151,6 +153,51 @@ def test_patterns_with_nodes_that_commute_may_be_skipped_or_are_of_any_op(twins)
     assert kernels == {"b64", "b256", "by value"}
 
 
+def chain(*operations):
+    builder = GraphBuilder()
+    value = builder.tensor("x", (4,))
+    for operation in operations:
+        value = builder.pointwise(operation, value)
+    builder.output(value, "y")
+    return builder.build()
+
+
+def test_a_long_pattern(twins):
+    assert [bool(twins.agree(chain(*["NEG"] * count), allow=["long"])) for count in (17, 18, 19)] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_the_search_stops_at_its_limit(twins):
+    def fan(place):
+        builder = GraphBuilder()
+        x = builder.tensor("x", (4,))
+        for index in range(9):
+            builder.output(builder.pointwise("RELU_FWD" if index == place else "NEG", x), f"y{index}")
+        return builder.build()
+
+    assert twins.agree(fan(0), allow=["long"]) and not twins.agree(fan(1), allow=["long"])
+
+
+def test_a_knob_sets_the_node_that_each_pattern_names(twins):
+    assert len(twins.agree(chain("ELU_FWD", "ELU_FWD"), knobs=["slope=0.5"], allow=["renamed"]).candidates) == 3
+
+
+@pytest.mark.parametrize(("arch", "dims"), [("gfx942", (4, 6)), ("sm_90", (4,))])
+def test_a_program_has_the_headers_that_its_defines_call_for(twins, arch, dims):
+    assert len(twins.agree(negation(dims), arch, allow=["dialect"]).candidates) == 5
+
+
+def test_a_container_gives_its_graph(twins):
+    def container(members):
+        return bytes(flatbuffer.build(members, b"HDGP"))
+
+    assert twins.agree(container({0: np.frombuffer(negation().to_bytes(), "u1")}), allow=["bare"])
+    assert twins.ask(container({0: np.zeros(0, "u1")}), "gfx942")[0] == 2
+
+
 def test_many_kernels_knobs_and_a_cap_on_the_workspace(twins):
     for dims in ((12, 5), (2, 4), (7, 1), (60, 11), (6, 0)):
         for options in ({}, {"max_workspace": 200}, {"knobs": ["block=2.0"]}, {"knobs": ["block=true"]}):
@@ -211,6 +258,8 @@ def test_damaged_graphs_are_refused_or_read_as_python_reads_them(twins):
         (["gfx942:xnack"], "is not cpu or an arch"),
         (["gfx942", "--knob", "tiles=1"], 'no engine has a knob "tiles"'),
         (["gfx942", "--knob", "alpha=3"], 'the knob "alpha" takes a number from 0 to 2'),
+        (["--knob=tiles=1", "gfx942"], 'no engine has a knob "tiles"'),
+        (["gfx942", "--launches=0"], 'there is no option "--launches=0"'),
         (["gfx942", "--allow", "all"], 'no pack has a relaxation "all"'),
         (["gfx942", "--engine", "none"], 'no engine "none" was exported'),
         (["gfx942", "--max-workspace"], "--max-workspace needs a value"),

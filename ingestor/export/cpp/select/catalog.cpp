@@ -77,6 +77,7 @@ struct Catalog::Impl {
     }
 
     const Engine& engine;
+    const Target target;  // The caller's may be a temporary.
     Query query;
     Span<Offer> offers;
     Arena arena;
@@ -141,7 +142,7 @@ void checkOptions(const Options& options) {
 
 Catalog::Impl::Impl(const Engine& engine, const Graph& graph, const Target& target, const Options& options,
                     bool firstIsEnough)
-    : engine(engine),
+    : engine(engine), target(target),
       query{*engine.impl, graph.impl->data, *target.impl, *engine.impl->profiles[target.impl->archClass], options, {}} {
     Setting *settings = arena.room<Setting>(options.knobs.size()), *next = settings;
     for (const NamedValue& knob : options.knobs) {

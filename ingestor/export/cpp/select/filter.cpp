@@ -205,9 +205,10 @@ Span<Offer> findOffers(const Query& query, Arena& arena, bool firstIsEnough) {
         if (needsSearch[index]) {
             size_t count = 0;
             for (size_t other = index; other < packs.size(); ++other) {
-                if (packs[other].pattern == packs[index].pattern && std::exchange(needsSearch[other], false)) {
-                    waiting[count++] = other;
-                }
+                // Patterns that differ only in their names are one object, in which a knob may set different nodes.
+                const bool isAlike = packs[other].pattern == packs[index].pattern &&
+                                     packs[other].knobTargets.data() == packs[index].knobTargets.data();
+                if (isAlike && std::exchange(needsSearch[other], false)) waiting[count++] = other;
             }
             Binder(query, arena, scopes, waiting, count).run();
         }

@@ -77,6 +77,7 @@ struct TensorData {
     std::string_view name;
     const DataType* type = nullptr;
     NodeRef producer = nullptr;
+    uint64_t nodeBits = 0;  // A bit for each node that has it on an edge, if the graph is small enough to be searched.
 };
 
 struct Edge {

@@ -252,6 +252,7 @@ private:
                 TensorData* tensor = withUid(uid);
                 if (spec.isOutput && std::exchange(tensor->producer, &node)) unsound(uid, "has two producers");
                 edges[count++] = {Edge::keyOf(spec.name, index), &spec, tensor};
+                tensor->nodeBits |= uint64_t{1} << (&node - graph_.nodes.data()) % 64;
                 node.inputCount += !spec.isOutput;
             };
             if (spec.isVector) {

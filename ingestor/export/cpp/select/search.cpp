@@ -63,6 +63,8 @@ private:
     bool bind(size_t depth, NodeRef node, bool isSwapped) {
         --stepsLeft_;
         const Step& step = pattern_.steps[depth];
+        // Each edge needs a link. Asking first keeps a step short, however many edges a graph gives a node.
+        if (node->edges.size() > step.inputs.size() + step.outputs.size()) return false;
         const void** slots = nextSlots(depth);
         slots[firstPatternSlot + depth] = node;
         const uint64_t left = Edge::keyOf(node->spec->left), right = Edge::keyOf(node->spec->right);
@@ -164,11 +166,7 @@ private:
                 if (!bound && slots[link.slot] != &noTensor) bound = slots[link.slot];
             }
         }
-        for (size_t index = 0; bound && index < nodes_.size(); ++index) {
-            const Span<Edge> edges = nodes_[index].edges;
-            const auto touches = [&](const Edge& edge) { return edge.tensor == bound; };
-            if (std::none_of(edges.begin(), edges.end(), touches)) near ^= uint64_t{1} << index;
-        }
+        if (bound) near = static_cast<TensorRef>(bound)->nodeBits;
         stepsLeft_ -= __builtin_popcountll(near) / limits::smallGraph;
         return near;
     }
