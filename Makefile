@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	.venv/bin/ukd run examples/conv_bias_relu.json
 
+# A file stays with one worker, so that what its tests share is built once. The last files in order are all short.
 test: .venv/installed-test
-	$(RUN) pytest -n auto
+	$(RUN) pytest -n auto --dist loadfile --no-loadscope-reorder
 
 # Tests on the first AMD GPU. The first command fails at once if there is none.
 test-amd: .venv/installed-test .venv/installed-hip
