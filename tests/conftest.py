@@ -21,6 +21,8 @@ EXCUSES = [
     "Clang does not check",
     "paths here cannot be so long",
     NO_SHARED_DATA,
+    # CI has ROCm 6.3.
+    "this HIPRTC is older than gfx950",
     # ROCm is built only for x86-64.
     *(["compiling for AMD GPUs needs"] if os.uname().machine != "x86_64" else []),
 ]
