@@ -4,16 +4,20 @@ Each has its own name as a relaxation, and so stays out of the way unless a test
 """
 
 import itertools
+import struct
 from contextlib import chdir
+from importlib.util import find_spec
 from random import Random
 from unittest.mock import patch
 
+import msgspec
 import numpy as np
 
 from ingestor.cli.new import command as new
 from tests.docs.pages import REPOSITORY, fences
 from tests.docs.test_samples import Reader
 from tests.ingestor.authoring import NODE, Authored, pointer, scalar, uid
+from tests.ingestor.backends.test_hip import bundle
 from tests.uhd.models.ranked import Ranked
 from tests.uhd.models.writing import grouped_by, stump, table_file, tree_file
 from tests.umd.expr import generating
@@ -26,10 +30,13 @@ from umd.matching.positional import RAGGED_FIELDS
 from umd.matching.scope import DEVICE_FIELDS, GRAPH_FIELDS
 
 HOSTILE = '"; */ #error \\ ??/ %s \0 é\u202e\n#error text became code \\'
+BUILT_FOR = "gfx942:xnack-", "gfx11-generic"
 WHOLE_GRAPH = {"<=": [1, "$graph.node_count"]}
 
 
 def write_samplers(folder):
+    # Reading a code object needs the hip extra.
+    optional = [_objects] if find_spec("elftools") else []
     for make in (
         _expressions,
         _arithmetic,
@@ -41,6 +48,7 @@ def write_samplers(folder):
         _many,
         _hostile,
         _bare,
+        *optional,
         *RANKED,
     ):
         engine = make(folder / make.__name__)
@@ -218,6 +226,24 @@ def _dialect(folder):
     for block, value in enumerate(["float4", "= 'half' if $x.rank > 0 else 'float'"]):
         engine.kernels.append(engine.kernel(f"own{block}", block=2 + block))
         engine.kernels[-1]["kernel_source"]["build"] = {"defines": {"U": value}}
+    return engine
+
+
+def _notes_only(arch):
+    """An ELF file with nothing but the notes of an AMD code object."""
+    sizes = "group_segment_fixed_size", "private_segment_fixed_size", "vgpr_count", "max_flat_workgroup_size"
+    kernel = {".name": "negate"} | {f".{name}": 0 for name in sizes}
+    notes = msgspec.msgpack.encode({"amdhsa.kernels": [kernel], "amdhsa.target": f"amdgcn-amd-amdhsa--{arch}"})
+    note = struct.pack("<3I8s", 7, len(notes), 32, b"AMDGPU") + notes + bytes(-len(notes) % 4)
+    header = struct.pack("<16s2HI3QI6H", b"\x7fELF\2\1\1", 3, 224, 1, 0, 0, 64, 0, 64, 0, 0, 64, 2, 0)
+    return header + bytes(64) + struct.pack("<2I4Q2I2Q", 0, 7, 0, 0, 192, len(note), 0, 0, 4, 0) + note
+
+
+def _objects(folder):
+    engine = _engine(folder)
+    engine.kernels[1:] = []
+    engine.kernels[0]["kernel_source"] = {"kind": "hsaco", "file": "neg.hsaco", "symbol": "negate"}
+    engine.write().joinpath("neg.hsaco").write_bytes(bundle(**{arch: _notes_only(arch) for arch in BUILT_FOR}))
     return engine
 
 

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from ingestor import Library
 from ingestor.archs import ARCHS
 from ingestor.backends import find_target
+from ingestor.backends.targets import arch_runs
 from ingestor.export.heuristics import MODELS
 from ingestor.export.refusals import REFUSED_ADAPTERS
 from ingestor.verify.rule import PackRule
 from tests.docs.pages import REPOSITORY
 from tests.ingestor.authoring import negation
-from tests.ingestor.export.samplers import HOSTILE, RANKED, write_samplers
+from tests.ingestor.export.samplers import BUILT_FOR, HOSTILE, RANKED, write_samplers
 from tests.ingestor.export.twins import built_twins
 from tests.kernels.conv.cases import CASES
 from tests.umd.expr.generating import random_binding
@@ -188,6 +189,14 @@ def test_a_knob_sets_the_node_that_each_pattern_names(twins):
 @pytest.mark.parametrize(("arch", "dims"), [("gfx942", (4, 6)), ("sm_90", (4,))])
 def test_a_program_has_the_headers_that_its_defines_call_for(twins, arch, dims):
     assert len(twins.agree(negation(dims), arch, allow=["dialect"]).candidates) == 5
+
+
+def test_a_code_object_is_chosen_by_its_family_and_its_features(twins):
+    pytest.importorskip("elftools")
+    for arch in ("gfx942", "gfx942:xnack+", "gfx942:sramecc+:xnack-", "gfx1101", "gfx90a"):
+        status, text = twins.ask(negation().to_bytes(), arch, "--allow=objects", "--launches")
+        runs = any(arch_runs(built, arch) for built in BUILT_FOR)
+        assert status == (0 if runs else 2) and (runs or f"cannot run on {arch}" in text)
 
 
 def test_a_container_gives_its_graph(twins):
