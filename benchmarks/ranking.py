@@ -49,7 +49,7 @@ def compiled(booster):
     return model
 
 
-def race(booster, native, forest, problems, kernels, with_mixed):
+def time_scorers(booster, native, forest, problems, kernels, with_mixed):
     """Microseconds for each query. Problems take turns, as they do in use: a repeated one is never ranked again."""
     tables = [table(problem[None].repeat(len(kernels), 0), kernels, with_mixed) for problem in problems]
     queries = [(tuple(rows[0, PROBLEM].tolist()), rows[:, MIXED] if with_mixed else None) for rows in tables]
@@ -71,7 +71,7 @@ def main():
             native, data = compiled(booster), write_trees(trees_of(booster), booster.num_feature(), "")
             for count in (16, 256, 2048):
                 problems, kernels = draw(random, max(4, 2048 // count))[0], draw(random, count)[1]
-                ours, *peers = race(booster, native, TreeModel(data).forest, problems, kernels, with_mixed)
+                ours, *peers = time_scorers(booster, native, TreeModel(data).forest, problems, kernels, with_mixed)
                 mixed = len(MIXED) if with_mixed else 0
                 scoring.append([mixed, trees, count, ours, *peers, *(peer / ours for peer in peers)])
             if with_mixed:

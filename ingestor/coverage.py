@@ -81,7 +81,7 @@ class Coverage(Struct):
 def coverage(library: Library, benchmarks: Collection[Benchmark], allow: Collection[str] = ()) -> Coverage:
     target, allowed = find_target(library.device), library.checked_relaxations(allow)
     index = PackIndex(library.engines, target.arch)
-    tally, declines = _Tally(), _Declines(index)
+    tally, declines = _CoverageCounter(), _Declines(index)
     for benchmark in benchmarks:
         query = Query(benchmark.graph, target, {}, None, allowed)
         if selection := index.select(query, None, "estimate"):
@@ -99,7 +99,7 @@ def coverage(library: Library, benchmarks: Collection[Benchmark], allow: Collect
     )
 
 
-class _Tally:
+class _CoverageCounter:
     """What the selections for the served problems had."""
 
     def __init__(self) -> None:
@@ -157,7 +157,7 @@ def _tied_pack(selection: Selection) -> Pack | None:
     return None
 
 
-class _Miss(NamedTuple):
+class _NearestDecline(NamedTuple):
     """How a pack declines. `distance` has the step, and then how many clauses fail. `failure` is the first of those."""
 
     distance: tuple[float, ...]
@@ -203,20 +203,20 @@ class _Declines:
         *_, (decline, _kernels) = pack_declines(self._index[pack], query)
         return _name(pack), decline
 
-    def _miss(self, pack: Pack, query: Query) -> _Miss:
+    def _miss(self, pack: Pack, query: Query) -> _NearestDecline:
         kernel_filter = self._index[pack]
         verdict = kernel_filter.apply(query)
         step = _STEPS.index(verdict.failed)
         if verdict.failed != "pattern":
-            return _Miss((step, not verdict.alive), pack)
-        if (key := (_Miss, pack.pattern, pack.engine)) not in query.shared:
+            return _NearestDecline((step, not verdict.alive), pack)
+        if (key := (_NearestDecline, pack.pattern, pack.engine)) not in query.shared:
             assignments = kernel_filter.assignments(query, kernel_filter.search(query))
             query.shared[key] = list(islice(assignments, _MOST_ASSIGNMENTS))
         # Compiled clauses find the failures in a small part of the time that `pack_declines` takes.
-        misses = [_Miss((step, math.inf, -len(pack.pattern.steps)), pack)]
+        misses = [_NearestDecline((step, math.inf, -len(pack.pattern.steps)), pack)]
         for binding in query.shared[key]:
             failed = [clause for clause, holds in self._clauses(pack) if not holds(binding, {})]
-            misses.append(_Miss((step, len(failed)), pack, (failed[0], binding) if failed else None))
+            misses.append(_NearestDecline((step, len(failed)), pack, (failed[0], binding) if failed else None))
         return min(misses, key=lambda miss: miss.distance)
 
 

@@ -22,7 +22,7 @@ def table_row(candidate: Candidate) -> dict[str, Any]:
 
 def engine_info(engine: Engine) -> EngineInfo:
     members = sorted(
-        ((kernel, pack) for pack in engine.packs for kernel in pack.kernels), key=lambda each: each[0].standing
+        ((kernel, pack) for pack in engine.packs for kernel in pack.kernels), key=lambda each: each[0].static_order_key
     )
     kernels = [KernelInfo(kernel.name, kernel.id, kernel.metadata, pack.checker) for kernel, pack in members]
 

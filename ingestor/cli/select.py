@@ -113,7 +113,7 @@ def _tie(before: Candidate, candidate: Candidate) -> str:
     was_placed_by_another_heuristic = candidate.score is None and candidate.catalog.ranking.raw
     if before.score != candidate.score or was_placed_by_another_heuristic:
         return ""
-    if before.definition.standing > candidate.definition.standing:
+    if before.definition.static_order_key > candidate.definition.static_order_key:
         return "listed order"
     return "id" if before.definition.priority == candidate.definition.priority else "priority"
 

@@ -77,7 +77,7 @@ class KernelTables:
         return [
             unit.array("Any", "metadata", "values", (unit.literal(value, ANY) for value in values)),
             unit.numbers("uint32_t", "metadata", "cells", cells),
-            unit.numbers("uint32_t", "kernel", "standings", places([kernel.standing for kernel in kernels])),
+            unit.numbers("uint32_t", "kernel", "standings", places([kernel.static_order_key for kernel in kernels])),
             unit.generated.embed("char", f"names {self._engine.name}", b"".join(names)),
             unit.numbers("uint32_t", "name", "starts", [0, *accumulate(map(len, names))]),
             unit.numbers("uint32_t", "code", "starts", self._code_starts),

@@ -36,7 +36,7 @@ class Kernel(Struct, eq=False):
     family: Entry[Ukd]
 
     @property
-    def standing(self) -> tuple[int, int]:
+    def static_order_key(self) -> tuple[int, int]:
         """The key that sorts kernels of equal score: the higher priority first, then the lower id."""
         return -self.priority, self.id.int
 

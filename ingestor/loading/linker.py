@@ -178,7 +178,7 @@ class Linked:
                 unique = [
                     each for each in unique if not self._is_off(each) and not self._is_off(each.family.descriptor)
                 ]
-            pack.kernels = sorted(unique, key=attrgetter("standing"))
+            pack.kernels = sorted(unique, key=attrgetter("static_order_key"))
         kept = {kernel for pack in engine.packs for kernel in pack.kernels if kernel.code}
         engine.arch_variants = [[each for each in alike if each in kept] for alike in by_key.values() if len(alike) > 1]
         engine.arch_variants = [alike for alike in engine.arch_variants if len(alike) > 1]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ingestor.starter.naming import Names, Operand, is_number
+from ingestor.starter.naming import GraphNames, NamedTensor, is_number
 from umd import Graph
 from umd.float32 import round_to_float32
 from umd.graph import OPS, Node, Tensor
@@ -19,7 +19,7 @@ _is_plain_text = re.compile(r"[A-Za-z0-9_ .:/-]{0,200}").fullmatch
 _LARGEST = {"float32": "3.4028234663852886e38", "float64": "1.7976931348623157e308"}
 
 
-def criteria(graph: Graph, names: Names) -> list[list[Clause]]:
+def criteria(graph: Graph, names: GraphNames) -> list[list[Clause]]:
     """A group of clauses for the graph, for each tensor and for each node."""
     states_alignment = graph.version_floor >= (1, 3)
     return [
@@ -29,7 +29,7 @@ def criteria(graph: Graph, names: Names) -> list[list[Clause]]:
     ]
 
 
-def _tensor_clauses(operand: Operand, states_alignment: bool) -> Iterator[Clause]:
+def _tensor_clauses(operand: NamedTensor, states_alignment: bool) -> Iterator[Clause]:
     tensor, _, reference = operand
     yield f"{reference}.dtype == '{tensor.dtype}'"
     yield f"{reference}.dims == {list(tensor.dims)}"

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from ingestor.library import Library
 from ingestor.starter.criteria import criteria
-from ingestor.starter.naming import Names
+from ingestor.starter.naming import GraphNames
 from ingestor.starter.parameters import parameters
 from ingestor.starter.texts import graph_files
 from umd import Graph, UkdError
@@ -22,7 +22,7 @@ def graph_engine(engine: str, graph: Graph) -> dict[str, str]:
     if not 1 <= len(graph.nodes) <= MAX_NODES:
         raise UkdError(f"a pattern has 1 to {MAX_NODES} nodes, and the graph has {len(graph.nodes)}")
     graph_text = graph.to_json()
-    names = Names.of(graph)
+    names = GraphNames.of(graph)
     texts = graph_files(engine, graph, names, criteria(graph, names), parameters(graph, names))
     _require_a_match(texts, engine, graph)
     return texts | {"graph.json": graph_text}

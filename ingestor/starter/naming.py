@@ -26,7 +26,7 @@ class Namespace:
         return name
 
 
-class Operand(NamedTuple):
+class NamedTensor(NamedTuple):
     """A tensor, with its name in the kernel and the reference by which descriptors read it."""
 
     tensor: Tensor
@@ -34,15 +34,15 @@ class Operand(NamedTuple):
     reference: str
 
 
-class Names(NamedTuple):
+class GraphNames(NamedTuple):
     """The id of each node, the variable of each uid, and each tensor that is on an edge or holds ragged offsets."""
 
     nodes: list[str]
     variables: dict[int, str]
-    operands: list[Operand]
+    operands: list[NamedTensor]
 
     @classmethod
-    def of(cls, graph: Graph) -> "Names":
+    def of(cls, graph: Graph) -> "GraphNames":
         namespace = Namespace(RESERVED)
         variables: dict[int, str] = {}
         operands = []
@@ -51,10 +51,10 @@ class Names(NamedTuple):
                 tensor = graph.tensors[uid]
                 wanted = tensor.name.lower() if _is_plain(tensor.name) else edge.replace("[", "_").rstrip("]")
                 name = variables[uid] = namespace.take(wanted)
-                operands.append(Operand(tensor, name, f"${name}"))
+                operands.append(NamedTensor(tensor, name, f"${name}"))
                 if tensor.ragged_offset_tensor_uid is not None:
                     offsets = graph.tensors[tensor.ragged_offset_tensor_uid]
-                    operands.append(Operand(offsets, namespace.take(f"{name}_offsets"), f"${name}.ragged_offset"))
+                    operands.append(NamedTensor(offsets, namespace.take(f"{name}_offsets"), f"${name}.ragged_offset"))
         nodes = [namespace.take(node.attributes.get("operation", node.op).lower()) for node in graph.nodes]
         return cls(nodes, variables, operands)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ingestor.starter.naming import Names, Namespace, Operand, is_number
+from ingestor.starter.naming import GraphNames, NamedTensor, Namespace, is_number
 from umd import Graph
 from umd.graph import OPS, Node, Tensor
 
@@ -16,7 +16,7 @@ _SCALAR_TYPES = {"i64": "i64", "f32": "float"}
 _MOST_WORDS = 500
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     """`argument` is its entry in `args_signature`, but for the name. `defines` are the macros that `type` needs."""
 
     type: str
@@ -25,57 +25,59 @@ class Parameter(NamedTuple):
     defines: dict[str, str] = {}  # noqa: RUF012
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     """The parameters of one tensor or node."""
 
     comment: str
-    parameters: list[Parameter]
+    parameters: list[KernelParameter]
 
 
-def parameters(graph: Graph, names: Names) -> list[Group]:
+def parameters(graph: Graph, names: GraphNames) -> list[ParameterGroup]:
     """Each tensor, with its dims and strides, and the attributes that are numbers.
 
     Where all that is too much for a GPU, it is the tensors alone. The criteria pin the rest.
     """
     operands = [each for each in names.operands if is_number(each.tensor) or not each.tensor.virtual]
-    groups = [Group(_comment(each), [_tensor(each, graph), *_shape(each, graph)]) for each in operands]
-    groups += [Group("", list(_attributes(node, id))) for node, id in zip(graph.nodes, names.nodes, strict=True)]
+    groups = [ParameterGroup(_comment(each), [_tensor(each, graph), *_shape(each, graph)]) for each in operands]
+    groups += [
+        ParameterGroup("", list(_attributes(node, id))) for node, id in zip(graph.nodes, names.nodes, strict=True)
+    ]
     if sum(each.argument.get("length", 1) for group in groups for each in group.parameters) > _MOST_WORDS:
-        groups = [Group(_comment(each), [_tensor(each, graph)]) for each in operands]
+        groups = [ParameterGroup(_comment(each), [_tensor(each, graph)]) for each in operands]
     namespace = Namespace()
     return [
-        Group(comment, [each._replace(name=namespace.take(each.name)) for each in members])
+        ParameterGroup(comment, [each._replace(name=namespace.take(each.name)) for each in members])
         for comment, members in groups
         if members
     ]
 
 
-def _comment(operand: Operand) -> str:
+def _comment(operand: NamedTensor) -> str:
     tensor, name, _ = operand
     # JSON's quotes and escapes keep any name inside one line of a comment.
     known_as = f", called {json.dumps(tensor.name[:80])}" if tensor.name.lower() not in ("", name) else ""
     return f"{name}: {tensor.dtype} {list(tensor.dims)}{known_as}"
 
 
-def _tensor(operand: Operand, graph: Graph) -> Parameter:
+def _tensor(operand: NamedTensor, graph: Graph) -> KernelParameter:
     """Its name has a suffix, so that it is no keyword or macro of any compiler."""
     tensor, name, reference = operand
     source = {"from": "tensor", "ref": reference}
     if is_number(tensor):
         type = "i64" if _is_whole(tensor) else "f32"
-        return Parameter(_SCALAR_TYPES[type], f"{name}_value", {"kind": "scalar", "type": type, "source": source})
+        return KernelParameter(_SCALAR_TYPES[type], f"{name}_value", {"kind": "scalar", "type": type, "source": source})
     macro = f"{name.upper()}_TYPE"
     is_named = tensor.dtype in _NAMED_TYPES
     element, defines = (f"ukd::{macro}", {macro: f"{reference}.dtype"}) if is_named else ("unsigned char", {})
     qualifier = "" if tensor.uid in graph.output_uids else "const "
-    return Parameter(f"{qualifier}{element}*", f"{name}_ptr", {"kind": "pointer", "source": source}, defines)
+    return KernelParameter(f"{qualifier}{element}*", f"{name}_ptr", {"kind": "pointer", "source": source}, defines)
 
 
 def _is_whole(tensor: Tensor) -> bool:
     return tensor.dtype in _INTEGER_TYPES and float(tensor.value or 0).is_integer()
 
 
-def _shape(operand: Operand, graph: Graph) -> Iterator[Parameter]:
+def _shape(operand: NamedTensor, graph: Graph) -> Iterator[KernelParameter]:
     tensor, name, reference = operand
     if tensor.rank and not is_number(tensor) and (tensor.numel != 1 or tensor.uid in graph.output_uids):
         for field in ("dims", "strides"):
@@ -84,7 +86,7 @@ def _shape(operand: Operand, graph: Graph) -> Iterator[Parameter]:
         yield _formula(f"{name}_offset_multiplier", f"{reference}.ragged_offset_multiplier", "i64")
 
 
-def _attributes(node: Node, id: str) -> Iterator[Parameter]:
+def _attributes(node: Node, id: str) -> Iterator[KernelParameter]:
     for name, attribute in OPS[node.op].attributes.items():
         value, reference = node.attributes[name], f"${id}.{name}"
         if attribute.kind == "ints" and value:
@@ -93,7 +95,7 @@ def _attributes(node: Node, id: str) -> Iterator[Parameter]:
             yield _formula(f"{id}_{name}", reference, "i64" if attribute.kind == "int" else "f32")
 
 
-def _formula(name: str, reference: str, type: str, length: int = 0) -> Parameter:
+def _formula(name: str, reference: str, type: str, length: int = 0) -> KernelParameter:
     argument = {"kind": "scalar", "type": type, **({"length": length} if length else {})}
     declared = f"Ints<{length}>" if length else _SCALAR_TYPES[type]
-    return Parameter(declared, name, argument | {"source": {"from": "expr", "expr": reference}})
+    return KernelParameter(declared, name, argument | {"source": {"from": "expr", "expr": reference}})

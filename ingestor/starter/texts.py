@@ -7,8 +7,8 @@ from typing import Any
 from uuid import uuid4
 
 from ingestor.starter.criteria import Clause
-from ingestor.starter.naming import Names, Operand
-from ingestor.starter.parameters import Group
+from ingestor.starter.naming import GraphNames, NamedTensor
+from ingestor.starter.parameters import ParameterGroup
 from umd import Graph
 from umd.graph import OPS, Node
 from umd.graph.spec import Edge
@@ -36,7 +36,7 @@ class _Json(str):
 
 
 def graph_files(
-    engine: str, graph: Graph, names: Names, criteria: list[list[Clause]], groups: list[Group]
+    engine: str, graph: Graph, names: GraphNames, criteria: list[list[Clause]], groups: list[ParameterGroup]
 ) -> dict[str, str]:
     stem = engine.partition(":")[2]
     ids = {kind: str(uuid4()) for kind in _HEADINGS}
@@ -88,7 +88,7 @@ def graph_files(
     return texts
 
 
-def _matcher(graph: Graph, names: Names, criteria: list[list[Clause]]) -> dict[str, Any]:
+def _matcher(graph: Graph, names: GraphNames, criteria: list[list[Clause]]) -> dict[str, Any]:
     keys: dict[str, Any] = {"name": ", ".join(names.nodes)}
     if graph.version_floor > (1, 0):
         keys["sdk_version"] = ".".join(map(str, graph.version_floor))
@@ -100,7 +100,7 @@ def _matcher(graph: Graph, names: Names, criteria: list[list[Clause]]) -> dict[s
     return keys | {"criteria": _Json(f'{{"and": {_block("[", [clauses], "]")}}}')}
 
 
-def _node(node: Node, id: str, names: Names) -> _Json:
+def _node(node: Node, id: str, names: GraphNames) -> _Json:
     def bindings(uids: Mapping[str, int], edges: Mapping[str, Edge]) -> dict[str, str]:
         marks = {name: "?" if edge.optional or edge.vector else "" for name, edge in edges.items()}
         return {edge: f"${names.variables[uid]}{marks[edge.partition('[')[0]]}" for edge, uid in uids.items()}
@@ -115,7 +115,7 @@ def _node(node: Node, id: str, names: Names) -> _Json:
     return _Json(",\n ".join([f'{{"kind": "op", "id": "{id}", "op": "{node.op}"', *lines]) + "}")
 
 
-def _kernel(graph: Graph, names: Names, groups: list[Group], largest: Operand | None) -> str:
+def _kernel(graph: Graph, names: GraphNames, groups: list[ParameterGroup], largest: NamedTensor | None) -> str:
     heading = "".join(_equation(node, id, names) for node, id in zip(graph.nodes, names.nodes, strict=True))
     declared = "".join(map(_declarations, groups))
     task = f"Compute element i of {largest.name}" if largest else "Do the work"
@@ -133,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_SIZE) compute(
 """
 
 
-def _equation(node: Node, id: str, names: Names) -> str:
+def _equation(node: Node, id: str, names: GraphNames) -> str:
     operands, results = (
         ", ".join(names.variables[uid] for uid in side.values()) for side in (node.inputs, node.outputs)
     )
@@ -141,7 +141,7 @@ def _equation(node: Node, id: str, names: Names) -> str:
     return textwrap.fill(equation, _WIDTH, initial_indent="// ", subsequent_indent="//     ") + "\n"
 
 
-def _declarations(group: Group) -> str:
+def _declarations(group: ParameterGroup) -> str:
     lines = [f"// {group.comment}"] if group.comment else []
     line = ""
     for parameter in group.parameters:

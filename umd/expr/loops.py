@@ -40,7 +40,7 @@ class Locals(NamedTuple):
     loops: int = 0
 
 
-class _Source(NamedTuple):
+class _Iterable(NamedTuple):
     """What one variable runs over: a written list's items, an IntArray, or, with neither, the positions."""
 
     name: str
@@ -55,7 +55,7 @@ class Loop:
         self, name: str, outer: Locals, log: FaultLog, read: Callable[[Expression, Place, Locals], Local]
     ) -> None:
         self._name, self._outer, self._log, self._read = name, outer, log, read
-        self._sources: list[_Source] = []
+        self._sources: list[_Iterable] = []
 
     def typed(self, written: Sequence[Expression], place: Place) -> Expr:
         """The loop, from what it runs over, its body, and the names of its variables if it has any."""
@@ -64,7 +64,7 @@ class Loop:
             _check_names(written[2], place / 2)
         shown = self._add_source(written[0], place / 0, written[2] if is_named else "$_", place / 2)
         if not is_named:
-            self._sources.append(_Source("$_i"))
+            self._sources.append(_Iterable("$_i"))
         if not self._runs_over_ints(written[1], is_named):
             return self._unrolled(written[1], place)
         loop, body = self._rolled(written[1], place / 1)
@@ -95,7 +95,7 @@ class Loop:
                 if name == "enumerate":
                     if type(target[0]) is not str:
                         raise Fault(errors.ONE_NAME, target_place)
-                    self._sources.append(_Source(target[0]))
+                    self._sources.append(_Iterable(target[0]))
                 shown = []
                 for (part, part_place), names in zip(parts, target[-len(parts) :], strict=True):
                     shown.append(self._add_source(part, part_place, names, target_place))
@@ -109,13 +109,13 @@ class Loop:
         if held := items_of(array):
             return self._add_items(target, [Local(item, 1 if item.label else item.cost) for item in held])
         array = self._log.expect(array, ARRAY, f' for "{self._name}"')
-        self._sources.append(_Source(target, array=Local(array, size)))
+        self._sources.append(_Iterable(target, array=Local(array, size)))
         return array
 
     def _add_items(self, name: str, items: list[Local]) -> Expr:
         if len(items) > MAX_LOOP_LENGTH:
             raise Fault(errors.long_loop(self._name))
-        self._sources.append(_Source(name, items))
+        self._sources.append(_Iterable(name, items))
         return listed([item.expr for item in items])
 
     def _rolled(self, written: Expression, place: Place) -> tuple[Expr, Expr]:
@@ -140,7 +140,7 @@ class Loop:
         loop = make("all", BOOL, items, body if self._name == "all" else make("!", BOOL, body), value=number)
         return make("!", BOOL, loop) if self._name == "some" else loop, body
 
-    def _array(self, source: _Source) -> Local | None:
+    def _array(self, source: _Iterable) -> Local | None:
         if source.items is None:
             return source.array
         items = [self._log.expect(item.expr, INT, " in an IntArray") for item in source.items]

@@ -118,11 +118,11 @@ Status hipdnnPluginSetLogLevel(Severity level) {
     return guarded([&] { logLevel = level; });
 }
 
-Status hipdnnEnginePluginGetAllEngineIds(int64_t* ids, uint32_t room, uint32_t* count) {
+Status hipdnnEnginePluginGetAllEngineIds(int64_t* ids, uint32_t capacity, uint32_t* count) {
     return guarded([&] {
-        const uint32_t total = engines().size(), written = std::min(room, total);
-        if (room) need(ids, "the list of ids");
-        need(count, "the place for the count") = room ? written : total;
+        const uint32_t total = engines().size(), written = std::min(capacity, total);
+        if (capacity) need(ids, "the list of ids");
+        need(count, "the place for the count") = capacity ? written : total;
         for (uint32_t index = 0; index < written; ++index) ids[index] = engines()[index].id;
     });
 }
@@ -146,12 +146,12 @@ Status hipdnnEnginePluginSetStream(Handle* handle, void* stream) {
     return guarded([&] { need(handle, "the handle").stream = stream; });
 }
 
-Status hipdnnEnginePluginGetApplicableEngineIds(Handle* handle, const Data* graph, int64_t* ids, uint32_t room,
+Status hipdnnEnginePluginGetApplicableEngineIds(Handle* handle, const Data* graph, int64_t* ids, uint32_t capacity,
                                                 uint32_t* count) {
     return guarded([&] {
         need(handle, "the handle");
         need(graph, "the graph");
-        if (room) need(ids, "the list of ids");
+        if (capacity) need(ids, "the list of ids");
         need(count, "the place for the count") = 0;
         // A failure here would end hipDNN's query of every other plugin, so it is logged and the graph is declined.
         guarded([&] {
@@ -160,7 +160,7 @@ Status hipdnnEnginePluginGetApplicableEngineIds(Handle* handle, const Data* grap
             uint32_t found = 0;
             for (const Engine& engine : engines()) {
                 if (!engine.isApplicable(read, target)) continue;
-                if (found < room) ids[found] = engine.id;
+                if (found < capacity) ids[found] = engine.id;
                 ++found;
             }
             *count = found;

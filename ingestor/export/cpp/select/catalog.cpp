@@ -144,7 +144,7 @@ Catalog::Impl::Impl(const Engine& engine, const Graph& graph, const Target& targ
                     bool firstIsEnough)
     : engine(engine), target(target),
       query{*engine.impl, graph.impl->data, *target.impl, *engine.impl->profiles[target.impl->archClass], options, {}} {
-    Setting *settings = arena.room<Setting>(options.knobs.size()), *next = settings;
+    Setting *settings = arena.allocate<Setting>(options.knobs.size()), *next = settings;
     for (const NamedValue& knob : options.knobs) {
         const auto setting = settingIn(query.engine, knob, arena);
         if (!setting) return;
@@ -196,7 +196,7 @@ std::vector<Knob> Catalog::knobs() const {
         const auto cellOf = [&](const Ranked& item) {
             return engine.cells[item.kernel * engine.fields.size() + field];
         };
-        uint32_t *cells = arena.room<uint32_t>(items.size()),
+        uint32_t *cells = arena.allocate<uint32_t>(items.size()),
                  *end = std::transform(items.begin(), items.end(), cells, cellOf);
         std::sort(cells, end);
         Knob& knob = knobs.emplace_back(Knob{engine.fields[field], toValue(engine.values[cellOf(*top)]), {}, {}});

@@ -119,7 +119,7 @@ Any power(Any base, Any exponent) {
 }
 
 Array list(Scope& s, std::initializer_list<Int> items) {
-    int64_t *values = s.arena->room<int64_t>(items.size()), *next = values;
+    int64_t *values = s.arena->allocate<int64_t>(items.size()), *next = values;
     for (const Int item : items) {
         if (!item.known) return {};
         *next++ = item.value;

@@ -186,7 +186,7 @@ Int at(Span<Code>, Text);
 
 template <class Body> Array mapItems(Scope& s, size_t limit, Array items, Body body) {
     if (!items.known || items.size > limit) return {};
-    int64_t* results = s.arena->room<int64_t>(items.size);
+    int64_t* results = s.arena->allocate<int64_t>(items.size);
     for (size_t index = 0; index < items.size; ++index) {
         const Int result = body(Int(index), Int(items[index]));
         if (!result.known) return {};

@@ -41,7 +41,7 @@ public:
     }
 
     Indices listed() const {
-        uint32_t *kernels = scope_.arena->room<uint32_t>(pack_.kernelCount), *end = kernels;
+        uint32_t *kernels = scope_.arena->allocate<uint32_t>(pack_.kernelCount), *end = kernels;
         forEach([&](size_t index) { *end++ = pack_.firstKernel + index; });
         return {kernels, size_t(end - kernels)};
     }
@@ -116,7 +116,7 @@ public:
         if (scope_) {
             scope_->forget();
         } else {
-            slots_ = arena_.room<const void*>(count);
+            slots_ = arena_.allocate<const void*>(count);
             scope_ = arena_.keep(Scope(arena_, nullptr, &query_.target.device, slots_, query_.engine.letCount));
         }
         std::copy_n(slots, count, slots_);
@@ -190,10 +190,10 @@ bool isAdmitted(const Query& query, uint32_t kernel) {
 
 Span<Offer> findOffers(const Query& query, Arena& arena, bool firstIsEnough) {
     const Span<Pack> packs = query.engine.packs;
-    Offer *offers = arena.room<Offer>(packs.size()), *end = offers;
-    Scope** scopes = arena.room<Scope*>(packs.size());
-    uint32_t* waiting = arena.room<uint32_t>(packs.size());
-    bool* needsSearch = arena.room<bool>(packs.size());
+    Offer *offers = arena.allocate<Offer>(packs.size()), *end = offers;
+    Scope** scopes = arena.allocate<Scope*>(packs.size());
+    uint32_t* waiting = arena.allocate<uint32_t>(packs.size());
+    bool* needsSearch = arena.allocate<bool>(packs.size());
     Scope unbound(arena, &query.graph, &query.target.device, nullptr, 0);
     for (size_t index = 0; index < packs.size(); ++index) {
         const Pack& pack = packs[index];

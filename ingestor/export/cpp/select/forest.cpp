@@ -52,10 +52,10 @@ UKD_INLINE size_t lowestBit(uint64_t word) {
 }  // namespace
 
 Scorer::Scorer(const Forest& forest, Arena& arena)
-    : forest_(forest), arena_(arena), rows_(arena.room<Mask>(forest.starts.size())),
-      room_(arena.room<uint64_t>(lanes * forest.words)) {}
+    : forest_(forest), arena_(arena), rows_(arena.allocate<Mask>(forest.starts.size())),
+      scratch_(arena.allocate<uint64_t>(lanes * forest.words)) {}
 
-Scorer::Mask Scorer::intersect(Mask mask, Indices features, const double* row, uint64_t* room) {
+Scorer::Mask Scorer::intersect(Mask mask, Indices features, const double* row, uint64_t* result) {
     size_t count = 0;
     rows_[count++] = mask;
     for (uint32_t feature : features) {
@@ -66,17 +66,17 @@ Scorer::Mask Scorer::intersect(Mask mask, Indices features, const double* row, u
         rows_[count++] = forest_.rows + index * forest_.words;
     }
     if (count == 1) return mask;
-    andAll({rows_, count}, forest_.words, room);
-    return room;
+    andAll({rows_, count}, forest_.words, result);
+    return result;
 }
 
 Scorer::Mask Scorer::narrowed(Mask mask, Indices features, const double* row) {
-    return features.empty() ? mask : intersect(mask, features, row, arena_.room<uint64_t>(forest_.words));
+    return features.empty() ? mask : intersect(mask, features, row, arena_.allocate<uint64_t>(forest_.words));
 }
 
 bool Scorer::add(Mask problem, Mask kernel, Indices features, const double* row, double& result) {
     if (problem != problem_) flush(), problem_ = problem;
-    queued_[count_] = features.empty() ? kernel : intersect(kernel, features, row, room_ + count_ * forest_.words);
+    queued_[count_] = features.empty() ? kernel : intersect(kernel, features, row, scratch_ + count_ * forest_.words);
     if (!queued_[count_]) return false;
     results_[count_++] = &result;
     if (count_ == lanes) flush();

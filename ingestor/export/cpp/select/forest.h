@@ -23,12 +23,12 @@ public:
 private:
     // Trees are added in order, as training added them, so only several sums at once keep the processor busy.
     static constexpr size_t lanes = 4;
-    Mask intersect(Mask, Indices features, const double* row, uint64_t* room);
+    Mask intersect(Mask, Indices features, const double* row, uint64_t* result);
 
     const Forest& forest_;
     Arena& arena_;
     Mask* rows_;
-    uint64_t* room_;  // For a mask in each lane.
+    uint64_t* scratch_;  // For a mask in each lane.
     Mask problem_ = nullptr, queued_[lanes];
     double* results_[lanes];
     size_t count_ = 0;

@@ -25,7 +25,7 @@ bool isDense(const TensorData& tensor, Array order) {
 
 Array strideOrder(Array strides, Arena& arena) {
     const size_t rank = strides.size;
-    int64_t* axes = arena.room<int64_t>(rank);
+    int64_t* axes = arena.allocate<int64_t>(rank);
     // Equal strides hide the order, so hipDNN first asks whether the channels look innermost.
     bool isChannelsLast = false;
     if (rank > 2) {
@@ -49,7 +49,7 @@ Int wholeCount(Count count) { return count && std::fabs(*count) < 0x1p63L ? Int(
 Count flopsOf(Scope& s, NodeRef node) {
     if (!node->spec->flops) return {};
     Arena arena;
-    const void** slots = arena.room<const void*>(1 + node->spec->edges.size());
+    const void** slots = arena.allocate<const void*>(1 + node->spec->edges.size());
     size_t slot = 0;
     slots[slot++] = node;
     for (const EdgeSpec& edge : node->spec->edges) slots[slot++] = node->on(Edge::keyOf(edge.name));

@@ -86,7 +86,7 @@ struct Scoring {
 
     // Calls `visit` with each item and its whole row.
     template <class Visit> bool eachRow(Visit visit) const {
-        double* row = arena.room<double>(heuristic.featureCount);
+        double* row = arena.allocate<double>(heuristic.featureCount);
         Ranked* item = items;
         for (const Offer& offer : offers) {
             const PackFeatures& features = featuresOf(offer);
@@ -125,7 +125,7 @@ struct Scoring {
 
     // The kernels in the group of the best one come first, and are scored again by that group's own trees.
     bool operator()(const GroupedTrees& model) const {
-        uint32_t* every = arena.room<uint32_t>(heuristic.featureCount);
+        uint32_t* every = arena.allocate<uint32_t>(heuristic.featureCount);
         std::iota(every, every + heuristic.featureCount, 0);
         const auto scoreWith = [&](const Forest& forest, auto isWanted) {
             Scorer scorer(forest, arena);
@@ -135,7 +135,7 @@ struct Scoring {
             });
             return scorer.flush(), isScored;
         };
-        double* groups = arena.room<double>(count);
+        double* groups = arena.allocate<double>(count);
         if (!scoreWith(*model.forest,
                        [&](Ranked& item, double group) { return groups[&item - items] = group, true; })) {
             return false;
@@ -154,7 +154,7 @@ struct Scoring {
     // What it cannot score has the worst score, if it may skip kernels.
     bool operator()(const Trees& model) const {
         Scorer scorer(*model.forest, arena);
-        double* row = arena.room<double>(heuristic.featureCount);
+        double* row = arena.allocate<double>(heuristic.featureCount);
         Scorer::Mask ofGraph = nullptr;
         std::pair<const Scope*, const Features*> applied;
         Ranked* first = items;

@@ -10,7 +10,7 @@ namespace {
 Ranking unordered(Span<Offer> offers, const uint32_t* standings, Arena& arena) {
     size_t count = 0;
     for (const Offer& offer : offers) count += offer.kernels.size();
-    Ranked *items = arena.room<Ranked>(count), *next = items;
+    Ranked *items = arena.allocate<Ranked>(count), *next = items;
     for (uint32_t offer = 0; offer < offers.size(); ++offer) {
         for (uint32_t kernel : offers[offer].kernels) *next++ = {NAN, kernel, standings[kernel], offer, false};
     }

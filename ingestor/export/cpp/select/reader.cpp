@@ -145,7 +145,7 @@ private:
         if (count > limits::vector) unsound("a list is longer than the limit");
         if (count > limits::shortVector) charge(count * step);
         const char* first = (at + 4).need(count * step);
-        int64_t* items = arena_.room<int64_t>(count);
+        int64_t* items = arena_.allocate<int64_t>(count);
         for (size_t index = 0; index < count; ++index) {
             items[index] = step == 8 ? flatbuffer::load<int64_t>(first + 8 * index)
                                      : numberAt(at + (4 + index * step), field.code).number;
@@ -156,8 +156,8 @@ private:
 
     void readTensors(const flatbuffer::Vector<Table>& tables, const DataType* intermediate, const DataType* io) {
         const size_t count = tables.size();
-        TensorData* tensors = arena_.room<TensorData>(count);
-        TensorRef* byUid = arena_.room<TensorRef>(count);
+        TensorData* tensors = arena_.allocate<TensorData>(count);
+        TensorRef* byUid = arena_.allocate<TensorRef>(count);
         for (size_t index = 0; index < count; ++index) {
             byUid[index] = new (tensors + index) TensorData;
             readTensor(tables[index], intermediate, io, tensors[index]);
@@ -218,7 +218,7 @@ private:
 
     void readNodes(const flatbuffer::Vector<Table>& tables, const DataType* compute) {
         namespace w = wire::Node;
-        NodeData* nodes = arena_.room<NodeData>(tables.size());
+        NodeData* nodes = arena_.allocate<NodeData>(tables.size());
         graph_.nodes = {nodes, tables.size()}, graph_.node_count = Int(tables.size());
         for (size_t index = 0; index < tables.size(); ++index) {
             const Table table = tables[index];
@@ -239,14 +239,14 @@ private:
     void readOp(const Table& table, NodeData& node) {
         const Op& op = *node.spec;
         checkLayout(table, op.fields);
-        Any* attributes = arena_.room<Any>(1 + op.attributes.size());
+        Any* attributes = arena_.allocate<Any>(1 + op.attributes.size());
         node.attributes = attributes, *attributes++ = Any();
         for (const AttributeSpec& spec : op.attributes) {
             *attributes++ = table.has(spec.field.slot) ? attribute(table, spec) : spec.absent;
         }
         size_t most = 0, count = 0;
         for (const EdgeSpec& spec : op.edges) most += spec.isVector ? table.vector<int64_t>(spec.slot).size() : 1;
-        Edge* edges = arena_.room<Edge>(most);
+        Edge* edges = arena_.allocate<Edge>(most);
         for (const EdgeSpec& spec : op.edges) {
             const auto join = [&](int64_t uid, size_t index) {
                 TensorData* tensor = withUid(uid);
@@ -278,7 +278,8 @@ private:
     // Takes away each node whose results no other node reads, from the last. Only a cycle leaves any.
     void checkForCycles() {
         const Span<NodeData> nodes = graph_.nodes;
-        size_t *readers = arena_.room<size_t>(nodes.size()), *ready = arena_.room<size_t>(nodes.size()), count = 0;
+        size_t *readers = arena_.allocate<size_t>(nodes.size()), *ready = arena_.allocate<size_t>(nodes.size());
+        size_t count = 0;
         std::fill_n(readers, nodes.size(), 0);
         for (const NodeData& node : nodes) {
             for (const Edge& edge : node.inputs()) {
@@ -298,7 +299,7 @@ private:
     }
 
     void summarise(std::array<uint32_t, 3> stamp) {
-        int64_t *outputs = arena_.room<int64_t>(graph_.tensors.size()), minor = 0;
+        int64_t *outputs = arena_.allocate<int64_t>(graph_.tensors.size()), minor = 0;
         size_t count = 0;
         for (TensorRef tensor : graph_.byUid) {
             if (!tensor->producer || isTrue(tensor->is_virtual)) continue;

@@ -13,7 +13,7 @@ class Search {
 public:
     Search(const Pattern& pattern, const GraphData& graph, uint64_t stepsPerAssignment, Arena& arena, Visitor& visitor)
         : pattern_(pattern), nodes_(graph.nodes), stepsPerAssignment_(stepsPerAssignment), visitor_(visitor),
-          stack_(arena.room<const void*>((pattern.steps.size() + 2) * pattern.slotCount)) {
+          stack_(arena.allocate<const void*>((pattern.steps.size() + 2) * pattern.slotCount)) {
         std::fill_n(stack_, pattern.slotCount, nullptr);
     }
 

@@ -26,18 +26,18 @@ public:
     ~Arena();
 
     // The items are not initialised.
-    template <class T> T* room(size_t count) {
+    template <class T> T* allocate(size_t count) {
         const size_t bytes = (count * sizeof(T) + 15) & ~size_t{15};
         if (bytes > left_) return static_cast<T*>(grow(bytes));
         left_ -= bytes;
         return reinterpret_cast<T*>(block_ + left_);
     }
     template <class T> T* copy(const T* items, size_t count) {
-        T* copied = room<T>(count);
+        T* copied = allocate<T>(count);
         if (count) std::memcpy(static_cast<void*>(copied), items, count * sizeof(T));
         return copied;
     }
-    template <class T> T* keep(const T& item) { return new (room<T>(1)) T(item); }
+    template <class T> T* keep(const T& item) { return new (allocate<T>(1)) T(item); }
 
 private:
 #ifdef __SANITIZE_ADDRESS__
@@ -156,7 +156,7 @@ struct Scope {
 
     Scope(Arena& arena, const GraphData* graph, const Device* device, const void* const* slots, size_t letCount)
         : arena(&arena), graph(graph), device(device), slots(slots), letCount(letCount),
-          lets(arena.room<Any>(letCount)), stamps(arena.room<uint32_t>(letCount)) {
+          lets(arena.allocate<Any>(letCount)), stamps(arena.allocate<uint32_t>(letCount)) {
         forget();
     }
     // A copy that one thread may change while others read the original.
