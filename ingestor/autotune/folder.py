@@ -3,14 +3,14 @@
 import fcntl
 import hashlib
 import shutil
+from contextlib import AbstractContextManager
 from itertools import count
 from pathlib import Path
-from typing import Self
 
 from umd.files.errors import UkdError
 
 
-class Folder:
+class Folder(AbstractContextManager["Folder"]):
     """A locked output folder. Drafts are made in `scratch`, which the loader skips and the next run empties."""
 
     def __init__(self, path: Path) -> None:
@@ -29,9 +29,6 @@ class Folder:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(exist_ok=True)
         self.backups: list[Path] = []
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

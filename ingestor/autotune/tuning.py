@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from ingestor.archs import without_features
 from ingestor.autotune.folder import Folder
 from ingestor.autotune.pending import PendingMeasurements, Request
 from ingestor.autotune.scheduler import Pool, Scheduler
@@ -34,7 +35,7 @@ class TrainingOptions(NamedTuple):
     allow_unverified: bool
 
 
-class KernelFailure(Struct, frozen=True):
+class KernelFailure(Struct):
     """A kernel that failed in one way on `problems` problems, with one of them as an example."""
 
     engine: str
@@ -85,13 +86,10 @@ def open_pools(
     kinds = defaultdict(list)
     for device in dict.fromkeys(devices):
         kinds[device.product].append(device.name)
-    cores = cores or usable_cores()
     with ExitStack() as stack:
         folder = stack.enter_context(temporary_folder(scratch))
-        yield [
-            stack.enter_context(closing(WorkerPool(kind, max(cores // len(kinds), 1), folder, timeout)))
-            for kind in kinds.values()
-        ]
+        share = max((cores or usable_cores()) // len(kinds), 1)
+        yield [stack.enter_context(WorkerPool(kind, share, folder, timeout)) for kind in kinds.values()]
 
 
 def measure(
@@ -166,7 +164,7 @@ def _train_each_arch(
 
 
 def _arch(cell: object) -> str:
-    return str(cell).partition(":")[0]
+    return without_features(str(cell))
 
 
 def _is_doubted(row: Row, allow_unverified: bool) -> bool:
@@ -188,14 +186,10 @@ def _train(timings: Timings, engine: Engine, arch: str, folder: Path, options: T
 
 
 def _failures(rows: Sequence[Row], folder: Path) -> list[KernelFailure]:
-    def failure(example: Row, count: int) -> KernelFailure:
-        graph = str(folder / example["problem"])
-        return KernelFailure(
-            example["engine"], example["kernel"], count, example["benchmark"], graph, example["skip_reason"]
-        )
-
-    failed = defaultdict(list)
+    failures: dict[tuple[str, ...], KernelFailure] = {}
     for row in rows:
-        if row["skip_reason"]:
-            failed[row["engine"], row["kernel"], row["skip_reason"].partition(":")[0]].append(row)
-    return [failure(alike[0], len(alike)) for alike in failed.values()]
+        if reason := row["skip_reason"]:
+            graph = str(folder / row["problem"])
+            example = KernelFailure(row["engine"], row["kernel"], 0, row["benchmark"], graph, reason)
+            failures.setdefault((example.engine, example.kernel, reason.partition(":")[0]), example).problems += 1
+    return list(failures.values())

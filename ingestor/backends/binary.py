@@ -34,10 +34,8 @@ class Binary(Struct, frozen=True, kw_only=True):
     key: str = ""
 
 
-def recorded_parameters(code: bytes) -> tuple[Parameter, ...] | None:
-    """Reads what support/signature.h wrote into a binary."""
+def recorded_parameters(code: bytes) -> tuple[Parameter, ...]:
+    """Reads what support/signature.h wrote into a binary, if anything."""
     signature = _SIGNATURE.search(code)
-    if signature is None:
-        return None
-    fields = re.findall(rb"([a-z])([0-9]+)", signature[1])
+    fields = re.findall(rb"([a-z])([0-9]+)", signature[1]) if signature else []
     return tuple(Parameter(_KINDS[kind], int(nbytes)) for kind, nbytes in fields)

@@ -158,7 +158,7 @@ def _metadata(code: bytes) -> _Metadata:
         from elftools.elf.elffile import ELFFile
         from elftools.elf.sections import NoteSection
     except ImportError:
-        raise CompileError('reading code objects needs the hip extra: pip install ".[hip]"') from None
+        raise CompileError(f"reading code objects needs pyelftools; {install_hint('hip')}") from None
     try:
         elf = ELFFile(io.BytesIO(code))
         # The driver is given no length, and would read past the end of a file that was cut short.

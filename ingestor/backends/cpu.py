@@ -25,7 +25,7 @@ from ingestor.backends.clangisms import has_vector_attributes, without_clangisms
 from ingestor.backends.compiler import Rejected, compile_source, run_compiler, scratch_folder
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
 from ingestor.backends.errors import CompileError, DeviceError, RaceError
-from ingestor.backends.imitation import explained, imitated, imitation_of, predefined_macros, with_imitated_builtins
+from ingestor.backends.imitation import explained, imitated, predefined_macros, with_imitated_builtins
 from ingestor.backends.program import MAIN, SUPPORT, Program, is_built_in
 from ingestor.backends.targets import CPU, Target
 from ingestor.locks import fork_safe_lock
@@ -93,7 +93,7 @@ def _build(program: Program, target: Target, command: list[str], may_drop_vector
             raise Rejected(str(error).removeprefix(f"{folder}/kernel.so: ")) from None
     shared_mem_bytes = library.ukd_static_shared_bytes()
     _ctypes.dlclose(library._handle)
-    parameters = recorded_parameters(code) or ()
+    parameters = recorded_parameters(code)
     return Binary(entry=program.entry, code=code, parameters=parameters, shared_mem_bytes=shared_mem_bytes)
 
 
@@ -202,10 +202,10 @@ class CpuDevice(Device):
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         ctypes.memset(address, byte, nbytes)
 
-    def copy(self, dst: int, src: int, nbytes: int) -> None:
+    def _upload(self, dst: int, src: int, nbytes: int) -> None:
         ctypes.memmove(dst, src, nbytes)
 
-    _upload = _download = copy
+    _download = _upload
 
     def synchronize(self) -> None:
         with _running:
@@ -230,4 +230,5 @@ def open_device(ordinal: int) -> Device:
 
 
 def open_imitation(target: Target) -> Device:
-    return CpuDevice(target.arch, f"imitation of {target.arch} on the CPU", imitation_of(target))
+    """A device with all the figures of the target, whose kernels this back end compiles and runs."""
+    return CpuDevice(target.arch, f"imitation of {target.arch} on the CPU", replace(target, backend="cpu"))

@@ -9,7 +9,7 @@ from typing import Any
 
 from ingestor.backends.binary import Binary, recorded_parameters
 from ingestor.backends.compiler import Rejected, confined, run_compiler
-from ingestor.backends.device import Device, Dim3, Enqueue
+from ingestor.backends.device import Dim3, Enqueue
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
@@ -67,7 +67,7 @@ def _build(program: Program, target: Target) -> Binary:
     return Binary(
         entry=program.entry,
         code=code,
-        parameters=recorded_parameters(code) or (),
+        parameters=recorded_parameters(code),
         shared_mem_bytes=int(shared[1]) if shared else 0,
         registers=int(report[2]),
         scratch_bytes=int(report[1]),
@@ -178,5 +178,4 @@ def device_count() -> int:
     return int(_driver().cuDeviceGetCount()[1])
 
 
-def open_device(ordinal: int) -> Device:
-    return CudaDevice(ordinal)
+open_device = CudaDevice

@@ -102,9 +102,6 @@ class Device(ABC):
     def fill(self, address: int, byte: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def copy(self, dst: int, src: int, nbytes: int) -> None: ...
-
-    @abstractmethod
     def synchronize(self) -> None:
         """Waits for every stream, and raises if a kernel faulted."""
 

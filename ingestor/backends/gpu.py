@@ -40,10 +40,6 @@ class GpuDevice(Device):
         with self.current():
             self.call("MemsetD8", address, byte, nbytes)
 
-    def copy(self, dst: int, src: int, nbytes: int) -> None:
-        with self.current():
-            self.call("MemcpyDtoD", dst, src, nbytes)
-
     def synchronize(self) -> None:
         with self.current():
             self.call("CtxSynchronize")

@@ -10,11 +10,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ingestor.archs import without_features
 from ingestor.backends import hiprtc
 from ingestor.backends.binary import Binary
 from ingestor.backends.code_object import describe_code
 from ingestor.backends.compiler import Rejected, run_compiler
-from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel
+from ingestor.backends.device import Dim3, Enqueue, LoadedKernel
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
@@ -41,7 +42,7 @@ def options(target: Target) -> list[str]:
 
 def build(program: Program, target: Target) -> Binary:
     known = [arch for arch in _release().archs if "generic" not in arch]
-    if target.arch.partition(":")[0] not in known:
+    if without_features(target.arch) not in known:
         raise CompileError(f"this HIPRTC does not know {target.arch}; it knows {', '.join(known)}")
     # LLVM keeps some options for as long as its process lives, and no other kernel must get them.
     reuse = not program.flags
@@ -167,5 +168,4 @@ def device_count() -> int:
     return int(_runtime().hipGetDeviceCount()[1])
 
 
-def open_device(ordinal: int) -> Device:
-    return HipDevice(ordinal)
+open_device = HipDevice

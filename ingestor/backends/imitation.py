@@ -2,8 +2,7 @@
 
 import re
 
-from msgspec.structs import replace
-
+from ingestor.archs import without_features
 from ingestor.backends.flags import flags_for
 from ingestor.backends.targets import Target, named_target
 from ingestor.recipe import Source
@@ -17,11 +16,6 @@ _UNDECLARED = re.compile(
 _ASSEMBLY = re.compile(r"Assembler messages|impossible constraint|in 'asm'|<inline asm>|constraint '.*' in asm")
 
 
-def imitation_of(target: Target) -> Target:
-    """The target with all its figures, but compiled and run by the cpu back end."""
-    return replace(target, backend="cpu")
-
-
 def imitated(target: Target) -> Target | None:
     """The real target that this one imitates, if it is an imitation."""
     return named_target(target.arch) if target.backend == "cpu" else None
@@ -29,7 +23,7 @@ def imitated(target: Target) -> Target | None:
 
 def predefined_macros(target: Target) -> list[str]:
     """The options that define what the real target's compiler does: HIPRTC 6.3, or NVRTC."""
-    real, name = imitated(target), target.arch.partition(":")[0]
+    real, name = imitated(target), without_features(target.arch)
     if real is None:
         return []
     if real.backend == "cuda":

@@ -6,9 +6,11 @@ import math
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -61,7 +63,7 @@ def assemble(source: Source, backend: str, later_values: Iterable[str] = ()) -> 
     """
     if not _IDENTIFIER.fullmatch(source.entry):
         raise CompileError(f"{source.path}: the entry point {source.entry!r} is not a C identifier")
-    files = _with_prelude(backend).copy()
+    files = _Files._make(map(copy, _with_prelude(backend)))
     prelude = next(iter(files.paths))
     kernel, flags = files.add(source.path), flags_for(source, backend)
     values = [*(value for _, value in source.defines if isinstance(value, str)), *later_values]
@@ -88,16 +90,10 @@ def read_bounded(path: Path, limit: int) -> bytes:
         raise CompileError(f"{path}: {error.strerror}") from None
 
 
-class _Files:
-    def __init__(self) -> None:
-        self.aliases: dict[Path, str] = {}
-        self.paths: dict[str, Path] = {}
-        self.texts: dict[str, str] = {}
-
-    def copy(self) -> _Files:
-        other = _Files()
-        other.aliases, other.paths, other.texts = dict(self.aliases), dict(self.paths), dict(self.texts)
-        return other
+class _Files(NamedTuple):
+    aliases: dict[Path, str]
+    paths: dict[str, Path]
+    texts: dict[str, str]
 
     def add(self, path: Path) -> str:
         """Reads a file and all that it includes, and gives its alias."""
@@ -142,7 +138,7 @@ class _Files:
 @cache
 def _with_prelude(backend: str) -> _Files:
     """The files that every program starts with. They are read once, since each trial of a kernel assembles it."""
-    files = _Files()
+    files = _Files({}, {}, {})
     files.add(SUPPORT / f"{backend}.h")
     return files
 

@@ -24,34 +24,13 @@ class Target(DeviceFacts, frozen=True, kw_only=True, cache_hash=True):
 _ARCH = re.compile(r"gfx[0-9]{2,3}[0-9a-f](:sramecc[+-])?(:xnack[+-])?|sm_[0-9]{2,3}")
 
 
-def make_target(
-    backend: Backend,
-    arch: str,
-    *,
-    lds_size: int,
-    cu_count: int | None = None,
-    warp_size: int = 32,
-    total_global_mem: int | None = None,
-    memory_bus_width: int | None = None,
-    memory_clock_rate: int | None = None,
-    pci_chip_id: int | None = None,
-) -> Target:
-    """A target with its back end's launch limits, and its bandwidth in bytes a second. The clock is in kHz."""
-    amd = backend == "hip"
-    bandwidth = None
-    if memory_bus_width and memory_clock_rate:
-        bandwidth = 2 * memory_clock_rate * 1e3 * memory_bus_width / 8
+def make_target(backend: Backend, arch: str, **facts: Any) -> Target:
+    """A target with these facts, its back end's launch limits, and its bandwidth in bytes a second."""
+    amd, bits, kilohertz = backend == "hip", facts.get("memory_bus_width"), facts.get("memory_clock_rate")
     return Target(
         backend=backend,
         arch=arch,
-        cu_count=cu_count,
-        warp_size=warp_size,
-        lds_size=lds_size,
-        total_global_mem=total_global_mem,
-        memory_bus_width=memory_bus_width,
-        memory_clock_rate=memory_clock_rate,
-        peak_memory_bandwidth=bandwidth,
-        pci_chip_id=pci_chip_id,
+        peak_memory_bandwidth=2 * kilohertz * 1e3 * bits / 8 if bits and kilohertz else None,
         max_threads_per_block=1024,
         max_block_z=1024 if amd else 64,
         max_grid_x=2**31 - 1,
@@ -59,6 +38,7 @@ def make_target(
         max_grid_z=65535,
         max_grid_threads=2**32 - 1 if amd else None,
         **_arithmetic(arch),
+        **facts,
     )
 
 
@@ -98,6 +78,7 @@ CPU = make_target(
     "cpu",
     "cpu",
     cu_count=1,
+    warp_size=32,
     lds_size=max(arch.unit.block_kib for arch in ARCHS.values()) * KIB,
     total_global_mem=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
 )

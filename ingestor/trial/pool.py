@@ -5,11 +5,11 @@ import shutil
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ingestor.backends import Target, find_device
 from ingestor.backends.child import Child, Lost, Result, usable_cores
@@ -52,7 +52,7 @@ class Job(NamedTuple):
     imports: tuple[Path, ...] = ()
 
 
-class WorkerPool:
+class WorkerPool(AbstractContextManager["WorkerPool"]):
     """A worker for each of `devices`, which are of one kind, and a process for each core to work ahead of them.
 
     Any thread may call it. A launch may take `timeout` seconds, and `measure` keeps its references under `scratch`.
@@ -86,9 +86,6 @@ class WorkerPool:
         self._checks = ThreadPoolExecutor(self.workers + self.cores if self._compiles_checks_ahead else self.workers)
         self._searches = ThreadPoolExecutor(1)
         self._submitting = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

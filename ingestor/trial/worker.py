@@ -2,13 +2,14 @@
 
 import math
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError, find_device
-from ingestor.backends.child import Child, Lost
+from ingestor.backends.child import Child, Lost, Result
 from ingestor.backends.compiler import why_not_compilable
 from ingestor.backends.imitation import imitated
 from ingestor.recipe import Recipe
@@ -54,7 +55,7 @@ class Worker(Child):
             self.stop()
         # A load that fails may leave the device unusable too.
         self._problem, self._is_damaged = problem, True
-        default, self._is_on_cpu = self._call(SETUP_SECONDS, "load", self._device, problem)
+        default, self._is_on_cpu = self.call(SETUP_SECONDS, _load, self._device, problem)
         self._seconds, self._is_damaged = self._timeout or default, False
 
     def attempt(self, recipe: Recipe, **options: Any) -> Outcome:
@@ -77,11 +78,11 @@ class Worker(Child):
             self.load(self._problem)
         seconds = min(self._seconds, timeout or math.inf)
         try:
-            if refusal := self._call(SETUP_SECONDS, "plan", recipe):
+            if refusal := self.call(SETUP_SECONDS, _plan, recipe):
                 return Outcome("refused", refusal)
-            outcome: Outcome = self._launch(seconds, "check", in_place)
+            outcome: Outcome = self._launch(seconds, _check, in_place)
             if outcome and timed:
-                outcome = replace(outcome, timing=self._launch(seconds + _LEAST_SECONDS, "time", best_us))
+                outcome = replace(outcome, timing=self._launch(seconds + _LEAST_SECONDS, _time, best_us))
         except Lost as lost:
             outcome = Outcome(lost.status, lost.cause)
         except DeviceError as error:
@@ -91,56 +92,59 @@ class Worker(Child):
 
     def outputs(self) -> dict[int, Array]:
         """What the last attempt wrote, by uid and in logical shape."""
-        found: dict[int, Array] = self._call(SETUP_SECONDS, "outputs")
-        return found
+        return self.call(SETUP_SECONDS, _outputs)
 
-    def _launch(self, seconds: float, method: str, *arguments: object) -> Any:
+    def _launch(self, seconds: float, function: Callable[..., Any], *arguments: object) -> Any:
         if not self._is_on_cpu:
-            return self._call(seconds, method, *arguments)
+            return self.call(seconds, function, *arguments)
         try:
-            return self.call(seconds * _BUSY_MACHINE_FACTOR, _answer_within, seconds, method, *arguments)
+            return self.call(seconds * _BUSY_MACHINE_FACTOR, _within, seconds, function, *arguments)
         except Lost as lost:
             if lost.cause.endswith(f": {signal.strsignal(signal.SIGPROF)}"):
                 raise Lost("hang", f"did not finish in {seconds:.3g} s") from None
             raise
 
-    def _call(self, seconds: float, method: str, *arguments: object) -> Any:
-        return self.call(seconds, _answer, method, *arguments)
-
 
 class _Session:
-    """The calls that a worker answers."""
+    """What a worker's process keeps between calls."""
 
     harness: Harness
     recipe: Recipe
     scratch_bytes: int
 
-    def load(self, device: str | None, problem: TrialProblem | Path) -> tuple[float, bool]:
-        """Lays the problem out. Gives its default time limit, and whether kernels run on the processor."""
-        # The last problem's memory is needed for this one.
-        vars(self).clear()
-        self.harness = Harness(
-            TrialProblem.load(problem) if isinstance(problem, Path) else problem, find_device(device)
-        )
-        return _default_timeout(self.harness.problem.graph, self.harness.device), self.harness.device.host == "cpu"
 
-    def plan(self, recipe: Recipe) -> str | None:
-        """Compiles and loads the kernel. Gives the reason if that fails."""
-        try:
-            self.scratch_bytes = _compile_for_real_target(recipe, self.harness.device)
-            self.recipe = self.harness.plan(recipe).recipe
-        except UkdError as error:
-            return str(error)
-        return None
+_session = _Session()
 
-    def check(self, in_place: bool) -> Outcome:
-        return replace(self.harness.check(self.recipe, in_place=in_place), scratch_bytes=self.scratch_bytes)
 
-    def time(self, best_us: float | None) -> Timing:
-        return self.harness.time(self.recipe, best_us=best_us)
+def _load(name: str | None, problem: TrialProblem | Path) -> tuple[float, bool]:
+    """Lays the problem out. Gives its default time limit, and whether kernels run on the processor."""
+    # The last problem's memory is needed for this one.
+    vars(_session).clear()
+    problem, device = TrialProblem.load(problem) if isinstance(problem, Path) else problem, find_device(name)
+    _session.harness = Harness(problem, device)
+    return _default_timeout(problem.graph, device), device.host == "cpu"
 
-    def outputs(self) -> dict[int, Array]:
-        return self.harness.outputs()
+
+def _plan(recipe: Recipe) -> str | None:
+    """Compiles and loads the kernel. Gives the reason if that fails."""
+    try:
+        _session.scratch_bytes = _compile_for_real_target(recipe, _session.harness.device)
+        _session.recipe = _session.harness.plan(recipe).recipe
+    except UkdError as error:
+        return str(error)
+    return None
+
+
+def _check(in_place: bool) -> Outcome:
+    return replace(_session.harness.check(_session.recipe, in_place=in_place), scratch_bytes=_session.scratch_bytes)
+
+
+def _time(best_us: float | None) -> Timing:
+    return _session.harness.time(_session.recipe, best_us=best_us)
+
+
+def _outputs() -> dict[int, Array]:
+    return _session.harness.outputs()
 
 
 def _compile_for_real_target(recipe: Recipe, device: Device) -> int:
@@ -158,17 +162,10 @@ def _default_timeout(graph: Graph, device: Device) -> float:
     return _LEAST_SECONDS + work / (_SLOWEST_CPU_RATE if device.host == "cpu" else _SLOWEST_GPU_RATE)
 
 
-_session = _Session()
-
-
-def _answer(method: str, *arguments: object) -> Any:
-    return getattr(_session, method)(*arguments)
-
-
-def _answer_within(seconds: float, method: str, *arguments: object) -> Any:
-    """Answers, unless that takes more processor time than `seconds`. Then SIGPROF ends the process."""
+def _within(seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+    """Calls the function, unless that takes more processor time than `seconds`. Then SIGPROF ends the process."""
     signal.setitimer(signal.ITIMER_PROF, min(seconds, _MOST_TIMER_SECONDS))
     try:
-        return _answer(method, *arguments)
+        return function(*arguments)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)

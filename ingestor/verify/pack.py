@@ -1,4 +1,4 @@
-"""One pack's verification: find graphs, run the most telling, and shrink what fails."""
+"""One pack's verification: find graphs, run those that are least like the others, and shrink what fails."""
 
 import math
 import time

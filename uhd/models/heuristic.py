@@ -53,7 +53,7 @@ class Heuristic:
         self._packs, self._loaded, self._native = packs, loaded, native
         self._trusted = trusted
         self._prefers_high = not uhd.prefers_low
-        self._features: dict[Checker, Features | str] = {}
+        self.features_in = cache(self._features_in)
         self._lowered = LoweredFunctions()
         self._checked: dict[tuple[object, ...], tuple[Expr, list[Diagnostic]]] = {}
         self._lets = cache(Checker.let_keys)
@@ -185,13 +185,11 @@ class Heuristic:
     def _mismatch(self) -> str | None:
         return self.uhd.trained_against.mismatch(self._loaded) if self.uhd.trained_against and self._loaded else None
 
-    def features_in(self, pack: Checker) -> Features | str:
-        if pack not in self._features:
-            faults: list[Diagnostic] = []
-            exprs = self._check_inputs(pack, faults)
-            errors = errors_in(faults)
-            self._features[pack] = errors[0].message if errors else Features(exprs, self._lowered)
-        return self._features[pack]
+    def _features_in(self, pack: Checker) -> Features | str:
+        """The features in one pack, or the reason why it has none."""
+        faults: list[Diagnostic] = []
+        exprs = self._check_inputs(pack, faults)
+        return errors[0].message if (errors := errors_in(faults)) else Features(exprs, self._lowered)
 
     def _check_inputs(self, pack: Checker, faults: list[Diagnostic]) -> list[Expr]:
         if self.uhd.formula:

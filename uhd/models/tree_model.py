@@ -1,6 +1,5 @@
 """hipDNN's tree model file: a FlatBuffer with the identifier HGBM."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,8 +34,7 @@ class TreeModel:
             raise ModelError(f"the model has {self.feature_count} features; it must have 1 to {MOST_FEATURES}")
         if groups and not 0 <= self.group_feature < self.feature_count:
             raise ModelError(f"the grouping feature, {self.group_feature}, is not one of the model's")
-        if not all(map(math.isfinite, [base, *(group.scalar(0, "d") for group in groups)])):
-            raise ModelError("the base score or the value of a group is not finite")
+        flatbuffer.finite([base, *(group.scalar(0, "d") for group in groups)], "the base score or the value of a group")
 
         nodes = 0
 

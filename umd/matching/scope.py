@@ -15,6 +15,7 @@ from umd.graph import ENUMS
 from umd.graph.fields import ATTRIBUTE_TYPES, FLAVORS, TENSOR_FIELDS, read_attribute, read_field
 from umd.graph.spec import Attribute
 from umd.graph.structure import MAX_RANK
+from umd.matching.device import DeviceFacts
 from umd.matching.literals import Rank, check_enum_value, expand_alias, read_order
 from umd.matching.positional import POSITIONAL_FIELDS, RAGGED_FIELDS, read_positional, read_tensor
 
@@ -25,16 +26,10 @@ GRAPH_FIELDS = {
     "is_override_shape_enabled": BOOL,
     "arithmetic_intensity": FLOAT,
 }
-DEVICE_FIELDS = {
-    "arch": STRING,
-    **dict.fromkeys(("cu_count", "multi_processor_count", "warp_size", "lds_size", "total_global_mem"), INT),
-    **dict.fromkeys(("memory_bus_width", "memory_clock_rate", "max_threads_per_block", "max_block_z"), INT),
-    **dict.fromkeys(("max_grid_x", "max_grid_y", "max_grid_z", "max_grid_threads"), INT),
-    "peak_memory_bandwidth": NUMBER,
-    "pci_chip_id": INT,
-    "matrix_instruction": STRING,
-    **dict.fromkeys(("cu_flops", "cu_matrix_flops"), NUMBER),
-}
+_FACT_TYPES = {str | None: STRING, int | None: INT, float | None: NUMBER}
+# A timing table has its columns in this order, with the alias beside its fact.
+DEVICE_FIELDS = {"arch": STRING, "cu_count": INT, "multi_processor_count": INT}
+DEVICE_FIELDS |= {name: _FACT_TYPES[hint] for name, hint in DeviceFacts.__annotations__.items()}
 
 
 class Variable(NamedTuple):

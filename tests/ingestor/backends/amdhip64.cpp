@@ -59,7 +59,6 @@ int hipMalloc(void** address, size_t bytes) { return would_end_a_capture() ? cap
 int hipFree(void* address) { return would_end_a_capture() ? capture_unsupported : (busy = false, destroy(address)); }
 int hipMemcpyHtoD(void* dst, void* src, size_t bytes) { return copy(dst, src, bytes); }
 int hipMemcpyDtoH(void* dst, void* src, size_t bytes) { return copy(dst, src, bytes); }
-int hipMemcpyDtoD(void* dst, void* src, size_t bytes) { return copy(dst, src, bytes); }
 int hipMemsetD8(void* dst, unsigned char byte, size_t bytes) { return memset(dst, byte, bytes), 0; }
 
 int hipModuleLoadData(void** module, const char* image) {

@@ -109,13 +109,12 @@ class Dialect:
         assert list(map(repr, real.tolist())) == [*map(repr, reals), "-inf", "nan"]
         assert whole.tolist() == [3, -4, 2**40, -(2**63), 1, 3, 2, 4, 1]
 
-    def test_memory_is_filled_copied_and_read(self, device):
-        first, second = device.allocate(12), device.allocate(12)
+    def test_memory_is_filled_and_read(self, device):
+        first = device.allocate(12)
         device.upload(first.address, np.arange(12, dtype=np.uint8)[::-1])
         device.fill(first.address + 1, 200, 2)
-        device.copy(second.address, first.address, 12)
         device.synchronize()
-        device.download(second.address, out := np.zeros(5, np.uint8))
+        device.download(first.address, out := np.zeros(5, np.uint8))
         assert out.tolist() == [11, 200, 200, 8, 7]
         assert first.address % 256 == 0 and device.allocate(0).nbytes == 0
 

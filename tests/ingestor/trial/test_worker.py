@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ingestor.trial import TrialProblem
-from ingestor.trial.worker import Worker
+from ingestor.trial.worker import Worker, _check
 from tests.ingestor.trial.faulty import copy_graph, recipe
 from umd.files.errors import UkdError
 
@@ -71,7 +71,7 @@ def test_time_without_the_processor_is_no_hang(worker):
     process = worker.start()
     process.send_signal(signal.SIGSTOP)
     threading.Timer(0.4, process.send_signal, [signal.SIGCONT]).start()
-    assert worker._launch(0.3, "check", False).status == "verified"
+    assert worker._launch(0.3, _check, False).status == "verified"
 
 
 def test_a_missing_device_is_an_error_and_not_an_outcome():
