@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -89,7 +89,7 @@ def open_pools(
     with ExitStack() as stack:
         folder = stack.enter_context(temporary_folder(scratch))
         share = max((cores or usable_cores()) // len(kinds), 1)
-        yield [stack.enter_context(WorkerPool(kind, share, folder, timeout)) for kind in kinds.values()]
+        yield [stack.enter_context(closing(WorkerPool(kind, share, folder, timeout))) for kind in kinds.values()]
 
 
 def measure(
