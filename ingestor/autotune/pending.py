@@ -86,8 +86,8 @@ class PendingProblem:
         files = frozenset(file for source in sources for file in self._pending.fingerprint.files[source])
         refusals = {key: outcome for key, outcome in built.items() if isinstance(outcome, Outcome)}
         held = {key: held_to(self.graph, self._candidates[key].relaxations) for key in recipes}
-        imports = self._pending.request.imports
-        return Job(recipes, self._best_us, files, frozenset(self.unverified), held, imports), refusals
+        imports, ids = self._pending.request.imports, {key: self._candidates[key].id for key in recipes}
+        return Job(recipes, self._best_us, files, frozenset(self.unverified), held, imports, ids), refusals
 
     def row(self, key: int, outcome: Outcome) -> Row:
         """The row for an outcome. Its fingerprint follows what was measured, so a row cut short is never reused."""

@@ -3,13 +3,14 @@
 import math
 import shutil
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Generic, NamedTuple, TypeVar
+from uuid import UUID
 
 from ingestor.backends import Target, find_device
 from ingestor.backends.child import Child, Lost, Result, usable_cores
@@ -50,6 +51,8 @@ class Job(NamedTuple):
     held: HardData = {}  # noqa: RUF012
     # Python files to run before a reference is computed.
     imports: tuple[Path, ...] = ()
+    # The id of each recipe's kernel, since names need not be unique.
+    ids: Mapping[int, UUID] = {}
 
 
 class WorkerPool(AbstractContextManager["WorkerPool"]):
@@ -129,7 +132,7 @@ class WorkerPool(AbstractContextManager["WorkerPool"]):
         so a run that is stopped leaves no result that was half checked.
         """
         ended = threading.Event()
-        uses = {key: _use(recipe) for key, recipe in job.recipes.items() if job.held.get(key)}
+        uses = {key: _use(job, key) for key in job.recipes if job.held.get(key)}
         checks = {key: self._hard_checks.setdefault(use, ended) for key, use in uses.items()}
         held = {key: job.held[key] for key, check in checks.items() if check is ended}
 
@@ -236,10 +239,12 @@ class _Allowance:
                 self._changed.notify()
 
 
-def _use(recipe: Recipe) -> Hashable:
-    """The kernel, with the ops and types of the graph."""
+def _use(job: Job, key: int) -> Hashable:
+    """The kernel, with the ops and types of the graph, and the kinds of hard data that the graph has a place for."""
+    recipe = job.recipes[key]
     ops = tuple((node.op, node.attributes.get("operation")) for node in recipe.graph.ordered_nodes)
-    return recipe.engine, recipe.kernel, ops, frozenset(tensor.dtype for tensor in recipe.graph.inputs)
+    types = frozenset(tensor.dtype for tensor in recipe.graph.inputs)
+    return recipe.engine, recipe.kernel, job.ids.get(key), ops, types, frozenset(job.held[key])
 
 
 def _submit(threads: ThreadPoolExecutor, function: Callable[..., Result], *arguments: object) -> Future[Result]:

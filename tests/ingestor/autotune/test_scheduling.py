@@ -124,6 +124,26 @@ def test_nothing_is_verified_before_its_hard_data(engine, monkeypatch, first_end
     assert log == [*before[first_ending], "verified"]
 
 
+@pytest.mark.parametrize(("difference", "checks"), [("size", 1), ("kinds of data", 2), ("kernel", 2)])
+def test_hard_data_is_skipped_only_where_the_same_kernel_has_met_it(engine, tune, monkeypatch, difference, checks):
+    """Two elements have no place for NaN and both infinities. Two kernels may have one name."""
+    engine.offer("right")
+    engine.pose(2 if difference == "kinds of data" else 10, 11)
+    if difference == "kernel":
+        engine.offer("right", "first_half")
+        engine.kernels[1]["name"] = "right"
+        engine.clauses.append({"==": ["$kernel.mode", {"%": ["$y.numel", 2]}]})
+    held_to = []
+
+    def measure(pool, job, held):
+        held_to.extend(held.values())
+        return ((key, Outcome("verified", timing=Timing(1, 1))) for key in job.recipes)
+
+    monkeypatch.setattr(WorkerPool, "_measure", measure)
+    assert tune("--no-train")["measured"] == 2
+    assert len(held_to) == checks and any("special" in kinds for kinds in held_to)
+
+
 def test_engines_take_turns(engine, tune, pool, tmp_path):
     other = Tunable(tmp_path / "other", "test:abs")
     other.clauses[1] = {"==": ["$neg.operation", "ABS"]}
