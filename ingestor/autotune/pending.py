@@ -126,12 +126,14 @@ class PendingMeasurements:
     """The problems that one kind of device has yet to measure. Each is prepared only when its turn comes.
 
     `declined` names those that no kernel applies to, and `reused` counts those that had all their rows.
+    `lost` has those whose job was lost, and is to be tried again.
     """
 
     def __init__(self, device_kind: DeviceKind, request: Request, table: TimingTable) -> None:
         self.device_kind, self.request, self.fingerprint = device_kind, request, Fingerprints(device_kind)
         self.declined: list[str] = []
         self.reused = 0
+        self.lost: deque[PendingProblem] = deque()
         self._table = table
         self._index = PackIndex(request.engines, device_kind.target.arch)
         # Kernels that are not allowed are selected too, to tell whether their rows still hold.
@@ -154,7 +156,7 @@ class PendingMeasurements:
         return len(self._new) + len(self._known)
 
     def __bool__(self) -> bool:
-        return bool(self.unprepared or self._rows)
+        return bool(self.lost or self.unprepared or self._rows)
 
     def prepare_next(self) -> PendingProblem | None:
         """The next problem, or None if that one needs nothing."""

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -40,17 +40,13 @@ Event = tuple[Pool, PendingProblem, tuple[int, Outcome] | BaseException | None]
 
 
 class Scheduler:
-    """The scheduler of one command's jobs.
+    """The scheduler of one command's jobs. Pools of one kind of device share what is `pending`.
 
     All state belongs to the thread that calls `execute`. Each job has a thread, which only waits and reports.
     """
 
-    def __init__(
-        self, pools: Sequence[Pool], pending: Sequence[PendingMeasurements], table: TimingTable, fewest: int
-    ) -> None:
-        self._pools, self._table = pools, table
-        self._pending = {each.device_kind.product: each for each in pending}
-        self._lost: dict[str, deque[PendingProblem]] = {product: deque() for product in self._pending}
+    def __init__(self, pending: Mapping[Pool, PendingMeasurements], table: TimingTable, fewest: int) -> None:
+        self._pending, self._table = pending, table
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._busy = Counter[Pool]()
         # The problems that are prepared and not finished, and those of them that have an outcome.
@@ -103,17 +99,15 @@ class Scheduler:
         return deadline if self._begun else closing
 
     def _unprepared(self) -> int:
-        return sum(pending.unprepared for pending in self._pending.values())
+        return sum(pending.unprepared for pending in set(self._pending.values()))
 
     def _advance(self) -> bool:
         """Prepares one problem for the least busy pool, and starts it. False if no pool can take one."""
-        free = [
-            each for each in self._pools if self._busy[each] < each.slots and self._has_work(each.device_kind.product)
-        ]
+        free = [pool for pool, pending in self._pending.items() if pending and self._busy[pool] < pool.slots]
         if not free:
             return False
         pool = min(free, key=lambda each: self._busy[each] / max(each.slots, 1))
-        if problem := self._next_problem(pool.device_kind.product):
+        if problem := self._next_problem(self._pending[pool]):
             job, refusals = problem.job()
             for key, outcome in refusals.items():
                 self._record(problem, key, outcome)
@@ -121,14 +115,11 @@ class Scheduler:
             threading.Thread(target=self._attend, args=(pool, problem, job), daemon=True).start()
         return True
 
-    def _has_work(self, product: str) -> bool:
-        return bool(self._lost[product] or self._pending[product])
-
-    def _next_problem(self, product: str) -> PendingProblem | None:
-        if self._lost[product]:
-            return self._lost[product].popleft()
+    def _next_problem(self, pending: PendingMeasurements) -> PendingProblem | None:
+        if pending.lost:
+            return pending.lost.popleft()
         self._problems_prepared += 1
-        if problem := self._pending[product].prepare_next():
+        if problem := pending.prepare_next():
             self._kernels_prepared += len(problem.waiting)
             self._open.add(problem)
         return problem
@@ -160,7 +151,7 @@ class Scheduler:
         self._begun.discard(problem)
         problem.losses += isinstance(error, CancelledError)
         if isinstance(error, CancelledError) and problem.losses < _MOST_LOSSES:
-            self._lost[pool.device_kind.product].append(problem)
+            self._pending[pool].lost.append(problem)
         elif isinstance(error, CancelledError | UkdError | OSError | MemoryError):
             self.skipped[problem.name] = str(error) or "out of memory"
             self._open.remove(problem)

@@ -105,9 +105,10 @@ def measure(
     for pool in pools:
         if pool.device_kind.toolchain != device_kinds[pool.device_kind.product].toolchain:
             raise UkdError(f"the machines with {pool.device_kind.product} have different compilers; give them the same")
-    pending = [PendingMeasurements(device_kind, request, table) for device_kind in device_kinds.values()]
+    by_product = {product: PendingMeasurements(kind, request, table) for product, kind in device_kinds.items()}
+    pending, of_pools = by_product.values(), {pool: by_product[pool.device_kind.product] for pool in pools}
     fewest = FEWEST_PROBLEMS if will_train and not table.rows else 1
-    scheduler, interrupted, unfinished = Scheduler(pools, pending, table, fewest), False, 0
+    scheduler, interrupted, unfinished = Scheduler(of_pools, table, fewest), False, 0
     try:
         scheduler.execute(deadline, on_progress)
         unfinished = sum(each.check_remaining_rows() for each in pending)
@@ -139,7 +140,8 @@ def train_engines(
         rows = list(table.rows_of([engine]))
         trained = set()
         try:
-            for report in _train_each_arch(engine, table, folder.scratch, options) if any(map(time_us, rows)) else ():
+            for arch, timings in _timings_by_arch(engine, table) if any(map(time_us, rows)) else ():
+                report = _train(timings, engine, arch, folder.scratch, options)
                 report.files = [str(folder.publish(Path(file))) for file in report.files]
                 summary.reports.append(report)
                 trained.add(report.arch)
@@ -153,14 +155,11 @@ def train_engines(
             summary.retired += [str(folder.retire(name)) for name in names if (folder.path / name).exists()]
 
 
-def _train_each_arch(
-    engine: Engine, table: TimingTable, folder: Path, options: TrainingOptions
-) -> Iterator[TrainingReport]:
+def _timings_by_arch(engine: Engine, table: TimingTable) -> Iterator[tuple[str, Timings]]:
     timings = read_timings([table.path], engine.name)
     archs = list(map(_arch, timings.columns["device.arch"]))
     for arch in sorted(set(archs)):
-        own = timings.only(row for row, each in enumerate(archs) if each == arch)
-        yield _train(own, engine, arch, folder, options)
+        yield arch, timings.only(row for row, each in enumerate(archs) if each == arch)
 
 
 def _arch(cell: object) -> str:

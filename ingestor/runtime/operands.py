@@ -12,6 +12,7 @@ from ingestor.recipe import Pointer, Recipe
 from ingestor.runtime.arrays import describe_as
 from ingestor.runtime.views import ArrayError, ArrayView
 from umd.files.errors import did_you_mean
+from umd.graph.layout import is_dense
 
 if TYPE_CHECKING:
     from umd.graph import Graph, Tensor
@@ -101,7 +102,7 @@ class Operands:
             raise ArrayError(f"the workspace {fault}")
         if (size := prod(view.dims) * view.element_bytes) < nbytes:
             raise ArrayError(f"the workspace has {size} bytes; the plan needs {nbytes}")
-        if _steps(view) != [(dim, prod(view.dims[axis + 1 :])) for axis, dim in enumerate(view.dims) if dim > 1]:
+        if not is_dense(view.dims, view.strides, tuple(range(len(view.dims)))):
             raise ArrayError("the workspace is not contiguous")
         used = ArrayView(view.address, "UINT8", 1, (nbytes,), (1,), view.device, True, view.owner)
         for place, other in enumerate(views):

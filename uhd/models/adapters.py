@@ -23,6 +23,8 @@ from umd.files.errors import install_hint
 
 MOST_MODEL_BYTES = 256 << 20
 
+_READERS: dict[str, Any] = {"tree_data": TreeModel, "linear_data": LinearModel, "mlp_data": MlpModel}
+
 
 class Model:
     """Scores whole rows. `for_kernels` gives one pack's scorer, and `scores` joins what the scorers give."""
@@ -126,19 +128,13 @@ def read_artifact(uhd: Uhd, folder: Path) -> tuple[Path, bytes]:
 def _parse(uhd: Uhd, data: bytes, trusted: bool) -> Model:
     if uhd.onnx:
         return Model(_from_onnx(uhd, data, trusted))
-    if uhd.table:
-        table = TableModel(data, missing=uhd.worst_score)
-        _check_contract(uhd, table.feature_count, table.features_hash)
-        return _LookUp(table.predict)
-    if uhd.linear_data or uhd.mlp_data:
-        model = LinearModel(data) if uhd.linear_data else MlpModel(data)
-        _check_contract(uhd, model.feature_count, model.features_hash)
-        if isinstance(model, MlpModel) and model.metric != uhd.score.quantity:
-            raise ModelError(f"predicts {quoted(model.metric)}, but the UHD's metric is {quoted(uhd.score.quantity)}")
-        return Model(model.predict)
-    trees = TreeModel(data)
-    _check_contract(uhd, trees.feature_count, trees.features_hash)
-    return _GroupedTrees(trees, uhd.prefers_low) if trees.groups else _Trees(trees.forest)
+    model = TableModel(data, missing=uhd.worst_score) if uhd.table else _READERS[uhd.adapter](data)
+    _check_contract(uhd, model.feature_count, model.features_hash)
+    if isinstance(model, TreeModel):
+        return _GroupedTrees(model, uhd.prefers_low) if model.groups else _Trees(model.forest)
+    if isinstance(model, MlpModel) and model.metric != uhd.score.quantity:
+        raise ModelError(f"predicts {quoted(model.metric)}, but the UHD's metric is {quoted(uhd.score.quantity)}")
+    return _LookUp(model.predict) if uhd.table else Model(model.predict)
 
 
 def _check_contract(uhd: Uhd, feature_count: object, features_hash: str | None) -> None:

@@ -7,6 +7,7 @@ import re
 import sys
 import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -80,11 +81,8 @@ class CsvFile:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip().removeprefix("'") for cell in cells]
             if meaning(key) in map(meaning, names):
-                seen: set[str] = set()
-                for name in filter(None, names):
-                    if name in seen:
-                        raise TrainingError(f"{self.path}:{number}: the column {quoted(name)} is repeated")
-                    seen.add(name)
+                if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+                    raise TrainingError(f"{self.path}:{number}: the column {quoted(repeated[0])} is repeated")
                 return number, delimiter, names
         raise TrainingError(f'{self.path}: no header with a column "{key}"')
 

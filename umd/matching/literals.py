@@ -6,7 +6,7 @@ from umd.expr.errors import Fault
 from umd.files.diagnostics import Diagnostic, Place, quoted
 from umd.files.errors import did_you_mean
 from umd.graph import ENUMS
-from umd.graph.layout import LAYOUTS
+from umd.graph.layout import LAYOUTS, is_order
 from umd.graph.registry import suggest_enum_value
 
 
@@ -44,7 +44,7 @@ def expand_alias(alias: str, ranks: list[Rank]) -> tuple[int, ...] | None:
 
 def read_order(written: tuple[int, ...], place: Place, faults: list[Diagnostic]) -> tuple[int, ...]:
     """The axes outermost first. It warns if the author seems to have used the other convention."""
-    if sorted(written) != list(range(len(written))):
+    if not is_order(written, len(written)):
         raise Fault(f"an axis order holds each of 0 to {len(written) - 1} once, and {quoted(written)} does not")
     inverted = tuple(sorted(range(len(written)), key=written.__getitem__, reverse=True))
     order, other = (written, inverted) if place.document.has_schema else (inverted, written)

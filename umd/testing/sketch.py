@@ -62,14 +62,12 @@ class Sketch:
 
     def has(self, edge: str) -> bool:
         """Decides whether an optional edge has a tensor."""
-        odds = OFTEN if edge in self._names else 0
-        is_linked = self.given(edge) is not None
-        return bool(self._choose(f"{self.name_of(edge)}.present", "presence", is_linked, (False, True), odds))
+        return self.follows(edge, False, OFTEN if edge in self._names else 0)
 
-    def follows(self, edge: str, is_usual: bool) -> bool:
+    def follows(self, edge: str, is_usual: bool, odds: float = 0) -> bool:
         """Decides whether an optional edge has a tensor, where another decision makes that likely or unlikely."""
         is_usual = is_usual or self.given(edge) is not None
-        return bool(self._choose(f"{self.name_of(edge)}.present", "presence", is_usual, (False, True), 0))
+        return bool(self._choose(f"{self.name_of(edge)}.present", "presence", is_usual, (False, True), odds))
 
     def edges(self, settled: Mapping[str, bool]) -> list[str]:
         """Decides which edges have a tensor. `settled` has those for which that follows from something else."""
