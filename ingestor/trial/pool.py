@@ -144,7 +144,7 @@ class WorkerPool(AbstractContextManager["WorkerPool"]):
         try:
             seen = set()
             for key, outcome in self._measure(job, held):
-                if outcome.status != "unverified":
+                if outcome.status == "verified":  # Only then does it go on to hard data.
                     seen.add(key)
                 kept_back[key] = outcome
                 if outcome.status != "verified" or is_checked(key):

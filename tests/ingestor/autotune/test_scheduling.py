@@ -93,7 +93,7 @@ def test_a_short_budget_still_gives_a_model(engine, tune, pool):
     assert (summary["measured"], summary["left"], len(summary["reports"])) == (2, 1, 1)
 
 
-@pytest.mark.parametrize("first_ending", ["wrong", "unverified", "stopped"])
+@pytest.mark.parametrize("first_ending", ["wrong", "unverified", "refused", "stopped"])
 def test_nothing_is_verified_before_its_hard_data(engine, monkeypatch, first_ending):
     """The first job holds the kernel to hard data. The second ends meanwhile, and takes over if it must."""
     engine.offer("right")
@@ -103,7 +103,7 @@ def test_nothing_is_verified_before_its_hard_data(engine, monkeypatch, first_end
     has_begun, is_overtaken, log = threading.Event(), threading.Event(), []
 
     def measure(job, held):
-        yield 0, Outcome("unverified" if job is first and first_ending == "unverified" else "verified")
+        yield 0, Outcome(first_ending if job is first and first_ending in ("unverified", "refused") else "verified")
         if job is first:
             has_begun.set()
             is_overtaken.wait()
@@ -121,6 +121,7 @@ def test_nothing_is_verified_before_its_hard_data(engine, monkeypatch, first_end
         has_begun.wait()
         log.extend(outcome.status for _, outcome in pool.measure(second))
     before = {"wrong": ["wrong"], "unverified": ["unverified", "hard data"], "stopped": ["hard data"]}
+    before["refused"] = ["refused", "hard data"]
     assert log == [*before[first_ending], "verified"]
 
 
