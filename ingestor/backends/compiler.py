@@ -88,6 +88,27 @@ def run_compiler(name: str, function: Callable[..., Result], *arguments: object,
         raise Rejected(f"{name} {lost.cause}\n{lost.output}".strip()) from None
 
 
+def run_rtc(rtc: Any, prefix: str, program: Program, flags: list[str], output: str) -> tuple[Any, bytes, bytes]:
+    """Compiles with NVRTC or HIPRTC, whose calls differ in `prefix`. Gives the status, the log and any `output`."""
+
+    def call(name: str, *arguments: object) -> Any:
+        return getattr(rtc, prefix + name)(*arguments)
+
+    def fetch(what: str) -> bytes:
+        if found := bytearray(call(f"Get{what}Size", handle)[1]):
+            call(f"Get{what}", handle, found)
+        return bytes(found)
+
+    names, texts = [*map(str.encode, program.headers)], [*map(str.encode, program.headers.values())]
+    _, handle = call("CreateProgram", program.main.encode(), MAIN.encode(), len(names), texts, names)
+    try:
+        with _confined(program):
+            (status,) = call("CompileProgram", handle, len(flags), [*map(str.encode, flags)])
+        return status, fetch("ProgramLog").rstrip(b"\0"), b"" if status else fetch(output)
+    finally:
+        call("DestroyProgram", handle.createRef() if prefix == "hiprtc" else handle)
+
+
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     try:
@@ -98,7 +119,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def confined(program: Program) -> Iterator[None]:
+def _confined(program: Program) -> Iterator[None]:
     """Moves a child process to a folder where neither an `#include` nor a flag finds a file that the key lacks."""
     # Its own folder may have been removed, and so may have no name to return by.
     previous = os.open(os.curdir, getattr(os, "O_PATH", os.O_RDONLY))

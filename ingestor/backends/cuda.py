@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from ingestor.backends.binary import Binary, recorded_parameters
-from ingestor.backends.compiler import Rejected, confined, run_compiler
+from ingestor.backends.compiler import Rejected, run_compiler, run_rtc
 from ingestor.backends.device import Dim3, Enqueue
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
@@ -46,20 +46,11 @@ def _build(program: Program, target: Target) -> Binary:
     known = [f"sm_{number}" for number in nvrtc.nvrtcGetSupportedArchs()[1]]
     if target.arch not in known:
         raise CompileError(f"this NVRTC does not know {target.arch}; it knows {', '.join(known)}")
-    names = [name.encode() for name in program.headers]
-    texts = [text.encode() for text in program.headers.values()]
     own = [spelt for flag in program.flags for spelt in _SPELLINGS.get(flag, [flag])]
-    flags = [flag.encode() for flag in (*options(target), *own)]
-    _, handle = nvrtc.nvrtcCreateProgram(program.main.encode(), MAIN.encode(), len(names), texts, names)
-    try:
-        with confined(program):
-            (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), flags)
-        log = _fetch(nvrtc, "ProgramLog", handle).rstrip(b"\0").decode(errors="replace")
-        if status:
-            raise Rejected(re.sub(r"(?m)^ptxas +info.*\n?", "", log) or status.name)
-        code = _fetch(nvrtc, "CUBIN", handle)
-    finally:
-        nvrtc.nvrtcDestroyProgram(handle)
+    status, printed, code = run_rtc(nvrtc, "nvrtc", program, [*options(target), *own], "CUBIN")
+    log = printed.decode(errors="replace")
+    if status:
+        raise Rejected(re.sub(r"(?m)^ptxas +info.*\n?", "", log) or status.name)
     report = re.search(rf"properties for {program.entry}\n\D*(\d+) bytes stack.*\n.*Used (\d+) registers(.*)", log)
     if report is None:
         raise Rejected(f"{MAIN}: error: no such entry point")
@@ -82,12 +73,6 @@ def _nvrtc() -> Any:
     except (ImportError, RuntimeError):
         raise CompileError(f"compiling for NVIDIA GPUs needs NVRTC; {_INSTALL}") from None
     return nvrtc
-
-
-def _fetch(nvrtc: Any, what: str, handle: object) -> bytes:
-    output = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(handle)[1])
-    getattr(nvrtc, f"nvrtcGet{what}")(handle, output)
-    return bytes(output)
 
 
 @cache

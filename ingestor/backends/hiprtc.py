@@ -12,9 +12,9 @@ from typing import Any
 from msgspec import Struct
 
 from ingestor.backends.child import capture_output
-from ingestor.backends.compiler import Rejected, confined
+from ingestor.backends.compiler import Rejected, run_rtc
 from ingestor.backends.errors import CompileError
-from ingestor.backends.program import MAIN, Program
+from ingestor.backends.program import Program
 from umd.files.errors import install_hint
 
 NEEDS_BINDINGS = f"needs hip-python; {install_hint('hip')}"
@@ -53,22 +53,12 @@ def release() -> Release:
 
 
 def compile_program(program: Program, options: list[str]) -> bytes:
-    hiprtc = _bindings()
-    names = [name.encode() for name in program.headers]
-    texts = [text.encode() for text in program.headers.values()]
-    _, handle = hiprtc.hiprtcCreateProgram(program.main.encode(), MAIN.encode(), len(names), texts, names)
-    with confined(program):
-        (status,) = hiprtc.hiprtcCompileProgram(handle, len(options), [option.encode() for option in options])
-    what = "ProgramLog" if status else "Code"
-    output = bytearray(getattr(hiprtc, f"hiprtcGet{what}Size")(handle)[1])
-    if output:
-        getattr(hiprtc, f"hiprtcGet{what}")(handle, output)
-    hiprtc.hiprtcDestroyProgram(handle.createRef())
+    status, log, code = run_rtc(_bindings(), "hiprtc", program, options, "Code")
     if status:
         # The log names HIPRTC's temporary copies, and where a path starts is plain only if it has no spaces.
-        log = output.rstrip(b"\0").replace(tempfile.gettempdirb() + b"/", b"/")
+        log = log.replace(tempfile.gettempdirb() + b"/", b"/")
         raise Rejected(log.decode(errors="replace") or status.name)
-    return bytes(output)
+    return code
 
 
 @cache
