@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -47,6 +48,8 @@ def pytest_configure(config):
     if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
         sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(REPOSITORY / ".pytest_cache" / "bytecode")
         sys.dont_write_bytecode = False
+    # As the command line does. Importing the tests makes many objects and little garbage.
+    gc.set_threshold(100_000)
 
 
 def _fail_if_skipped_in_ci(report):

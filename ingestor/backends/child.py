@@ -4,6 +4,7 @@ A child has a process group and a temporary folder of its own. However it ends, 
 that it started end too, and the folder is removed.
 """
 
+import gc
 import os
 import pickle
 import resource
@@ -30,7 +31,9 @@ Result = TypeVar("Result")
 
 _DYING_SECONDS = 10
 _OUTPUT_FILE = "output"
-_PROGRAM = """import sys
+# Imports make many objects and little garbage, so `_serve` turns collection on only after them.
+_PROGRAM = """import gc, sys
+gc.disable()
 sys.path[:] = sys.argv[4:]
 {prologue}
 from ingestor.backends.child import _serve
@@ -230,6 +233,8 @@ def _serve(parent: str, folder: str, module: str) -> None:
     # A kernel's printf must not land among the replies.
     os.dup2(2, 1)
     import_module(module)
+    gc.freeze()
+    gc.enable()
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
