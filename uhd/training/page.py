@@ -76,8 +76,9 @@ def _chart(efficiencies: Mapping[str, Floats]) -> str:
         raise TrainingError(f"the report needs matplotlib; {install_hint('train')}") from None
     # The salt and the missing date make equal reports equal files. Names are text, never TeX.
     with rc_context({"svg.hashsalt": "ukd", "svg.fonttype": "none", "text.parse_math": False}):
-        figure = Figure(figsize=(8, 3.6), layout="constrained")
-        axes = figure.subplots()
+        figure = Figure(figsize=(8, 3.6))
+        # The margins are fixed, since an automatic layout draws everything twice.
+        axes = figure.add_axes((0.1, 0.14, 0.88, 0.83))
         lines = [
             axes.step(np.sort(each), np.linspace(100 / len(each), 100, len(each)), where="post")[0]
             for each in efficiencies.values()
