@@ -4,10 +4,13 @@ So one that needs none compiles no slower, and its stored timings outlive a chan
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 OWN = "ukd_own_"
+# A source is assembled again for each of its variants and trials.
+_REMEMBERED_TEXTS = 16
 
 _INTEGERS = r"u?int(?:_fast|_least)?(?:8|16|32|64)_t|u?int(?:ptr|max)_t|ptrdiff_t"
 _SHORTHANDS = r"uchar|ushort|uint|ulong|ullong"
@@ -91,11 +94,12 @@ _QUALIFIERS = {
 }
 
 
-def headers_for(texts: Iterable[str], backend: str) -> list[str]:
+@lru_cache(_REMEMBERED_TEXTS)
+def headers_for(texts: tuple[str, ...], backend: str) -> tuple[str, ...]:
     """The headers that the texts call for, in the order in which they must be included."""
     words = " ".join({word for text in texts for word in re.findall(r"\w+", without_comments(text))})
     parts = (part for part in _PARTS if backend in part.backends and re.search(rf"\b(?:{part.words})\b", words))
-    return list(dict.fromkeys(part.header for part in parts))
+    return tuple(dict.fromkeys(part.header for part in parts))
 
 
 def without_comments(text: str) -> str:
@@ -103,6 +107,7 @@ def without_comments(text: str) -> str:
     return _NOT_CODE.sub(_blank, text)
 
 
+@lru_cache(_REMEMBERED_TEXTS)
 def with_own_names(text: str) -> str:
     """The text, where a name of the dialect that it declares for itself means that declaration from there on.
 

@@ -128,7 +128,7 @@ class _Files(NamedTuple):
         """Fits the user's files to the back end, and adds the parts of the dialect that they need. Gives those."""
         if not (users := self.users()):
             return []
-        headers = headers_for([*(self.texts[alias] for alias in users), *values], backend)
+        headers = headers_for((*(self.texts[alias] for alias in users), *values), backend)
         for alias in users:
             text = with_own_names(_SUPPLIED_INCLUDE.sub("", self.texts[alias]))
             self.texts[alias] = refusing_vector_attributes(without_clangisms(text)) if backend == "cuda" else text
