@@ -95,7 +95,7 @@ _QUALIFIERS = {
 
 
 @lru_cache(_REMEMBERED_TEXTS)
-def headers_for(texts: tuple[str, ...], backend: str) -> tuple[str, ...]:
+def headers_for(texts: tuple[str, ...] | frozenset[str], backend: str) -> tuple[str, ...]:
     """The headers that the texts call for, in the order in which they must be included."""
     words = " ".join({word for text in texts for word in re.findall(r"\w+", without_comments(text))})
     parts = (part for part in _PARTS if backend in part.backends and re.search(rf"\b(?:{part.words})\b", words))
