@@ -136,7 +136,8 @@ def test_a_short_search_still_tries_an_accepted_graph(count):
         assert_agrees(TILED, lambda graph: False, graphs=count)
 
 
-def test_two_rules_that_accept_nothing_do_not_agree():
+def test_two_rules_that_accept_nothing_do_not_agree(monkeypatch):
+    monkeypatch.setattr("umd.testing.explorer.PERSISTENT", 2)
     impossible = Matcher.from_json(matcher_of({"==": ["$a.rank", 2]}, {"==": ["$a.rank", 3]}))
     with pytest.raises(AssertionError, match="no graph was found that the matcher accepts"):
         assert_agrees(impossible, lambda graph: False)
