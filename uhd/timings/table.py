@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -131,14 +131,18 @@ def _failed_kernels(csv_files: Sequence[CsvFile], engine: str | None) -> dict[st
     }
 
 
-def _kernels(file: CsvFile) -> Iterator[tuple[str, Fields]]:
+def _kernels(file: CsvFile) -> list[tuple[str, Fields]]:
     """Each row's kernel and its metadata. One without a name is named by that."""
-    columns = {
-        name.removeprefix("kernel."): file.values(name) for name in sorted(file.names) if name.startswith("kernel.")
-    }
-    for kernel, *values in zip(file.texts("kernel"), *columns.values(), strict=True):
-        metadata = dict(zip(columns, values, strict=True))
-        yield kernel or " ".join(f"{name}={value}" for name, value in metadata.items() if value is not None), metadata
+    names = sorted(name for name in file.names if name.startswith("kernel."))
+    columns = {name.removeprefix("kernel."): file.values(name) for name in names}
+    # A table has few kernels and many rows, so each distinct kernel is read once.
+    cells = list(zip(*map(file.texts, ["kernel", *names]), strict=True))
+    kernels = {}
+    for key, row in dict(zip(cells, range(len(cells)), strict=True)).items():
+        metadata = {name: column[row] for name, column in columns.items()}
+        spelt = " ".join(f"{name}={value}" for name, value in metadata.items() if value is not None)
+        kernels[key] = key[0] or spelt, metadata
+    return [kernels[key] for key in cells]
 
 
 def _verdict(cell: Cell) -> bool | None:
