@@ -15,8 +15,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError, find_device, list_devices
+from ingestor.backends.built_in import built_in_files
 from ingestor.backends.child import temporary_folder
-from ingestor.backends.program import SUPPORT, built_in_files, is_built_in
+from ingestor.backends.program import SUPPORT, is_built_in
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import DeviceKind
 from ingestor.trial.pool import Job, WorkerPool

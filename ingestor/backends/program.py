@@ -8,12 +8,12 @@ import struct
 from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from ingestor.backends.built_in import built_in_files
 from ingestor.backends.clangisms import has_designators, refusing_vector_attributes, without_clangisms
 from ingestor.backends.dialect import OWN, SUPPLIED_HEADERS, headers_for, with_own_names
 from ingestor.backends.errors import CompileError
@@ -141,13 +141,6 @@ def _with_prelude(backend: str) -> _Files:
     files = _Files({}, {}, {})
     files.add(SUPPORT / f"{backend}.h")
     return files
-
-
-@cache
-def built_in_files() -> dict[str, Path]:
-    """The built-in kernels' sources and headers, by file name. No two of their folders have a file of one name."""
-    folder = Path(next(iter(import_module("ingestor.kernels").__path__))).resolve()
-    return {path.name: path for path in sorted(folder.glob("*/*.h*"))}
 
 
 def is_built_in(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """The `ukd` command. Each subcommand is a module that parses, calls and renders."""
 
+import atexit
 import gc
 import logging
 import signal
@@ -96,6 +97,8 @@ def _exiting_on_signals() -> Iterator[None]:
 def main(arguments: Sequence[str] | None = None) -> None:
     # Loading makes many objects and little garbage.
     gc.set_threshold(100_000)
+    # Python would otherwise walk all of them once more as it exits.
+    atexit.register(gc.freeze)
     logging.basicConfig(format="%(message)s")
     try:
         _ukd(arguments, "ukd", help_option_names=["-h", "--help"], terminal_width=120, show_default=True)

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from ingestor.backends.built_in import built_in_files
 from ingestor.backends.flags import flag_fault
-from ingestor.backends.program import built_in_files
 from ingestor.loading.files import Entry
 from ingestor.loading.formats import Defines, EmbeddedSource, Flags, FlagsByBackend, HipSource, Hsaco, KernelSource, Ukd
 from ingestor.recipe import SAFE_TEXT_RULE, Flag, is_safe_text

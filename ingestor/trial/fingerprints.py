@@ -8,10 +8,11 @@ from msgspec import Struct, msgpack
 from msgspec.structs import asdict, replace
 
 from ingestor.backends import Device, DeviceError, Target
+from ingestor.backends.built_in import built_in_files
 from ingestor.backends.code_object import MAX_CODE_OBJECT_BYTES
 from ingestor.backends.compiler import source_key
 from ingestor.backends.flags import flags_for
-from ingestor.backends.program import assemble, built_in_files, read_bounded
+from ingestor.backends.program import assemble, read_bounded
 from ingestor.recipe import CodeObject, Launch, Recipe, Source
 from umd.graph import Graph
 

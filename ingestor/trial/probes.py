@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from ingestor.backends import Device
+from ingestor.backends.built_in import built_in_files
 from ingestor.backends.compiler import compile_source
 from ingestor.backends.device import LoadedKernel, Memory
-from ingestor.backends.program import built_in_files
 from ingestor.recipe import Source
 from ingestor.reference.evaluation import Array
 from ingestor.runtime.arrays import numpy_dtype

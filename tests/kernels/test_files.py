@@ -1,4 +1,4 @@
-from ingestor.backends.program import built_in_files
+from ingestor.backends.built_in import built_in_files
 from tests.conftest import REPOSITORY
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from ingestor.backends import CompileError, find_device, find_target
+from ingestor.backends.built_in import built_in_files
 from ingestor.backends.child import call_apart
 from ingestor.backends.compiler import compile_source, source_key
-from ingestor.backends.program import built_in_files
 from ingestor.recipe import Source
 from ingestor.runtime.launches import compile_launch
 from tests.ingestor.backends.dialect import DIALECT

@@ -5,8 +5,9 @@ import pytest
 
 from ingestor import Library
 from ingestor.backends import CompileError, DeviceError, find_device, find_target
+from ingestor.backends.built_in import built_in_files
 from ingestor.backends.compiler import compile_source
-from ingestor.backends.program import SUPPORT, assemble, built_in_files
+from ingestor.backends.program import SUPPORT, assemble
 from ingestor.recipe import Source
 from tests.conftest import REPOSITORY
 from tests.ingestor.authoring import Authored
