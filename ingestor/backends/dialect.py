@@ -61,6 +61,7 @@ _PARTS = [
     Part("amd_builtins.h", _NOT_HIP, rf"{_BUILTINS}|__lane_id"),
     Part("hip_extras.h", _ALL, r"assert|__trap|__hm(?:ax|in)2\w*|hip(?:Thread|Block|Grid)(?:Idx|Dim)_[xyz]"),
     Part("hip_extras.h", _NOT_HIP, r"HIP_DYNAMIC_SHARED|(?:un)?safeAtomicAdd|__ocml_\w+|abort|__builtin_assume"),
+    Part("hip_extras.h", _NOT_HIP, r"__bit(?:extract|insert)_u(?:32|64)"),
     Part("cuda_builtins.h", ("cuda",), r"__builtin_(?!amdgcn|nontemporal|elementwise|bit_cast)\w+"),
 ]
 # The parts declare what these headers do, so an `#include` of one is passed over.

@@ -38,6 +38,16 @@ UKD_PAIRWISE(__hmax2, __hmax) UKD_PAIRWISE(__hmin2, __hmin) UKD_PAIRWISE(__hmax2
 template <int = 0> inline void abort() { __trap(); }
 template <class T, class U> inline T unsafeAtomicAdd(T* address, U value) { return atomicAdd(address, T(value)); }
 template <class T, class U> inline T safeAtomicAdd(T* address, U value) { return atomicAdd(address, T(value)); }
+// As in HIP, a field's offset and width wrap at the size of the word.
+#define UKD_BIT_FIELDS(Word, bits)                                                                                 \
+    template <int = 0> inline Word __bitextract_u##bits(Word word, unsigned offset, unsigned width) {              \
+        return word >> offset % bits & ((1ull << width % bits) - 1);                                               \
+    }                                                                                                              \
+    template <int = 0> inline Word __bitinsert_u##bits(Word word, Word field, unsigned offset, unsigned width) {   \
+        return word ^ __bitextract_u##bits(field ^ word >> offset % bits, 0, width) << offset % bits;              \
+    }
+UKD_BIT_FIELDS(unsigned, 32) UKD_BIT_FIELDS(unsigned long long, 64)
+#undef UKD_BIT_FIELDS
 #if defined(UKD_CPU) && !defined(__clang__)
 #define __builtin_assume(...) void(0)
 #endif

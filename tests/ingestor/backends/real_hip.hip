@@ -109,6 +109,8 @@ extern "C" __global__ void kernel(const float* given, int* failed) {
     const _Float16 loaded = hexp(stored);
     CHECK(__builtin_elementwise_max(first, every).y == 2 && float(__builtin_elementwise_fma(loaded, loaded, loaded)) == 2);
 
+    CHECK(__bitextract_u32(0xabcdu, 8, 4) == 0xb && __bitextract_u32(~0u, 0, 32) == 0 && __bitextract_u64(5ull << 40, 40, 2) == 1);
+    CHECK(__bitinsert_u32(0xabcdu, 0x15, 8, 4) == 0xa5cd && __bitinsert_u64(1, 3, 40, 1) == (1ull << 40 | 1));
     CHECK(__builtin_amdgcn_readfirstlane(lane + 7) == 7 && __builtin_amdgcn_readlane(lane * 2, 3) == 6 && __lane_id() == lane);
     CHECK(__builtin_amdgcn_ds_bpermute(4 * (lane ^ 5), lane) == (lane ^ 5) && __builtin_amdgcn_rcpf(one * 4) == 0.25f);
     int first_odd = 1;
