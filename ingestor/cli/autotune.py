@@ -14,11 +14,14 @@ from ingestor.cli.common import (
     PATH,
     above_zero,
     allow_option,
+    dtype_option,
     import_option,
     jobs_option,
     json_option,
+    layout_option,
     library_options,
     open_library,
+    problems_argument,
     say,
     say_json,
     say_list,
@@ -37,20 +40,14 @@ INTERRUPTED = 130
 
 
 @click.command()
-@click.argument(
-    "problems",
-    nargs=-1,
-    required=True,
-    metavar="PROBLEMS...",
-    help="Graphs, folders of them, tables, other tuners' lists, or MIOpenDriver commands.",
-)
+@problems_argument
 @click.option("--output", "-o", required=True, type=PATH, metavar="DIR", help="For the table, models and reports.")
 @click.option("--engine", multiple=True, metavar="NAME", help="Tune only this engine. Default: all that apply.")
 @click.option("--budget", type=float, callback=above_zero, metavar="SECONDS", help="Stop measuring by then, and train.")
 @click.option("--no-train", is_flag=True, help="Only measure.")
 @click.option("--retry-failed", is_flag=True, help="Try the kernels that failed again.")
-@click.option("--dtype", multiple=True, metavar="TYPE", help="For convolutions that name none. Default: float.")
-@click.option("--layout", multiple=True, metavar="NAME", help="For convolutions that name none. Default: nchw.")
+@dtype_option
+@layout_option
 @allow_option
 @import_option
 @allow_unverified_option

@@ -33,6 +33,19 @@ def above_zero(_: click.Context, option: click.Parameter, value: float | None) -
 graph_argument = click.argument(
     "graph_file", type=PATH, metavar="GRAPH", help="A hipDNN graph, as JSON or as a FlatBuffer."
 )
+problems_argument = click.argument(
+    "problems",
+    nargs=-1,
+    required=True,
+    metavar="PROBLEMS...",
+    help="Graphs, folders of them, tables, other tuners' lists, or MIOpenDriver commands.",
+)
+dtype_option = click.option(
+    "--dtype", multiple=True, metavar="TYPE", help="For convolutions that name none. Default: float."
+)
+layout_option = click.option(
+    "--layout", multiple=True, metavar="NAME", help="For convolutions that name none. Default: nchw."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 device_option = click.option(
     "--device", metavar="NAME", help="One that `ukd devices` lists. Default: the best one present."

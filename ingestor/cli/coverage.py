@@ -11,9 +11,12 @@ from ingestor.cli.common import (
     NO,
     allow_option,
     device_option,
+    dtype_option,
     json_option,
+    layout_option,
     library_options,
     open_library,
+    problems_argument,
     say,
     say_json,
     say_list,
@@ -28,15 +31,9 @@ _MOST_KERNELS = 3
 
 
 @click.command()
-@click.argument(
-    "problems",
-    nargs=-1,
-    required=True,
-    metavar="PROBLEMS...",
-    help="Graphs, folders of them, tables, other tuners' lists, or MIOpenDriver commands.",
-)
-@click.option("--dtype", multiple=True, metavar="TYPE", help="For convolutions that name none. Default: float.")
-@click.option("--layout", multiple=True, metavar="NAME", help="For convolutions that name none. Default: nchw.")
+@problems_argument
+@dtype_option
+@layout_option
 @allow_option
 @library_options
 @device_option
