@@ -74,7 +74,7 @@ CONV_INLINE void store_row(const Output& output, Count channel, Count pixel, Cou
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK_SIZE)
-conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
+conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
                Result* __restrict__ y) {
     // Neighbouring threads take neighbouring channels or columns, as y does.
     constexpr bool BY_CHANNEL = Y_INNER == Along::channels;
@@ -114,7 +114,7 @@ conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, con
         }
     }
 
-    const Output output = {bias, y, nullptr};
+    const Output output = {tail, y, nullptr};
     const Count pixel = image * IMAGE_PIXELS + (corner.d * YDims::h + corner.h) * YDims::w + corner.w;
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {

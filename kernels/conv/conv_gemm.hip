@@ -38,7 +38,7 @@ using FilterTile = Tile<TILE_M, Filters::ADJACENT>;
 using WindowTile = Tile<TILE_N, Windows::ADJACENT>;
 
 extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
-conv_gemm(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
+conv_gemm(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
           Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ float4 shared[];
     constexpr bool BY_CHANNEL = Y_INNER == Along::channels;
@@ -68,7 +68,7 @@ conv_gemm(const Element* __restrict__ x, const Element* __restrict__ w, const Bi
     };
     for_each_step<FilterTile, WindowTile, THREADS>(work, x, w, shared, multiply);
 
-    const Output output = {bias, y, partial};
+    const Output output = {tail, y, partial};
     join_slices<SLICES, TEAM_THREADS>(sums, shared, [&](unsigned run, const Pack<float, 4>& sum) {
         const unsigned outer = run / INNER_RUNS, inner = run % INNER_RUNS * 4;
         const unsigned m = BY_CHANNEL ? inner : outer, n = BY_CHANNEL ? outer : inner;

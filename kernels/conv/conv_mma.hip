@@ -14,7 +14,7 @@ using WindowTile = MatrixTile<TILE_N, false>;
 
 // On AMD, room for two waves on a SIMD also keeps the compiler from moving the sums between its two kinds of register.
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY)
-conv_mma(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
+conv_mma(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
          Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ float4 shared[];
     const Work work;
@@ -46,7 +46,7 @@ conv_mma(const Element* __restrict__ x, const Element* __restrict__ w, const Bia
     };
     for_each_step<FilterTile, WindowTile, THREADS>(work, x, w, shared, multiply);
 
-    const Output output = {bias, y, partial};
+    const Output output = {tail, y, partial};
     join_slices<SLICES, TEAM_THREADS>(sums, shared, [&](unsigned run, const Pack<float, 8>& sum) {
         const unsigned m = run % RUNS_M, own = run / RUNS_M;
         output.store<Along::channels>(work.group, work.channel + own_channel + m * 32 + Matrix::wide_row(lane, own),

@@ -5,6 +5,7 @@
 #pragma once
 #include "activation.h"
 #include "conv_problem.h"
+#include "tail.h"
 
 namespace conv {
 
@@ -39,19 +40,87 @@ CONV_INLINE float activate(float value) {
 #endif
 }
 
-template <int N, int From>
-CONV_INLINE Pack<float, N> part_of(const Pack<float, From>& values, int first) {
-    Pack<float, N> part;
+template <int N, class T, int From>
+CONV_INLINE Pack<T, N> part_of(const Pack<T, From>& values, int first) {
+    Pack<T, N> part;
 #pragma unroll
     for (int i = 0; i < N; ++i) part[i] = values[first + i];
     return part;
 }
 
-// Each method takes the sums of N outputs that follow each other along an axis, from a position that N divides.
+// What the tail reads for a run of N channels, whatever the pixel: first as it was loaded, then ready for use.
+template <int N>
+struct FetchedChannels {
+    Pack<Bias, N> bias;
+};
+template <int N>
+struct Channels {
+    Pack<float, N> bias;
+};
+// What the tail reads for N outputs besides, such as a residual, as it was loaded.
+template <int N>
+struct Sides {
+    Pack<Bias, N> bias;
+};
+constexpr bool BIAS_BY_CHANNEL = !(BiasStrides::n | BiasStrides::d | BiasStrides::h | BiasStrides::w);
+// The bytes that Sides holds for each output, so that a kernel can tell how many it has registers for.
+constexpr int SIDE_BYTES = HAS_BIAS && !BIAS_BY_CHANNEL ? sizeof(Bias) : 0;
+
+// A run is N outputs that follow each other along an axis, from a position that N divides.
+//
+// `store` and `finish` do everything for one run. A kernel that wants its loads early, or shared, takes the phases:
+//
+//     const auto fetched = output.fetch_channels<8>(channel);                 // Only loads: before the main loop.
+//     const auto sides = output.fetch<Along::channels, 8>(channel, pixel);    // Only loads: as early as registers allow.
+//     const auto channels = output.prepare(fetched);                          // Once for any number of pixels.
+//     const auto results = output.apply(channels, sides, sums);               // Arithmetic, and rounding to y's type.
+//     output.write<Along::channels>(channel, pixel, results, exists);
+//
+// In the phases `channel` counts through all groups, and the whole run must exist: clamp the position of one that
+// does not. A run along pixels takes the Channels<1> of its channel. What the tail does not need costs nothing.
+// A kernel with SPLITS > 1 leaves the tail to conv_reduce.hip, and so calls `store`.
 struct Output {
-    const Bias* bias;
+    ukd::Tail tail;
     Result* y;
     float* partial;
+
+    template <int N>
+    CONV_INLINE FetchedChannels<N> fetch_channels(Count channel) const {
+        return {fetch_bias<HAS_BIAS && BIAS_BY_CHANNEL, Along::channels, N>(channel, 0)};
+    }
+
+    template <int N>
+    static CONV_INLINE Channels<N> prepare(const FetchedChannels<N>& fetched) {
+        Channels<N> channels;
+#pragma unroll
+        for (int i = 0; i < N; ++i) channels.bias[i] = ukd::to_float(fetched.bias[i]);
+        return channels;
+    }
+
+    template <Along Axis, int N>
+    CONV_INLINE Sides<N> fetch(Count channel, Count pixel) const {
+        return {fetch_bias<HAS_BIAS && !BIAS_BY_CHANNEL, Axis, N>(channel, pixel)};
+    }
+
+    template <int C, int N>
+    static CONV_INLINE Pack<Result, N> apply(const Channels<C>& channels, const Sides<N>& sides, Pack<float, N> sums) {
+        static_assert(C == N || C == 1);
+        Pack<Result, N> results;
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            if (HAS_BIAS) sums[i] += BIAS_BY_CHANNEL ? channels.bias[i % C] : ukd::to_float(sides.bias[i]);
+            results[i] = ukd::from_float<Result>(activate(sums[i]));
+        }
+        return results;
+    }
+
+    template <Along Axis, int N>
+    CONV_INLINE void write(Count channel, Count pixel, const Pack<Result, N>& results, bool exists = true) const {
+        constexpr int RUN = output_run<Axis, YStrides, Result>(N, Y_ALIGNMENT);
+#pragma unroll
+        for (int i = 0; i < N; i += RUN)
+            if (exists) write_run(y + offset<Axis, YStrides>(channel, pixel, i), part_of<RUN>(results, i));
+    }
 
     // For tiles: `channel` counts within the group, and whatever lies past the last channel or pixel is dropped.
     template <Along Axis, int N>
@@ -70,24 +139,21 @@ struct Output {
 
     template <Along Axis, int N>
     CONV_INLINE void finish(Count channel, Count pixel, Pack<float, N> sums, bool exists = true) const {
-        constexpr int BIAS_RUN = output_run<Axis, BiasStrides, Bias>(N, BIAS_ALIGNMENT);
-#pragma unroll
-        for (int i = 0; i < (HAS_BIAS ? N : 0); i += BIAS_RUN) {
-            const auto run = read_run<BIAS_RUN>(bias + offset<Axis, BiasStrides>(channel, pixel, i));
-#pragma unroll
-            for (int j = 0; j < BIAS_RUN; ++j) sums[i + j] += ukd::to_float(run[j]);
-        }
-        constexpr int RUN = output_run<Axis, YStrides, Result>(N, Y_ALIGNMENT);
-#pragma unroll
-        for (int i = 0; i < N; i += RUN) {
-            Pack<Result, RUN> run;
-#pragma unroll
-            for (int j = 0; j < RUN; ++j) run[j] = ukd::from_float<Result>(activate(sums[i + j]));
-            if (exists) write_run(y + offset<Axis, YStrides>(channel, pixel, i), run);
-        }
+        const auto channels = prepare(fetch_channels<Axis == Along::channels ? N : 1>(channel));
+        write<Axis>(channel, pixel, apply(channels, fetch<Axis, N>(channel, pixel), sums), exists);
     }
 
 private:
+    template <bool Wanted, Along Axis, int N>
+    CONV_INLINE Pack<Bias, N> fetch_bias(Count channel, Count pixel) const {
+        constexpr int RUN = output_run<Axis, BiasStrides, Bias>(N, BIAS_ALIGNMENT);
+        Pack<Pack<Bias, RUN>, N / RUN> runs = {};
+#pragma unroll
+        for (int i = 0; i < (Wanted ? N : 0); i += RUN)
+            runs[i / RUN] = read_run<RUN>(tail + offset<Axis, BiasStrides>(channel, pixel, i));
+        return __builtin_bit_cast(Pack<Bias, N>, runs);
+    }
+
     template <Along Axis, class Strides>
     static CONV_INLINE Index offset(Count channel, Count pixel, int along) {
         if constexpr (Axis == Along::pixels) return Index(channel) * Strides::c + pixel_offset<Strides>(pixel + along);

@@ -6,7 +6,7 @@ using namespace conv;
 constexpr int THREADS = 64, THREAD_OUTPUTS = 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-conv_reduce(const float* __restrict__ partial, const Bias* __restrict__ bias, Result* __restrict__ y) {
+conv_reduce(const float* __restrict__ partial, ukd::Tail tail, Result* __restrict__ y) {
     constexpr int RUNS = THREAD_OUTPUTS / PARTIAL_RUN;
     const Count first = (Count(blockIdx.x) * RUNS * THREADS + threadIdx.x) * PARTIAL_RUN;
     Pack<float, PARTIAL_RUN> sums[RUNS] = {};
@@ -20,7 +20,7 @@ conv_reduce(const float* __restrict__ partial, const Bias* __restrict__ bias, Re
             for (int j = 0; j < PARTIAL_RUN; ++j) sums[run][j] += share[j];
         }
     }
-    const Output output = {bias, y, nullptr};
+    const Output output = {tail, y, nullptr};
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
         const Count i = first + run * THREADS * PARTIAL_RUN;

@@ -17,7 +17,7 @@ struct FilterTile : MatrixTile<TILE_M, true> {
 using WindowTile = MatrixTile<TILE_N, false>;
 
 extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
-conv_wgmma(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
+conv_wgmma(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
            Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ __align__(1024) float4 shared[];
     const Work work;
@@ -42,7 +42,7 @@ conv_wgmma(const Element* __restrict__ x, const Element* __restrict__ w, const B
     for_each_step<FilterTile, WindowTile, THREADS, LAG>(work, x, w, shared, multiply);
     await_products<0>();
 
-    const Output output = {bias, y, partial};
+    const Output output = {tail, y, partial};
     const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
 #pragma unroll
     for (int i = 0; i < PRODUCTS * 8; ++i) {

@@ -168,7 +168,7 @@ CONV_INLINE void store_patch(const float* m, const Element* x, const Element* w,
 }
 
 extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
-conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, const Bias* __restrict__ bias,
+conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
               Result* __restrict__ y, float* __restrict__ workspace) {
     extern __shared__ float4 shared[];
     float* const stages = reinterpret_cast<float*>(shared);
@@ -206,7 +206,7 @@ conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, cons
 
     // The positions of a patch are in different threads. They meet in shared memory, half of the channels at a time.
     constexpr int CHANNELS = TILE_M / 2, PITCH = TILE_N + 4, SPACING = CHANNELS * PITCH;
-    const Output output = {bias, y, workspace};
+    const Output output = {tail, y, workspace};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         __syncthreads();
