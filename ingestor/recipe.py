@@ -86,3 +86,4 @@ class Recipe(Struct, frozen=True):
     workspace_bytes: int = 0
     # Pairs of (output uid, input uid) that may be given the very same memory.
     in_place: frozenset[tuple[int, int]] = frozenset()
+    relaxations: frozenset[str] = frozenset()

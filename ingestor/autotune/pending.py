@@ -114,8 +114,8 @@ class PendingProblem:
         built: Recipe | Outcome
         try:
             built = self._candidates[key].recipe()
-            # A row that was excused from some data does not hold once the relaxation has gone.
-            excused = excused_from(self._candidates[key].relaxations)
+            # A row that was excused from some data, or had a wider bound, does not hold once the relaxation has gone.
+            excused = *excused_from(built.relaxations), *(built.relaxations & {"tf32"})
             self._fingerprints[key] = "+".join((self._pending.fingerprint(built), *excused))
         except UkdError as error:
             built, self._fingerprints[key] = Outcome("refused", str(error)), _UNBUILDABLE

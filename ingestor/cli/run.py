@@ -100,9 +100,10 @@ def command(
         candidate = selection.best if kernel is None else named_candidate(kernel, selection, library)
         recipe = candidate.recipe()
         report |= {"engine": recipe.engine, "kernel": recipe.kernel, "relaxations": sorted(candidate.relaxations)}
+        prepare = partial(TrialProblem.prepare, recipe.graph, seed=seed, relaxations=recipe.relaxations)
         with (
             WorkerPool([device], timeout=timeout) as pool,
-            pool.worker(problem := TrialProblem.prepare(recipe.graph, seed=seed, inputs=given, data=first)) as worker,
+            pool.worker(problem := prepare(inputs=given, data=first)) as worker,
         ):
             outcome = worker.attempt(recipe, timed=not where.is_imitation)
             if outcome.status == "refused":
@@ -116,7 +117,7 @@ def command(
                     write_outputs(outputs, results)
             report |= _findings(outcome) | {"data": [] if given else [first]}
             if report["verified"] and not (given or data or special_values):
-                report |= _on_hard_data(worker, recipe, candidate.relaxations, seed)
+                report |= _on_hard_data(worker, recipe, seed)
     except NoKernelError as error:
         report |= {"status": "declined", "message": str(error)}
     except Malformed as error:
@@ -129,16 +130,16 @@ def command(
         sys.exit(NO)
 
 
-def _on_hard_data(worker: "Worker", recipe: "Recipe", relaxations: frozenset[str], seed: int) -> dict[str, Any]:
+def _on_hard_data(worker: "Worker", recipe: "Recipe", seed: int) -> dict[str, Any]:
     """Checks a kernel that is right on ordinary data on each further finite kind, up to the first that it fails."""
     from ingestor.trial import TrialProblem
     from ingestor.trial.comparing import check_on_hard_data
     from ingestor.trial.relaxations import held_to
 
     findings: dict[str, Any] = {"data": ["ordinary"]}
-    problems = partial(TrialProblem.if_covered, recipe.graph, seed=seed)
+    problems = partial(TrialProblem.if_covered, recipe.graph, seed=seed, relaxations=recipe.relaxations)
     # Much published HIP is not written for NaN, and a first run of it should show whether it works at all.
-    kinds = held_to(recipe.graph, relaxations | {"finite"})
+    kinds = held_to(recipe.graph, recipe.relaxations | {"finite"})
     for data, _, outcome in check_on_hard_data(worker, {0: recipe}, {0: kinds}, problems):
         findings["data"].append(data)
         findings |= _findings(outcome)

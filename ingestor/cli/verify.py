@@ -232,7 +232,10 @@ def _result(pack: "PackReport") -> str:
     if pack.failures:
         return "FAILED"
     if pack.ok:
-        limits = {"relaxed": pack.not_held_to, f"{pack.too_slow:,} too slow to compare": pack.too_slow}
+        limits = {
+            "relaxed": pack.not_held_to or "tf32" in pack.relaxations,
+            f"{pack.too_slow:,} too slow to compare": pack.too_slow,
+        }
         return ", ".join(["ok", *filter(limits.get, limits)])
     return "NOT EXERCISED" if pack.unexercised else "INCOMPLETE"
 

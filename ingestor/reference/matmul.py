@@ -6,6 +6,7 @@ import numpy as np
 
 from ingestor.reference.arithmetic import sum_rounding
 from ingestor.reference.evaluation import Array, Estimate, Tensors, output_dims, reference
+from ingestor.reference.tf32 import is_tf32_allowed, tf32_error
 from umd.graph import Node
 
 
@@ -21,7 +22,10 @@ def sum_of_products(product: Callable[[Array, Array], Array], a: Estimate, b: Es
     values = product(a.values, b.values)
     size_a, size_b = np.abs(a.values, dtype=np.float32), np.abs(b.values, dtype=np.float32)
     if b.is_exact:
-        return Estimate(values, product(size_a * rounding + a.error, size_b))
-    reach_b = size_b + b.error
-    error = product(size_a * rounding + a.error, reach_b) + product(size_a, reach_b - size_b)
+        error = product(size_a * rounding + a.error, size_b)
+    else:
+        reach_b = size_b + b.error
+        error = product(size_a * rounding + a.error, reach_b) + product(size_a, reach_b - size_b)
+    if is_tf32_allowed.get():
+        error = error + tf32_error(product, a, b, values, terms)
     return Estimate(values, error)

@@ -52,11 +52,9 @@ class Harness:
             if not tensor.is_runtime_pass_by_value
         }
         self._outputs = {tensor.uid: GuardedBuffer(self._probes, tensor, OUTPUT_POISON) for tensor in graph.outputs}
-        self._expectations = {
-            tensor.uid: Expectation(device, tensor.dtype, problem.expected.get(tensor.uid))
-            for tensor in graph.outputs
-            if not (tensor.ragged and problem.uncovered)  # Only a reference knows which parts are to be written.
-        }
+        # The problem as kernels are held to it, and its copy on the device, by whether they may use TF32.
+        self._standards: dict[bool, tuple[TrialProblem, dict[int, Expectation]]] = {}
+        self._held_to, self._expectations = self._standard(frozenset())
         # What `Plan.launch` takes: an address for each buffer, and a number for each pass-by-value tensor.
         self._arguments = {
             **{uid: flat.item(0) for uid, flat in problem.inputs.items() if flat.size},
@@ -73,6 +71,7 @@ class Harness:
             if recipe.graph.key != self.problem.graph.key:
                 raise UkdError(f"{recipe.kernel} was selected for another graph than the one being tried")
             plan = Plan(recipe, self.device)
+            self._held_to, self._expectations = self._standard(recipe.relaxations)
             nbytes = recipe.workspace_bytes
             if self._workspace is None or self._workspace.tensor != _workspace_tensor(nbytes):
                 self._workspace = None
@@ -125,6 +124,17 @@ class Harness:
     def outputs(self) -> dict[int, Array]:
         """What the last launch left, by uid and in logical shape."""
         return {uid: logical(buffer.tensor, buffer.read()) for uid, buffer in self._outputs.items()}
+
+    def _standard(self, relaxations: frozenset[str]) -> tuple[TrialProblem, dict[int, Expectation]]:
+        if (key := "tf32" in relaxations) not in self._standards:
+            problem = self.problem.relaxed(relaxations)
+            expectations = {
+                tensor.uid: Expectation(self.device, tensor.dtype, problem.expected.get(tensor.uid))
+                for tensor in problem.graph.outputs
+                if not (tensor.ragged and problem.uncovered)  # Only a reference knows which parts are to be written.
+            }
+            self._standards[key] = problem, expectations
+        return self._standards[key]
 
     def _is_slowed_by_checking(self, recipe: Recipe) -> bool:
         """Whether `check` watched the kernel's shared memory for races."""
@@ -184,7 +194,7 @@ class Harness:
         for buffer, inside in zip(written, elements, strict=True):
             if inside.unwritten or inside.wrong:
                 return self._bad_output(buffer, inside)
-        return Outcome("unverified", self.problem.uncovered) if self.problem.uncovered else Outcome("verified")
+        return Outcome("unverified", self._held_to.uncovered) if self._held_to.uncovered else Outcome("verified")
 
     def _changed_input(self, buffer: GuardedBuffer) -> Outcome:
         before, after = self.problem.inputs[buffer.tensor.uid], buffer.read()
@@ -202,7 +212,7 @@ class Harness:
             where = _which(tensor, tally.unwritten, "were never written", tally.first_unwritten)
             return Outcome("unwritten", f"{where} still holds poison")
         found, value, bound = (
-            float(flat[tally.first_wrong]) for flat in (buffer.read(), *self.problem.expected[tensor.uid])
+            float(flat[tally.first_wrong]) for flat in (buffer.read(), *self._held_to.expected[tensor.uid])
         )
         where = _which(tensor, tally.wrong, "are wrong", tally.first_wrong)
         if bound == UNTOUCHED:

@@ -170,9 +170,10 @@ class WorkerPool(AbstractContextManager["WorkerPool"]):
             folder = Path(cleanup.enter_context(scratch)).absolute()
             prepare = partial(_submit, self._ahead, self._call, _REFERENCE_SECONDS, _prepare, graph, folder)
             with self._submitting:
-                ordinary = prepare("ordinary", job.imports)
+                relaxations = {name for recipe in job.recipes.values() for name in recipe.relaxations}
+                ordinary = prepare("ordinary", job.imports, relaxations)
                 builds = {key: self.compile(recipe) for key, recipe in job.recipes.items()}
-                hard = {data: prepare(data, job.imports) for data in kinds}
+                hard = {data: prepare(data, job.imports, relaxations) for data in kinds}
             for future in (*builds.values(), *hard.values()):
                 cleanup.callback(future.cancel)
             passed_over = () if ordinary.result() else job.unverified
@@ -262,9 +263,9 @@ def _compile_launches(launches: Sequence[Launch], target: Target) -> None:
 _run_imports_once = cache(run_imports)
 
 
-def _prepare(graph: Graph, folder: Path, data: Data, imports: tuple[Path, ...]) -> Path | None:
+def _prepare(graph: Graph, folder: Path, data: Data, imports: tuple[Path, ...], relaxations: set[str]) -> Path | None:
     """Saves the graph's inputs and expected outputs. Gives the path if a reference covers it."""
     _run_imports_once(imports)
-    problem = TrialProblem.prepare(graph, data=data)
+    problem = TrialProblem.prepare(graph, data=data, relaxations=relaxations)
     problem.save(folder / data)
     return None if problem.uncovered else folder / data

@@ -1,17 +1,19 @@
 """The host's half of a trial: inputs and expected outputs. It needs no device, so it can be made ahead."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from ingestor.reference import Uncovered, expected
 from ingestor.reference.dependent_inputs import agreeing, choose_dependent_inputs
 from ingestor.reference.evaluation import Array
 from ingestor.reference.inputs import Data, random_values
+from ingestor.reference.tf32 import allowing_tf32
 from ingestor.runtime.arrays import numpy_dtype
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
@@ -29,6 +31,9 @@ class TrialProblem(Struct, frozen=True, eq=False):
     expected: dict[int, tuple[Array, Array]]
     # Why nothing is expected, when the reference does not cover the graph.
     uncovered: str | None = None
+    data: Data = "ordinary"
+    # The same problem with TF32's bounds, if that was made ahead.
+    tf32: "TrialProblem | None" = None
 
     @classmethod
     def prepare(
@@ -38,9 +43,11 @@ class TrialProblem(Struct, frozen=True, eq=False):
         seed: int = 0,
         inputs: Mapping[int, ArrayLike] | None = None,
         data: Data = "ordinary",
+        relaxations: Collection[str] = (),
     ) -> "TrialProblem":
         """Makes the problem. `inputs` are in logical shape, and the others are random `data` of that kind.
 
+        The bounds for kernels with any of `relaxations` are made now too.
         Raises `Malformed` for a graph that has no right result.
         """
         for tensor in (*graph.inputs, *graph.outputs):
@@ -54,20 +61,35 @@ class TrialProblem(Struct, frozen=True, eq=False):
                 stored[tensor.uid] = _flat(tensor, agreeing(tensor, drawn), tensor.dtype)
         values = {uid: logical(graph.tensors[uid], flat) for uid, flat in stored.items()}
         choose_dependent_inputs(graph, values, inputs or (), seed, data)
+        problem = cls._solved(graph, stored, data)
+        return replace(problem, tf32=problem.relaxed(relaxations)) if "tf32" in relaxations else problem
+
+    def relaxed(self, relaxations: Collection[str]) -> "TrialProblem":
+        """The problem with the bounds that hold for a kernel with these relaxations."""
+        if "tf32" not in relaxations or self.uncovered:
+            return self
+        with allowing_tf32():
+            return self.tf32 or self._solved(self.graph, self.inputs, self.data)
+
+    @classmethod
+    def _solved(cls, graph: Graph, stored: dict[int, Array], data: Data) -> "TrialProblem":
+        values = {uid: logical(graph.tensors[uid], flat) for uid, flat in stored.items()}
         try:
             results = expected(graph, values, is_hard=data not in ("ordinary", "special"))
         except Uncovered as error:
-            return cls(graph, stored, {}, str(error))
+            return cls(graph, stored, {}, str(error), data)
         narrowed = {
             uid: (_flat(graph.tensors[uid], result, "FLOAT"), _flat(graph.tensors[uid], bound, "FLOAT"))
             for uid, (result, bound) in results.items()
         }
-        return cls(graph, stored, narrowed)
+        return cls(graph, stored, narrowed, None, data)
 
     @classmethod
-    def if_covered(cls, graph: Graph, data: Data, seed: int = 0) -> "TrialProblem | None":
+    def if_covered(
+        cls, graph: Graph, data: Data, seed: int = 0, relaxations: Collection[str] = ()
+    ) -> "TrialProblem | None":
         """The problem with that kind of random data, unless the reference does not cover it."""
-        problem = cls.prepare(graph, seed=seed, data=data)
+        problem = cls.prepare(graph, seed=seed, data=data, relaxations=relaxations)
         return None if problem.uncovered else problem
 
     def save(self, path: Path) -> None:

@@ -29,16 +29,13 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
     if not recipes[0].launches:
         return recipes[0]
     fingerprint = Fingerprints(DeviceKind.of(device))
-    names = [
-        "+".join((fingerprint(_renumbered(recipe)), *sorted(candidate.relaxations)))
-        for recipe, candidate in zip(recipes, candidates, strict=False)
-    ]
+    names = ["+".join((fingerprint(_renumbered(recipe)), *sorted(recipe.relaxations))) for recipe in recipes]
     key = " ".join((structure_key(recipes[0].graph).hex(), device.product, *sorted(set(names))))
     if (remembered := (_WINNERS.get(key) or b"").decode()) in names:
         return recipes[names.index(remembered)]
     # Of kernels that are the same, only the best ranked takes part.
     distinct = {rank: recipes[rank] for rank in map(names.index, names)}
-    winner, uncovered = _measure(distinct, candidates, device)
+    winner, uncovered = _measure(distinct, device)
     if uncovered:
         warnings.warn(f"the times are not used, since no result was checked: {uncovered}", stacklevel=3)
     else:
@@ -59,7 +56,7 @@ def _renumbered(recipe: Recipe) -> Recipe:
     return replace(recipe, launches=tuple(launches))
 
 
-def _measure(recipes: dict[int, Recipe], candidates: Sequence[Candidate], device: Device) -> tuple[int, str | None]:
+def _measure(recipes: dict[int, Recipe], device: Device) -> tuple[int, str | None]:
     """The rank of the fastest recipe that is right, and why no reference covers the graph, if none does.
 
     It must be right on its hard data too. With no reference, the fastest may be a wrong one, so the best
@@ -71,14 +68,17 @@ def _measure(recipes: dict[int, Recipe], candidates: Sequence[Candidate], device
     from ingestor.trial.relaxations import held_to
 
     graph = recipes[0].graph
-    held = {rank: held_to(graph, candidates[rank].relaxations) for rank in recipes}
+    held = {rank: held_to(graph, recipe.relaxations) for rank, recipe in recipes.items()}
+    relaxations = {name for recipe in recipes.values() for name in recipe.relaxations}
     with WorkerPool([device.name]) as pool:
         builds = {rank: pool.compile(recipe) for rank, recipe in recipes.items()}
         # References are computed in this process, where the caller has registered its own.
-        problem = TrialProblem.prepare(graph)
+        problem = TrialProblem.prepare(graph, relaxations=relaxations)
         with pool.worker(problem) as worker:
             built = {rank: build.result() for rank, build in builds.items()}
-            outcomes = dict(compare(worker, built, held, partial(TrialProblem.if_covered, graph)))
+            outcomes = dict(
+                compare(worker, built, held, partial(TrialProblem.if_covered, graph, relaxations=relaxations))
+            )
     times = {index: outcome.timing.time_us for index, outcome in outcomes.items() if outcome.timing}
     if not times:
         reasons = "".join(f"\n  {recipes[i].kernel}: {each.status}: {each.message}" for i, each in outcomes.items())

@@ -1,5 +1,6 @@
 """How hard to look, and for what."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ingestor.reference.inputs import Data
@@ -21,5 +22,5 @@ class Options(NamedTuple):
     # A pack is left alone after this many.
     most_failures: int = 3
 
-    def problem(self, graph: Graph, data: Data = "ordinary") -> TrialProblem:
-        return TrialProblem.prepare(graph, seed=self.seed, data=data)
+    def problem(self, graph: Graph, data: Data = "ordinary", relaxations: Collection[str] = ()) -> TrialProblem:
+        return TrialProblem.prepare(graph, seed=self.seed, data=data, relaxations=relaxations)

@@ -248,7 +248,7 @@ class PackVerifier:
     def _problem(self, trial: Trial, data: Data) -> TrialProblem | None:
         """The trial's problem. Where there is none, the report says why."""
         try:
-            return self._options.problem(trial.case.graph, data)
+            return self._options.problem(trial.case.graph, data, self._report.relaxations)
         except (Malformed, BrokenReference) as error:
             self._report.failures.append(self._shrinker(data).of_reference(trial.case, trial.kernel, error))
             # It is no one kernel's fault, and each of the others would show it again.

@@ -98,7 +98,7 @@ class FailureShrinker:
         return {kernel: _result(future) for kernel, future in futures.items() if future}
 
     def _problem(self, graph: Graph) -> TrialProblem:
-        return self._options.problem(graph, self._data)
+        return self._options.problem(graph, self._data, self._rule.pack.relaxations)
 
     def _is_worth_trying(self, graph: Graph, kernel: Kernel) -> bool:
         return self._options.shrink and time.monotonic() < self._deadline and kernel in self._rule.applicable(graph)

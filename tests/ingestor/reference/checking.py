@@ -39,8 +39,8 @@ def one_node(op, dims, dtype="FLOAT", ragged=(), **attributes):
 class Checked:
     """A problem's inputs in float64, and its expected values and bounds, by name and in logical shape."""
 
-    def __init__(self, graph, data="ordinary", **options):
-        problem, self.tensors = TrialProblem.prepare(graph, data=data, **options), graph.tensors
+    def __init__(self, graph, data="ordinary", relaxations=(), **options):
+        problem, self.tensors = TrialProblem.prepare(graph, data=data, **options).relaxed(relaxations), graph.tensors
         assert not problem.uncovered
         self.inputs = self._named(problem.inputs)
         self.values, self.bounds = (self._named({uid: e[i] for uid, e in problem.expected.items()}) for i in (0, 1))
@@ -60,15 +60,15 @@ class Checked:
         return max(shares)
 
 
-def passes(graph, kernel, data="ordinary"):
+def passes(graph, kernel, data="ordinary", **options):
     """Whether the kernel is within the bounds. It takes float32 inputs by name, and gives the outputs in order."""
-    checked = Checked(graph, data)
+    checked = Checked(graph, data, **options)
     with np.errstate(all="ignore"):
         results = kernel(**{name: array.astype(np.float32) for name, array in checked.inputs.items()})
     results = results if isinstance(results, tuple) else (results,)
     return bool(checked.worst(dict(zip(checked.values, results, strict=True))) <= 1)
 
 
-def fails_on(graph, kernel):
+def fails_on(graph, kernel, **options):
     """The kinds of data on which the kernel misses a bound."""
-    return [data for data in ("ordinary", *hard_data_for(graph)) if not passes(graph, kernel, data)]
+    return [data for data in ("ordinary", *hard_data_for(graph)) if not passes(graph, kernel, data, **options)]
