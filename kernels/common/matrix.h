@@ -12,12 +12,19 @@
 //   wide_row, narrow_row   where a lane's run is; runs past RUNS are in the blocks of the next narrow rows
 //
 // All the lanes of a wave call `load` and `multiply_add` together.
+//
+// T is HALF or BFLOAT16, or FLOAT with MFMA. On NVIDIA it may be TF32, whose operands are floats in memory: `load`
+// rounds each to the nearest value with 11 significant bits. A pack that uses it names the relaxation `tf32`.
 #pragma once
 #include "ukd.h"
 
 #define UKD_INLINE static __device__ __forceinline__
 
 namespace ukd {
+
+struct TF32 {
+    unsigned bits;
+};
 
 struct LineAndTerm {
     unsigned line, term;

@@ -10,7 +10,15 @@ from itertools import repeat
 import pytest
 
 from ingestor.runtime.launches import compile_launch
-from tests.kernels.conv.cases import CASES, FAR_CASES, assert_right, kernel_ids, one_of_each_family, share_out
+from tests.kernels.conv.cases import (
+    CASES,
+    FAR_CASES,
+    NVIDIA_FAMILIES,
+    assert_right,
+    kernel_ids,
+    one_of_each_family,
+    share_out,
+)
 from tests.kernels.conv.like_any_device import *  # noqa: F403
 from tests.kernels.conv.like_any_device import LIBRARY
 
@@ -18,7 +26,7 @@ from tests.kernels.conv.like_any_device import LIBRARY
 def test_each_kernel_once(gpu):
     pairs = share_out(LIBRARY, gpu.name, turns=0)
     reached = {candidate.id for _, candidate in pairs}
-    hopper = {"winograd", "mma", "wgmma"} if gpu.target.arch == "sm_90" else set()
+    hopper = {"winograd", *NVIDIA_FAMILIES} if gpu.target.arch == "sm_90" else set()
     assert reached >= kernel_ids(LIBRARY, {"direct", "depthwise", "gemm", *hopper})
     for _, candidate in pairs:
         assert_right(candidate, gpu)

@@ -9,6 +9,7 @@ from umd.graph import Graph, GraphBuilder
 
 LAST = "channels_last"
 PORTABLE_FAMILIES = {"direct", "depthwise", "gemm", "winograd"}
+NVIDIA_FAMILIES = {"mma", "mma_tf32", "wgmma"}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ingestor import Library
 from ingestor.trial import Harness, TrialProblem
 from tests.kernels.conv.cases import SAME, Case, assert_right, one_of_each_family, shared_graphs
 
-LIBRARY = Library(allow=["winograd"])
+LIBRARY = Library(allow=["tf32", "winograd"])
 PLAIN = {"bias": None, "relu": None}
 
 
@@ -75,7 +75,7 @@ def test_infinities_and_nan_stay_in_their_windows(device):
     x = np.random.default_rng(0).normal(size=case.x)
     x[0, 3, 1, 2], x[0, 9, 6, 5] = math.inf, math.nan
     families = one_of_each_family(LIBRARY, case.graph(), device.name)
-    assert set(families) == {"direct", "gemm", "winograd"}
+    assert set(families) >= {"direct", "gemm", "mma_tf32", "winograd"}
     for candidate in families.values():
         y = assert_right(candidate, device, inputs={0: x})
         assert np.isinf(y).sum() == np.isnan(y).sum() == 4 * 9
@@ -98,6 +98,16 @@ def test_winograd_does_not_hide_a_read_of_memory_that_nothing_wrote(device):
     recipe = one_of_each_family(LIBRARY, graph, device.name)["winograd"].recipe()
     outcome = Harness(TrialProblem.prepare(graph), device).check(replace(recipe, launches=recipe.launches[1:]))
     assert outcome.status == "wrong"
+
+
+def test_tf32_rounds_both_operands_to_nearest(device):
+    """A unit in TF32's last place is 4 here. Rounding the NaN as an integer would carry into its sign."""
+    case = Case((1, 8, 4), (2, 8, 1), **PLAIN)
+    x, w = np.zeros(case.x, np.float32), np.zeros(case.w, np.float32)
+    x[0, 0], w[:, 0, 0] = [4097, -4099, 1, 0], [1, 4099]
+    x.view(np.uint32)[0, 0, 3] = 0x7FFFFFFF
+    y = assert_right(one_of_each_family(LIBRARY, case.graph(), device.name)["mma_tf32"], device, inputs={0: x, 1: w})
+    np.testing.assert_array_equal(y[0], [[4096, -4100, 1, math.nan], [4096 * 4100, -4100 * 4100, 4100, math.nan]])
 
 
 def test_masked_data_is_right_by_default(device):

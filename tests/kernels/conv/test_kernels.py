@@ -14,6 +14,7 @@ from ingestor.runtime.plan import Plan
 from tests.kernels.conv.cases import (
     CASES,
     FAR_CASES,
+    NVIDIA_FAMILIES,
     PORTABLE_FAMILIES,
     Case,
     assert_right,
@@ -36,7 +37,7 @@ def device():
 
 
 def test_every_kernel_and_every_case_has_a_turn():
-    assert {candidate.id for _, candidate in PAIRS} == kernel_ids(LIBRARY, {*PORTABLE_FAMILIES, "mma", "wgmma"})
+    assert {candidate.id for _, candidate in PAIRS} == kernel_ids(LIBRARY, {*PORTABLE_FAMILIES, *NVIDIA_FAMILIES})
     assert {name for name, _ in PAIRS} == set(CASES)
 
 
@@ -86,6 +87,7 @@ def test_portable_kernels_compile_for_amd(arch):
     [
         ("sm_75", "half 3x3 last", "gemm"),
         ("sm_80", "bfloat16 3x3", "mma"),
+        ("sm_80", "3x3 last", "mma_tf32"),
         ("sm_90", "half 3x3 last", "wgmma"),
         ("sm_90", "3x3", "winograd"),
     ],
