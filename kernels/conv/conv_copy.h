@@ -6,6 +6,8 @@ namespace conv {
 
 #if defined(UKD_CUDA) && __CUDA_ARCH__ >= 800
 
+constexpr bool BACKGROUND_COPIES = true;
+
 // Copies N elements, 4 to 16 bytes, or writes zeros without reading. `Reread` keeps them in the first-level cache.
 template <int N, bool Reread, class T>
 CONV_INLINE void start_copy(T* to, const T* from, bool present) {
@@ -29,6 +31,8 @@ CONV_INLINE void await_batches() {
 }
 
 #else
+
+constexpr bool BACKGROUND_COPIES = false;
 
 template <int N, bool Reread, class T>
 CONV_INLINE void start_copy(T* to, const T* from, bool present) {

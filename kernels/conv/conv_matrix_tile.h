@@ -1,15 +1,9 @@
 // How the kernels for matrix cores lay a tile out in shared memory.
 #pragma once
+#include "conv_matrix.h"
 #include "conv_tiles.h"
-#include "matrix.h"
 
 namespace conv {
-
-#ifdef ROUND_TO_TF32
-using Matrix = ukd::Matrix<ukd::TF32>;
-#else
-using Matrix = ukd::Matrix<Element>;
-#endif
 
 // Lines of 16-byte chunks, which are swizzled so that the same chunk of eight lines falls in different banks.
 // The filters are the matrix instruction's wide operand, so that a lane's sums are of adjacent channels.
