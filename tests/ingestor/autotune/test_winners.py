@@ -30,7 +30,7 @@ def measured(monkeypatch):
     """The kernels that took part each time. The last always wins."""
     kernels = []
 
-    def measure(recipes, held, device):
+    def measure(recipes, device):
         kernels.append([recipe.kernel for recipe in recipes.values()])
         return max(recipes), None
 
