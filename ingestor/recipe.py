@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from umd.graph import Graph
 
@@ -41,6 +42,33 @@ class Pointer(Struct, frozen=True):
 
     name: str
     uid: int | None
+
+
+class MapLayout(Struct, frozen=True):
+    """How NVIDIA's copy engine sees a tensor, as a UDD's "tensor_map" states it. Strides are in bytes."""
+
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    steps: tuple[int, ...]
+    lower_corner: tuple[int, ...]
+    upper_corner: tuple[int, ...]
+    element_bytes: int
+    swizzle: int
+    round_to_tf32: bool
+    im2col: bool
+
+    @property
+    def words(self) -> list[int]:
+        """The fields in order, each array padded to five. The cpu back end and exported libraries use this form."""
+        fields = astuple(self)
+        return [int(word) for each in fields for word in ((*each, *[0] * 5)[:5] if type(each) is tuple else [each])]
+
+
+class TensorMap(Pointer, frozen=True):
+    """A tensor's address and layout, encoded by the device in 128 bytes that are passed by value."""
+
+    layout: MapLayout
 
 
 class Workspace(Struct, frozen=True):

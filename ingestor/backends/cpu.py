@@ -11,7 +11,7 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -29,7 +29,7 @@ from ingestor.backends.imitation import explained, imitated, predefined_macros, 
 from ingestor.backends.program import MAIN, SUPPORT, Program, is_built_in
 from ingestor.backends.targets import CPU, Target
 from ingestor.locks import fork_safe_lock
-from ingestor.recipe import Source
+from ingestor.recipe import MapLayout, Source
 
 _OPTIONS = [
     *("-std=c++17", "-O1", "-march=native", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
@@ -191,6 +191,16 @@ class CpuDevice(Device):
             yield
         finally:
             _seed.reset(token)
+
+    def map_encoder(self, layout: MapLayout, to: int) -> Callable[[int], None]:
+        # tensor_map.h reads the tensor's address, and then that of its layout.
+        words = (ctypes.c_int64 * len(layout.words))(*layout.words)
+        pointers = (ctypes.c_void_p * 2).from_address(to)
+
+        def encode(address: int) -> None:
+            pointers[:] = [address, ctypes.addressof(words)]
+
+        return encode
 
     def allocate(self, nbytes: int) -> Memory:
         try:

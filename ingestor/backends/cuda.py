@@ -1,7 +1,8 @@
 """The cuda back end: NVRTC and the CUDA driver, through cuda-bindings."""
 
+import ctypes
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -9,11 +10,12 @@ from typing import Any
 
 from ingestor.backends.binary import Binary, recorded_parameters
 from ingestor.backends.compiler import Rejected, run_compiler, run_rtc
-from ingestor.backends.device import Dim3, Enqueue
+from ingestor.backends.device import TENSOR_MAP_BYTES, Dim3, Enqueue
 from ingestor.backends.errors import CompileError, DeviceError
 from ingestor.backends.gpu import GpuDevice, GpuKernel
 from ingestor.backends.program import MAIN, Program
 from ingestor.backends.targets import Target, make_target
+from ingestor.recipe import MapLayout
 from umd.files.errors import install_hint
 
 # NVRTC's spelling of the flags that GCC and Clang share. It always optimises, so it has no -O.
@@ -135,6 +137,34 @@ class CudaDevice(GpuDevice):
     def capture_id(self, stream: int) -> int | None:
         failed, capturing = self._driver.cuStreamIsCapturing(stream)
         return int(self.call("StreamGetCaptureInfo", stream)[1]) if capturing and not failed else None
+
+    def map_encoder(self, layout: MapLayout, to: int) -> Callable[[int], None]:
+        driver, encoded = self._driver, self._driver.CUtensorMap(_ptr=to)
+        kind = "TFLOAT32" if layout.round_to_tf32 else f"UINT{8 * layout.element_bytes}"
+        dims, strides = ([*map(driver.cuuint64_t, each)] for each in (layout.dims, layout.strides))
+        box, steps = ([*map(driver.cuuint32_t, each)] for each in (layout.box, layout.steps))
+        with self.current():
+            # The address is a placeholder.
+            first = self.call(
+                "TensorMapEncodeIm2col" if layout.im2col else "TensorMapEncodeTiled",
+                driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{kind}"],
+                *(len(dims), 256, dims, strides),
+                *([[*layout.lower_corner], [*layout.upper_corner], *layout.box] if layout.im2col else [box]),
+                steps,
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle((0, 32, 64, 128).index(layout.swizzle)),
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        ctypes.memmove(to, first.getPtr(), TENSOR_MAP_BYTES)
+        replace_address = driver.cuTensorMapReplaceAddress
+
+        def encode(address: int) -> None:
+            if replace_address(encoded, address)[0]:
+                with self.current():
+                    self.call("TensorMapReplaceAddress", encoded, address)
+
+        return encode
 
     def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
         if shared:

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from ingestor.backends.binary import Binary
+    from ingestor.recipe import MapLayout
 
 MAX_LOADED_KERNELS = 256
+TENSOR_MAP_BYTES = 128
 
 Dim3 = tuple[int, int, int]
 # Enqueues work on the stream whose handle it is given; 0 is the default stream.
@@ -94,6 +96,10 @@ class Device(ABC):
     def capture_id(self, stream: int) -> int | None:
         """Identifies the graph that the stream is being captured into, if it is."""
         return None
+
+    def map_encoder(self, layout: MapLayout, to: int) -> Callable[[int], None]:
+        """A function that writes the map of the tensor at an address. `to` is host memory that is aligned to 64."""
+        raise DeviceError(f"{self.name} has no tensor maps; give the pack an arch of sm_90 or cpu")
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...

@@ -6,13 +6,15 @@ from typing import Any
 import click
 
 from ingestor.cli.common import PATH
+from ingestor.loading.tensor_maps import MapFormulas
 from umd.expr import expand
 from umd.files import documents, jsonc
 from umd.files.diagnostics import DescriptorError, Diagnostic, Place
 
 _WIDTH = 120
 _KERNEL = ("where", "kernel_source/build/defines/*", "sources/*/build/defines/*")
-_LAUNCH = ("when", "grid/*", "block/*", "shared_mem_bytes", "args_signature/*/source/expr")
+_LAUNCH: tuple[str, ...] = ("when", "grid/*", "block/*", "shared_mem_bytes", "args_signature/*/source/expr")
+_LAUNCH += tuple(f"args_signature/*/{key}" for key in MapFormulas._fields)
 # Where expressions stand. A star is every member of a list or a map. No kind has another use for these keys.
 _EXPRESSIONS = (
     *("let/*", "criteria", "defines/*", "workspace_bytes", "formula/score", "features_signature/*"),

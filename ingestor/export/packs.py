@@ -9,7 +9,7 @@ from ingestor.export.kernels import places
 from ingestor.export.reads import edge_key
 from ingestor.export.registry import MOST_KERNEL_CLASSES, op_bits
 from ingestor.loading.dispatch import ArgumentFormula, LaunchFormulas
-from ingestor.loading.formats import PointerArgument, WorkspaceArgument
+from ingestor.loading.formats import PointerArgument, TensorMapArgument, WorkspaceArgument
 from ingestor.loading.pack import Pack
 from umd.expr import INT, Expr
 from umd.expr.cpp import described
@@ -122,6 +122,9 @@ def _argument(unit: Unit, formula: ArgumentFormula) -> Code:
     written, name, uid = formula.written, string_view(formula.written.name), unit.value(formula.uid, INT)
     if isinstance(written, WorkspaceArgument):
         return f"out.workspace({name});"
+    if isinstance(written, TensorMapArgument):
+        layout = [unit.value(each) for each in formula.layout or ()]
+        return Group("out.tensorMap(", [name, uid, braced(*layout[:6]), braced(*layout[6:])], ");")
     if isinstance(written, PointerArgument):
         return Group("out.pointer(", [name, uid], ");")
     rest = [uid, str(written.length)] if written.length else [] if uid == "Int()" else [uid]

@@ -12,11 +12,13 @@ from ingestor.loading.formats import (
     NamedLaunch,
     PointerArgument,
     ScalarArgument,
+    TensorMapArgument,
     Udd,
     WorkspaceArgument,
 )
 from ingestor.loading.kernel import SOLE_LAUNCH
 from ingestor.loading.limits import Limits, as_whole
+from ingestor.loading.tensor_maps import MapFormulas, map_formulas
 from ingestor.loading.tensors import TensorUse, constant_as
 from umd.expr import ARRAY, BOOL, INT, NUMBER, TENSOR, Checker, Expr, Interpreter
 from umd.expr.tree import constant, make
@@ -28,9 +30,10 @@ from umd.graph.fields import read_tensor_field
 class ArgumentFormula(NamedTuple):
     """One argument. Where `uid` is known, it names the tensor that is passed. A scalar is otherwise `value`."""
 
-    written: PointerArgument | WorkspaceArgument | ScalarArgument
+    written: PointerArgument | TensorMapArgument | WorkspaceArgument | ScalarArgument
     uid: Expr = constant(None)
     value: Expr = constant(None)
+    layout: MapFormulas | None = None
 
 
 class LaunchFormulas(NamedTuple):
@@ -102,10 +105,17 @@ class Dispatch:
             return self._checker.refuse(place, "which tensor is passed cannot depend on $kernel")
         return tensor
 
-    def _formula(self, argument: PointerArgument | WorkspaceArgument | ScalarArgument, place: Place) -> ArgumentFormula:
+    def _formula(
+        self, argument: PointerArgument | TensorMapArgument | WorkspaceArgument | ScalarArgument, place: Place
+    ) -> ArgumentFormula:
         if isinstance(argument, WorkspaceArgument):
             return ArgumentFormula(argument)
         source, where = argument.source, place / "source"
+        if isinstance(argument, TensorMapArgument):
+            tensor = self._tensor(argument.source.ref, where / "ref")
+            self.tensors.append(TensorUse(tensor))
+            layout = map_formulas(argument, tensor, place, self._checker, self.limits)
+            return ArgumentFormula(argument, read_tensor_field(tensor, "uid"), layout=layout)
         if isinstance(argument, PointerArgument):
             others = [self._tensor(other, place / "in_place" / index) for index, other in enumerate(argument.in_place)]
             tensor = self._tensor(argument.source.ref, where / "ref")
@@ -147,6 +157,8 @@ def _argument(formula: ArgumentFormula, evaluate: Interpreter) -> recipe.Argumen
     written, uid = formula.written, evaluate(formula.uid)
     if isinstance(written, WorkspaceArgument):
         return recipe.Workspace(written.name)
+    if isinstance(written, TensorMapArgument):
+        return recipe.TensorMap(written.name, uid, recipe.MapLayout(*map(evaluate, formula.layout or ())))
     if isinstance(written, PointerArgument):
         return recipe.Pointer(written.name, uid)
     if uid is not None:

@@ -3,7 +3,7 @@
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 from uuid import UUID
 
 from msgspec import UNSET, Meta, Struct
@@ -196,6 +196,21 @@ class PointerArgument(Strict, tag_field="kind", tag="pointer"):
     type: str | None = None
 
 
+class TensorMapArgument(Strict, tag_field="kind", tag="tensor_map"):
+    """What NVIDIA's copy engine needs to know of a tensor. Arrays start with the axis whose elements are adjacent."""
+
+    name: str
+    source: FromTensor
+    dims: Expression
+    strides: Expression
+    box: Expression
+    steps: Expression
+    lower_corner: Expression = None
+    upper_corner: Expression = None
+    swizzle: Literal[0, 32, 64, 128] = 0
+    round_to_tf32: Expression = False
+
+
 class WorkspaceArgument(Strict, tag_field="kind", tag="workspace"):
     name: str
 
@@ -207,7 +222,9 @@ class ScalarArgument(Strict, tag_field="kind", tag="scalar"):
     length: Annotated[int, Meta(ge=1, le=512)] | None = None
 
 
-Signature = Annotated[list[PointerArgument | WorkspaceArgument | ScalarArgument], Meta(max_length=512)]
+Signature = Annotated[
+    list[PointerArgument | TensorMapArgument | WorkspaceArgument | ScalarArgument], Meta(max_length=512)
+]
 
 
 class NamedLaunch(Strict, kw_only=True):

@@ -4,15 +4,15 @@ import ctypes
 import math
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ingestor.backends import CompileError, Device, Target
 from ingestor.backends.binary import Binary, Parameter
 from ingestor.backends.compiler import compile_source
-from ingestor.backends.device import Enqueue
-from ingestor.recipe import Argument, CodeObject, Launch, Pointer, RuntimeScalar, Scalar, ScalarType
+from ingestor.backends.device import TENSOR_MAP_BYTES, Enqueue
+from ingestor.recipe import Argument, CodeObject, Launch, Pointer, RuntimeScalar, Scalar, ScalarType, TensorMap
 from umd.files.errors import UkdError
 
 _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "f32": "f"}
@@ -59,13 +59,35 @@ class LoadedLaunches:
         kernel = device.load(compile_launch(launch, device.target))
         if fault := _thread_fault(launch, kernel.max_threads_per_block):
             raise LaunchError(f"{launch.code.path}: {launch.code.entry} {fault}")
-        pointers = (ctypes.c_void_p * (len(launch.arguments) + 1))(*map(self._place, launch.arguments))
+        places = [self._place(argument) for argument in launch.arguments]
+        pointers = (ctypes.c_void_p * (len(places) + 1))(*places)
         self._held += [kernel, pointers]
-        return kernel.launcher(launch.grid, launch.block, launch.shared_mem_bytes, ctypes.addressof(pointers))
+        launcher = kernel.launcher(launch.grid, launch.block, launch.shared_mem_bytes, ctypes.addressof(pointers))
+        for argument, place in zip(launch.arguments, places, strict=True):
+            if isinstance(argument, TensorMap) and argument.uid is not None:
+                launcher = self._encoding(device.map_encoder(argument.layout, place), argument.uid, launcher)
+        return launcher
+
+    def _encoding(self, encode: Callable[[int], None], uid: int, launcher: Enqueue) -> Enqueue:
+        """The launcher, preceded by encoding a tensor map whenever its tensor has moved."""
+        slots, slot, encoded = self._slots, self._uids.index(uid), None
+
+        def launch(stream: int) -> None:
+            nonlocal encoded
+            if (address := slots[slot]) != encoded:
+                encode(address)
+                encoded = address
+            launcher(stream)
+
+        return launch
 
     def _place(self, argument: Argument) -> int:
         """The address of the argument's value."""
         match argument:
+            case TensorMap():
+                # The driver needs a map to be aligned.
+                self._held.append(room := ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES))
+                return (ctypes.addressof(room) + TENSOR_MAP_BYTES) & -TENSOR_MAP_BYTES
             case Scalar():
                 numbers = argument.value if isinstance(argument.value, tuple) else [argument.value]
                 value = pack_scalar(argument.type, numbers, f"the argument {argument.name}")
@@ -96,6 +118,8 @@ def _whole(number: Any) -> int:
 
 
 def _declared(argument: Argument) -> Parameter:
+    if isinstance(argument, TensorMap):
+        return Parameter("value", TENSOR_MAP_BYTES)
     if not isinstance(argument, Scalar | RuntimeScalar):
         return Parameter("pointer", _WORD)
     nbytes = struct.calcsize(_FORMATS[argument.type])

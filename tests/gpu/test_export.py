@@ -75,7 +75,8 @@ def run_through(handle, candidate, gpu, knobs=()):
     return harness.outputs()[recipe.graph.outputs[0].uid]
 
 
-@pytest.mark.parametrize("name", ["3x3", "3x3 last", "1x1", "views", "half 3x3 last", "bfloat16 3x3", "depthwise"])
+# No kernel with a tensor map, which HIP lacks, applies to these.
+@pytest.mark.parametrize("name", ["3x3", "3x3 last", "1x1", "views", "half stem last", "bfloat16 3x3", "depthwise"])
 def test_fused_convolutions_are_right_in_every_family(handle, gpu, name):
     graph = CASES[name].graph()
     assert handle.applicable(graph) == ["ukd:conv_fwd"]

@@ -6,6 +6,7 @@
 #define __device__
 #define __host__
 #define __constant__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
@@ -87,6 +88,7 @@ struct Module {
     unsigned (*sync_block)(Site, bool vote);
     Exchanged (*sync_warp)(Site, Lanes mask, unsigned long long value, unsigned source_lane);
     void (*multiply)(Site, const Product*);
+    void (*await_change)(Site, const unsigned char* flag);
     void (*access)(size_t address, size_t bytes, Access, void* caller);
     void (*fence)();
     Span watched[2];  // Dynamic and static shared memory, or nothing when races are not looked for.

@@ -78,6 +78,8 @@ struct Thread {
     unsigned source_lane;
     unsigned long long given;
     Exchanged received;
+    const unsigned char* flag;
+    unsigned char seen;
 };
 
 ukd_cpu::Module* kernel;
@@ -89,8 +91,8 @@ unsigned fibers;
 void* host;
 char fault[1024];
 
-// The lanes of each warp that wait for their warp, and those that wait for the block.
-Lanes at_warp[max_warps], at_block[max_warps];
+// The lanes of each warp that wait for their warp, and those that wait for the block, and those that wait for a flag.
+Lanes at_warp[max_warps], at_block[max_warps], at_flag[max_warps];
 unsigned block_arrivals, block_votes, counted_votes;
 Site block_site;
 unsigned ready[max_threads], ready_count, resumed;
@@ -179,6 +181,17 @@ bool release_lanes(unsigned warp, unsigned leader) {
     return true;
 }
 
+// Wakes the lanes whose flags have changed.
+bool release_flags(unsigned warp) {
+    for (unsigned i = 0; i < kernel->warp_size && at_flag[warp]; ++i) {
+        const unsigned lane = order::lanes[i], thread = warp * kernel->warp_size + lane;
+        if (!(at_flag[warp] >> lane & 1) || *threads[thread].flag == threads[thread].seen) continue;
+        at_flag[warp] &= ~(Lanes(1) << lane);
+        ready[ready_count++] = thread;
+    }
+    return ready_count;
+}
+
 // Called when each thread has returned or waits. One warp goes as far as it can before the next moves,
 // so that a missing barrier shows.
 void release() {
@@ -186,12 +199,14 @@ void release() {
     const unsigned size = kernel->warp_size, warps = (kernel->threads + size - 1) / size;
     for (unsigned i = 0; i < warps; ++i) {
         const unsigned warp = order::warps[i];
-        if (!at_warp[warp]) continue;
+        if (release_flags(warp)) return;
+        if (!at_warp[warp] || at_flag[warp]) continue;
         for (Lanes rest = at_warp[warp]; rest; rest &= rest - 1)
             if (release_lanes(warp, __builtin_ctzll(rest))) return;
         fail_in(warp * size + __builtin_ctzll(at_warp[warp]), "only some threads of the warp reach this shuffle or barrier");
     }
     for (unsigned warp = 0; warp < warps; ++warp) {
+        if (at_flag[warp]) fail_in(warp * size + __builtin_ctzll(at_flag[warp]), "no thread is left to end this wait");
         if (at_block[warp] && block_arrivals < kernel->threads)
             fail_in(warp * size + __builtin_ctzll(at_block[warp]), "only some threads of the block reach this barrier");
         at_block[warp] = 0;
@@ -257,10 +272,17 @@ Exchanged meet(Site site, Lanes mask, unsigned long long value, unsigned source_
     return thread.received;
 }
 
+void await_change(Site site, const unsigned char* flag) {
+    at_flag[kernel->thread / kernel->warp_size] |= Lanes(1) << kernel->thread % kernel->warp_size;
+    Thread& thread = threads[kernel->thread];
+    thread.site = site, thread.flag = flag, thread.seen = *flag;
+    yield(&thread.stack_pointer);
+}
+
 void prepare(Module* launched, uint3 grid, uint3 block, void** arguments) {
     kernel = launched;
     kernel->grid_dim = grid, kernel->block_dim = block, kernel->arguments = arguments;
-    kernel->sync_block = sync_block, kernel->fail = fail, kernel->access = access;
+    kernel->sync_block = sync_block, kernel->await_change = await_change, kernel->fail = fail, kernel->access = access;
     kernel->sync_warp = [](Site site, Lanes mask, unsigned long long value, unsigned source_lane) {
         return meet(site, mask, value, source_lane, nullptr);
     };
@@ -270,7 +292,7 @@ void prepare(Module* launched, uint3 grid, uint3 block, void** arguments) {
     kernel->thread_indices = thread_indices, kernel->thread_order = thread_order;
     for (unsigned i = 0; i < kernel->threads; ++i) thread_indices[i] = {i % block.x, i / block.x % block.y, i / block.x / block.y};
     // A fault leaves these as they were.
-    memset(at_warp, 0, sizeof at_warp), memset(at_block, 0, sizeof at_block);
+    memset(at_warp, 0, sizeof at_warp), memset(at_block, 0, sizeof at_block), memset(at_flag, 0, sizeof at_flag);
     block_arrivals = block_votes = ready_count = resumed = fault[0] = 0;
 }
 

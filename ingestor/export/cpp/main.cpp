@@ -71,7 +71,7 @@ string object(std::initializer_list<std::pair<string_view, string>> members) {
 }
 
 string shownArgument(const Argument& argument) {
-    constexpr string_view kinds[] = {"pointer", "workspace", "scalar", "runtime_scalar"};
+    constexpr string_view kinds[] = {"pointer", "workspace", "scalar", "runtime_scalar", "tensor_map"};
     const auto hex = [](uint8_t byte) { return string{"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]}; };
     return object({{"name", json(argument.name)},
                    {"kind", json(kinds[int(argument.kind)])},

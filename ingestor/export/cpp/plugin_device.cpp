@@ -83,6 +83,7 @@ struct Parameter {
 };
 
 Parameter declared(const Argument& argument) {
+    if (argument.kind == Argument::Kind::tensorMap) fail(Status::internalError, {"HIP has no tensor maps"});
     if (argument.kind == Argument::Kind::pointer || argument.kind == Argument::Kind::workspace) return {'p', 8};
     const size_t one = argument.type == ScalarType::i64 ? 8 : 4;
     if (argument.kind == Argument::Kind::scalar && argument.bytes.size() != one) return {'v', argument.bytes.size()};

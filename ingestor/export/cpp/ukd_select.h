@@ -123,6 +123,10 @@ struct Argument {
         workspace,      // The address of the workspace.
         scalar,         // `bytes`: one number of `type`, or an array of them that is passed by value.
         runtimeScalar,  // The value of the pass-by-value tensor `uid`, as `type`.
+        // A CUtensorMap of the tensor `uid`, which the caller encodes. `bytes` holds int64_t: five each, padded with
+        // zeros, for the UDD's dims, strides, box, steps, lower_corner and upper_corner, and then one each for the
+        // bytes of an element, swizzle, round_to_tf32 and whether the map is of the im2col kind.
+        tensorMap,
     };
 
     std::string_view name;

@@ -67,6 +67,18 @@ public:
     void pointer(std::string_view name, Int uid) override { pass(name, Argument::Kind::pointer, {}, uid); }
     void workspace(std::string_view name) override { pass(name, Argument::Kind::workspace, {}, {}); }
 
+    void tensorMap(std::string_view name, Int uid, std::initializer_list<Any> arrays,
+                   std::initializer_list<Any> numbers) override {
+        std::string& bytes = pass(name, Argument::Kind::tensorMap, ScalarType::i64, uid).bytes;
+        const auto append = [&](int64_t word) { bytes.append(reinterpret_cast<const char*>(&word), sizeof word); };
+        for (const Any& array : arrays) {
+            const size_t end = bytes.size() + 5 * sizeof(int64_t);
+            for (int64_t item : as<Array>(array)) append(item);
+            bytes.resize(end);
+        }
+        for (const Any& each : numbers) append(each.number);
+    }
+
     void scalar(std::string_view name, ScalarType type, Any value, Int uid, size_t length) override {
         std::string& bytes =
             pass(name, uid.known ? Argument::Kind::runtimeScalar : Argument::Kind::scalar, type, uid).bytes;

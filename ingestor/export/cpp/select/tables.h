@@ -91,6 +91,8 @@ class Launcher {
 public:
     virtual void launch(size_t index, std::array<Int, 3> grid, std::array<Int, 3> block, Int sharedMemBytes) = 0;
     virtual void pointer(std::string_view name, Int uid) = 0;
+    virtual void tensorMap(std::string_view name, Int uid, std::initializer_list<Any> arrays,
+                           std::initializer_list<Any> numbers) = 0;
     virtual void workspace(std::string_view name) = 0;
     // It is the value of the tensor `uid` if that is known. An array is padded to `length`.
     virtual void scalar(std::string_view name, ScalarType, Any value, Int uid = {}, size_t length = 0) = 0;
