@@ -93,7 +93,14 @@ class RuntimeScalar(Struct, frozen=True):
     uid: int
 
 
-Argument = Pointer | Workspace | Scalar | RuntimeScalar
+class Sides(Struct, frozen=True):
+    """A tail's side inputs as one value: 8 bytes for each, or for one if there are none. A scalar is at the start."""
+
+    name: str
+    parts: tuple[Pointer | RuntimeScalar, ...]
+
+
+Argument = Pointer | Workspace | Scalar | RuntimeScalar | Sides
 
 
 class Launch(Struct, frozen=True):

@@ -65,6 +65,7 @@ class _EngineFile:
     def _bind(self, pack: Pack) -> None:
         pattern = pack.pattern
         names = [*((step.id, False) for step in pattern.steps), *((name, True) for name in pattern.variables)]
+        names += [(pattern.tail.id, False)] if pattern.tail else []
         self._unit.slots = dict(enumerate(names, FIRST_PATTERN_SLOT))
         self._unit.lets = self._lets.setdefault(pattern, {})
 

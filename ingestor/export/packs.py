@@ -9,11 +9,12 @@ from ingestor.export.kernels import places
 from ingestor.export.reads import edge_key
 from ingestor.export.registry import MOST_KERNEL_CLASSES, op_bits
 from ingestor.loading.dispatch import ArgumentFormula, LaunchFormulas
-from ingestor.loading.formats import PointerArgument, TensorMapArgument, WorkspaceArgument
+from ingestor.loading.formats import PointerArgument, TailArgument, TensorMapArgument, WorkspaceArgument
 from ingestor.loading.pack import Pack
 from umd.expr import INT, Expr
 from umd.expr.cpp import described
 from umd.expr.cpp_text import INDENT, Code, Group, braced, comment, laid_out, number, string_view
+from umd.expr.tree import FIRST_PATTERN_SLOT
 from umd.matching.conditions import Condition
 from umd.matching.pattern import Link, Pattern, Step
 from umd.matching.search import COST_PER_STEP
@@ -91,7 +92,11 @@ def _pattern(unit: Unit, pattern: Pattern) -> str:
 
     steps = unit.array("Step", "steps", "", map(row, pattern.steps))
     note = "Its slots are " + ", ".join(f"{slot} for ${name}" for slot, (name, _) in unit.slots.items()) + "."
-    return unit.constant("Pattern", "pattern", "", steps, str(max(unit.slots) + 1), note=note)
+    members: list[Code] = [steps, f"{max(unit.slots) + 1}, {pattern.most_nodes}"]
+    if tail := pattern.tail:
+        outside = sum(1 << slot - FIRST_PATTERN_SLOT for slot in tail.outside)
+        members.append(braced(f"{tail.start}, {tail.operand}, {tail.result}", hex(outside), number(tail.taken)))
+    return unit.constant("Pattern", "pattern", "", *members, note=note)
 
 
 def _launches(unit: Unit, pack: Pack) -> Iterator[str]:
@@ -125,6 +130,8 @@ def _argument(unit: Unit, formula: ArgumentFormula) -> Code:
     if isinstance(written, TensorMapArgument):
         layout = [unit.value(each) for each in formula.layout or ()]
         return Group("out.tensorMap(", [name, uid, braced(*layout[:6]), braced(*layout[6:])], ");")
+    if isinstance(written, TailArgument):
+        return Group("out.tail(", [name, unit.value(formula.value)], ");")
     if isinstance(written, PointerArgument):
         return Group("out.pointer(", [name, uid], ");")
     rest = [uid, str(written.length)] if written.length else [] if uid == "Int()" else [uid]

@@ -11,9 +11,10 @@ from umd.expr.types import NODE
 from umd.files.errors import UkdError
 from umd.graph import OPS
 from umd.graph.registry import MAX_VECTOR
+from umd.matching.tails import TAIL_FIELDS
 
 # Every other field is a member of the same name.
-_COMPUTED = {"flops", "logical_bytes", "arithmetic_intensity", "may_overlap_itself", "tensors"}
+_COMPUTED = {"flops", "logical_bytes", "arithmetic_intensity", "may_overlap_itself", "tensors", "code"}
 _TAGS = {op.table: op.tag for op in OPS.values()}
 
 
@@ -49,6 +50,8 @@ class ReadRenderer(Renderer):
                 return "s.graph" if index == GRAPH_SLOT else "s.device"
             case "field", name, (owner,) if name in _COMPUTED:
                 return call(name, "s", self.value(owner))
+            case "field", name, (owner,) if name in TAIL_FIELDS:
+                return Group("tailOf(", [self.value(owner)], f")->{name}")
             case "field", name, (owner,):
                 return self._member(owner, member(name))
             case "entry", name, (owner,) if owner.value == "attributes":

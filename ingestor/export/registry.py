@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ingestor.export.files import Generated, Unit
-from ingestor.export.reads import member
+from ingestor.export.reads import edge_key, member
 from umd.expr import ANY, NUMBER, compile_expression
 from umd.expr.cpp import cpp_type
 from umd.expr.cpp_text import Code, Group, braced, laid_out, number, string_view
@@ -16,7 +16,7 @@ from umd.graph.flops import OpScope
 from umd.graph.numbers import DTYPE_BITS
 from umd.graph.registry import ENUMS, MAX_VECTOR, OPS, TABLES, VALUE_ARMS
 from umd.graph.spec import Attribute, Edge, Op
-from umd.matching import pattern, search
+from umd.matching import pattern, search, tails
 from umd.matching.scope import DEVICE_FIELDS
 
 # Kernels that agree in a test's fields are tested as one, unless they fall into more classes than this.
@@ -27,8 +27,10 @@ _LIMITS = {
     "rank": structure.MAX_RANK, "vector": MAX_VECTOR, "sharedBytes": binary_reader.MAX_SHARED_BYTES,
     "shortText": binary_reader.SHORT_TEXT, "shortVector": binary_reader.SHORT_VECTOR,
     "patternNodes": pattern.MAX_NODES, "searchSteps": search.MAX_STEPS, "smallGraph": search.SMALL_GRAPH,
-    "kernelClasses": MOST_KERNEL_CLASSES,
+    "kernelClasses": MOST_KERNEL_CLASSES, "tailSteps": tails.MAX_TAIL_STEPS,
+    "stepOperands": max(map(len, tails.STEP_EDGES.values())),
 }  # fmt: skip
+_SIDES = {"constant": "constant", "byValue": "by value", "inMemory": "in memory"}
 _KINDS = {"enum": "choice", "string": "text", "ints": "ints", "other": "opaque"}
 _ATTRIBUTES = sorted({name for op in OPS.values() for name in op.attributes})
 _EDGES = sorted({name for op in OPS.values() for name in op.inputs | op.outputs})
@@ -55,6 +57,9 @@ def add_registry(generated: Generated) -> None:
         "Span<Op> ops": unit.array("Op", "all", "ops", [unknown, *(_op(unit, op) for op in by_tag)]),
         "Span<DataType> dataTypes": unit.array("DataType", "all", "types", types),
         "Span<ValueArm> valueArms": unit.array("ValueArm", "all", "arms", arms),
+        "Span<StepSpec> stepSpecs": unit.array("StepSpec", "step", "specs", (_step(unit, x) for x in tails.STEP_EDGES)),
+        "Span<Text> stepTypes": unit.array("Text", "step", "types", (f"&{unit.word(x)}" for x in tails.FLOAT_TYPES)),
+        "Span<uint16_t> stepAttributes": unit.array("uint16_t", "step", "", (f"a_{x}" for x in tails.STEP_ATTRIBUTES)),
     }
     public = [f"constexpr {declared} = registry::{name};" for declared, name in tables.items()]
     public.append(f"constexpr size_t flopsLetCount = {unit.let_count};")
@@ -75,6 +80,7 @@ def _add_header(generated: Generated) -> None:
             f"constexpr auto containerIdentifier = {string_view(binary_reader.CONTAINER_IDENTIFIER.decode())};",
         ],
         "ukd::core::limits": [f"constexpr size_t {name} = {value};" for name, value in _LIMITS.items()],
+        "ukd::core::records": [f"constexpr int64_t {name} = {tails.RECORDS[kind]};" for name, kind in _SIDES.items()],
     }
     for table, fields in TABLES.items():
         sections[f"ukd::core::wire::{table}"] = [
@@ -124,6 +130,11 @@ def _op(unit: Unit, op: Op) -> Code:
         number(name in positions.PRODUCTS),
         number(name in positions.ATTENTION),
     )
+
+
+def _step(unit: Unit, kind: str) -> Code:
+    edges = unit.array("uint64_t", "step", "edges", map(edge_key, tails.STEP_EDGES[kind]))
+    return braced(f"&{unit.word(kind)}", str(tails.RECORDS[kind]), edges, number(kind.startswith(tails.TESTS)))
 
 
 def _edge(op: Op, edge: Edge) -> Code:

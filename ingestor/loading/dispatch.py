@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ingestor import recipe
 from ingestor.loading.formats import (
+    Argument,
     Extent,
     FromExpr,
     FromStride,
@@ -12,6 +13,7 @@ from ingestor.loading.formats import (
     NamedLaunch,
     PointerArgument,
     ScalarArgument,
+    TailArgument,
     TensorMapArgument,
     Udd,
     WorkspaceArgument,
@@ -21,16 +23,19 @@ from ingestor.loading.limits import Limits, as_whole
 from ingestor.loading.tensor_maps import MapFormulas, map_formulas
 from ingestor.loading.tensors import TensorUse, constant_as
 from umd.expr import ARRAY, BOOL, INT, NUMBER, TENSOR, Checker, Expr, Interpreter
-from umd.expr.tree import constant, make
+from umd.expr.tree import GRAPH_SLOT, constant, make, slot
+from umd.expr.types import NODE
 from umd.files.diagnostics import Place
 from umd.files.documents import Expression
+from umd.graph import Tensor
 from umd.graph.fields import read_tensor_field
+from umd.matching.pattern import TailSlots
 
 
 class ArgumentFormula(NamedTuple):
-    """One argument. Where `uid` is known, it names the tensor that is passed. A scalar is otherwise `value`."""
+    """One argument. Where `uid` is known, it names the tensor that is passed. A scalar or a tail is `value`."""
 
-    written: PointerArgument | TensorMapArgument | WorkspaceArgument | ScalarArgument
+    written: Argument
     uid: Expr = constant(None)
     value: Expr = constant(None)
     layout: MapFormulas | None = None
@@ -48,8 +53,8 @@ class LaunchFormulas(NamedTuple):
 class Dispatch:
     """A UDD in the scope of one pack."""
 
-    def __init__(self, udd: Udd, place: Place, checker: Checker) -> None:
-        self.place = place
+    def __init__(self, udd: Udd, place: Place, checker: Checker, tail: TailSlots | None) -> None:
+        self.place, self._tail = place, tail
         self.limits = Limits(checker.scope)
         self.tensors: list[TensorUse] = []
         # Pairs of an output and an input that may share memory. A pair counts only where both uids are known.
@@ -105,10 +110,13 @@ class Dispatch:
             return self._checker.refuse(place, "which tensor is passed cannot depend on $kernel")
         return tensor
 
-    def _formula(
-        self, argument: PointerArgument | TensorMapArgument | WorkspaceArgument | ScalarArgument, place: Place
-    ) -> ArgumentFormula:
+    def _formula(self, argument: Argument, place: Place) -> ArgumentFormula:
         if isinstance(argument, WorkspaceArgument):
+            return ArgumentFormula(argument)
+        if isinstance(argument, TailArgument):
+            if self._tail:
+                return ArgumentFormula(argument, value=slot(self._tail.slot, NODE))
+            self._checker.refuse(place / "kind", 'the pattern has no node with "kind": "tail"')
             return ArgumentFormula(argument)
         source, where = argument.source, place / "source"
         if isinstance(argument, TensorMapArgument):
@@ -153,6 +161,12 @@ def _named(value: Expr) -> Expr:
     return make("let", value.type, value) if value.args else value
 
 
+def _side(tensor: Tensor) -> recipe.Pointer | recipe.RuntimeScalar:
+    if tensor.is_runtime_pass_by_value:
+        return recipe.RuntimeScalar("side", "f32", tensor.uid)
+    return recipe.Pointer("side", tensor.uid)
+
+
 def _argument(formula: ArgumentFormula, evaluate: Interpreter) -> recipe.Argument:
     written, uid = formula.written, evaluate(formula.uid)
     if isinstance(written, WorkspaceArgument):
@@ -161,6 +175,9 @@ def _argument(formula: ArgumentFormula, evaluate: Interpreter) -> recipe.Argumen
         return recipe.TensorMap(written.name, uid, recipe.MapLayout(*map(evaluate, formula.layout or ())))
     if isinstance(written, PointerArgument):
         return recipe.Pointer(written.name, uid)
+    if isinstance(written, TailArgument):
+        sides = evaluate(formula.value).sides_in(evaluate(slot(GRAPH_SLOT)))
+        return recipe.Sides(written.name, tuple(map(_side, sides)))
     if uid is not None:
         return recipe.RuntimeScalar(written.name, written.type, uid)
     value = evaluate(formula.value)

@@ -215,6 +215,12 @@ class WorkspaceArgument(Strict, tag_field="kind", tag="workspace"):
     name: str
 
 
+class TailArgument(Strict, tag_field="kind", tag="tail"):
+    """The side inputs of the pattern's tail, as `tail.h` takes them."""
+
+    name: str
+
+
 class ScalarArgument(Strict, tag_field="kind", tag="scalar"):
     name: str
     type: ScalarType
@@ -222,9 +228,8 @@ class ScalarArgument(Strict, tag_field="kind", tag="scalar"):
     length: Annotated[int, Meta(ge=1, le=512)] | None = None
 
 
-Signature = Annotated[
-    list[PointerArgument | TensorMapArgument | WorkspaceArgument | ScalarArgument], Meta(max_length=512)
-]
+Argument = PointerArgument | TensorMapArgument | WorkspaceArgument | TailArgument | ScalarArgument
+Signature = Annotated[list[Argument], Meta(max_length=512)]
 
 
 class NamedLaunch(Strict, kw_only=True):
@@ -248,6 +253,11 @@ class Udd(Header, kw_only=True):
     workspace_bytes: Expression = 0
     args_signature: Signature | None = None
     launches: Annotated[list[NamedLaunch], Meta(min_length=1, max_length=64)] | None = None
+
+    @property
+    def takes_tail(self) -> bool:
+        signatures = [self.args_signature or [], *(launch.args_signature for launch in self.launches or ())]
+        return any(isinstance(argument, TailArgument) for signature in signatures for argument in signature)
 
     def check(self, place: Place, faults: list[Diagnostic]) -> None:
         needed = ("grid", "block", "args_signature")

@@ -61,7 +61,7 @@ class Pack:
         for umd in matchers:
             if umd.descriptor.nodes:
                 builder.add(umd.descriptor.nodes, umd.place / "nodes")
-        self.pattern, scope = builder.build()
+        self.pattern, scope = builder.build(udd.descriptor.takes_tail)
         self.scope = scope
         scope.kernel, scope.is_open = engine.schema.types, bool(self.native_graph_match) or not self.pattern.steps
 
@@ -74,7 +74,7 @@ class Pack:
         self.cost = criteria_cost(self.clauses, self.lets)
         # For each run-time knob, the slot of its node and the name of its attribute.
         self.knob_targets = {name: self._knob_target(knob) for name, knob in engine.runtime_knobs.items()}
-        self.dispatch = Dispatch(udd.descriptor, udd.place, checker)
+        self.dispatch = Dispatch(udd.descriptor, udd.place, checker, self.pattern.tail)
 
         arch = kdp.descriptor.arch
         archs.check_spelling([(entry, kdp.place / "arch" / index) for index, entry in enumerate(arch)], faults)
@@ -126,6 +126,8 @@ class Pack:
             has_pattern = bool(self.matchers[index].descriptor.nodes)
             return has_pattern and "$graph.node_count" in references(self.clauses_by_matcher[index])
 
+        if self.pattern.tail:
+            return
         if not self.engine.ued.descriptor.graph_match and not any(map(counts_nodes, range(len(self.matchers)))):
             cause = (
                 'nothing says which whole graphs this pack serves: give the engine a "graph_match", '

@@ -12,7 +12,7 @@ from ingestor.backends import CompileError, Device, Target
 from ingestor.backends.binary import Binary, Parameter
 from ingestor.backends.compiler import compile_source
 from ingestor.backends.device import TENSOR_MAP_BYTES, Enqueue
-from ingestor.recipe import Argument, CodeObject, Launch, Pointer, RuntimeScalar, Scalar, ScalarType, TensorMap
+from ingestor.recipe import Argument, CodeObject, Launch, Pointer, RuntimeScalar, Scalar, ScalarType, Sides, TensorMap
 from umd.files.errors import UkdError
 
 _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "f32": "f"}
@@ -47,8 +47,17 @@ class LoadedLaunches:
     """
 
     def __init__(self, launches: Sequence[Launch], device: Device, uids: list[int]) -> None:
-        self._slots = (ctypes.c_uint64 * (len(uids) + 1))()
-        self.set_addresses = partial(struct.Struct(f"{len(self._slots)}Q").pack_into, self._slots, 0)
+        # The addresses of a tail's side inputs must lie together, so they are written again after the others.
+        self._side_starts: dict[Sides, int] = {}
+        sources = list(range(len(uids) + 1))
+        for sides in (each for launch in launches for each in launch.arguments if isinstance(each, Sides)):
+            if sides.parts and sides not in self._side_starts:
+                self._side_starts[sides] = len(sources)
+                sources += [uids.index(part.uid) if part.uid in uids else 0 for part in sides.parts]
+        self._slots = (ctypes.c_uint64 * len(sources))()
+        write = partial(struct.Struct(f"{len(sources)}Q").pack_into, self._slots, 0)
+        pick = operator.itemgetter(*sources)
+        self.set_addresses: Callable[..., None] = (lambda *given: write(*pick(given))) if self._side_starts else write
         self.scalars: list[tuple[RuntimeScalar, memoryview]] = []
         self._uids = uids
         # All that the launchers point to.
@@ -91,8 +100,15 @@ class LoadedLaunches:
             case Scalar():
                 numbers = argument.value if isinstance(argument.value, tuple) else [argument.value]
                 value = pack_scalar(argument.type, numbers, f"the argument {argument.name}")
-            case RuntimeScalar() | Pointer(uid=None):
+            case RuntimeScalar() | Pointer(uid=None) | Sides(parts=()):
                 value = bytes(_declared(argument).nbytes)
+            case Sides():
+                start = self._side_starts[argument]
+                slots = memoryview(self._slots).cast("B")
+                for place, part in enumerate(argument.parts, start):
+                    if isinstance(part, RuntimeScalar):
+                        self.scalars.append((part, slots[_WORD * place :][: _declared(part).nbytes]))
+                return ctypes.addressof(self._slots) + _WORD * start
             case Pointer(uid=int(uid)):
                 return ctypes.addressof(self._slots) + _WORD * self._uids.index(uid)
             case _:
@@ -120,6 +136,8 @@ def _whole(number: Any) -> int:
 def _declared(argument: Argument) -> Parameter:
     if isinstance(argument, TensorMap):
         return Parameter("value", TENSOR_MAP_BYTES)
+    if isinstance(argument, Sides):
+        return Parameter("value", _WORD * max(len(argument.parts), 1))
     if not isinstance(argument, Scalar | RuntimeScalar):
         return Parameter("pointer", _WORD)
     nbytes = struct.calcsize(_FORMATS[argument.type])

@@ -7,6 +7,7 @@ from itertools import tee
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ingestor.backends.targets import Target
 from ingestor.loading import archs
@@ -114,7 +115,7 @@ class KernelFilter:
 
     def _bind(self, query: Query) -> Binding | None:
         """The first assignment that covers the graph and satisfies every clause that does not read `$kernel`."""
-        if 0 < len(self.pack.pattern.steps) < len(query.graph.nodes):
+        if 0 < self.pack.pattern.most_nodes < len(query.graph.nodes):
             return None
         shared, key = query.shared, (self.pack.pattern, self.pack.engine)
         if key not in shared:
@@ -196,6 +197,8 @@ class KernelFilter:
             index = next(index for index, node in enumerate(binding[GRAPH_SLOT].nodes) if node is binding[slot])
             binding[GRAPH_SLOT] = binding[GRAPH_SLOT].with_attribute(index, attribute, knobs[name])
             binding[slot] = binding[GRAPH_SLOT].nodes[index]
+            if (tail := self.pack.pattern.tail) and tail.taken:
+                binding[tail.slot] = replace(binding[tail.slot], graph=binding[GRAPH_SLOT])
         return True
 
 

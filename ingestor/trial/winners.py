@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
 from ingestor.backends import Device
 from ingestor.backends.cache import DiskCache
-from ingestor.recipe import Pointer, Recipe, RuntimeScalar
+from ingestor.recipe import Pointer, Recipe, RuntimeScalar, Sides
 from ingestor.selection.catalog import Candidate
 from ingestor.selection.sharing import structure_key, uids_in_order
 from ingestor.trial.fingerprints import DeviceKind, Fingerprints
@@ -46,13 +47,13 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
 def _renumbered(recipe: Recipe) -> Recipe:
     """The recipe with each uid in its arguments replaced by its place in the graph, as in `structure_key`."""
     places: dict[int | None, int] = {uid: place for place, uid in enumerate(uids_in_order(recipe.graph))}
-    launches = []
-    for launch in recipe.launches:
-        arguments = [
-            replace(each, uid=places.get(each.uid)) if isinstance(each, Pointer | RuntimeScalar) else each
-            for each in launch.arguments
-        ]
-        launches.append(replace(launch, arguments=tuple(arguments)))
+
+    def renumbered(each: Any) -> Any:
+        if isinstance(each, Sides):
+            return replace(each, parts=tuple(map(renumbered, each.parts)))
+        return replace(each, uid=places.get(each.uid)) if isinstance(each, Pointer | RuntimeScalar) else each
+
+    launches = [replace(launch, arguments=tuple(map(renumbered, launch.arguments))) for launch in recipe.launches]
     return replace(recipe, launches=tuple(launches))
 
 

@@ -1,17 +1,14 @@
-// From finished sums to y: the bias, the activation and the widest store that the layout allows.
+// From finished sums to y: the tail, and the widest store that the layout allows.
 //
 // A kernel compiled with SPLITS > 1 sums only its share of the terms. It writes to the workspace instead, and
 // conv_reduce.hip adds the shares in a fixed order.
 #pragma once
-#include "activation.h"
 #include "conv_problem.h"
 #include "tail.h"
 
 namespace conv {
 
 using Result = ukd::Y_TYPE;
-using Bias = ukd::BIAS_TYPE;
-using BiasStrides = Axes<0, BIAS_STRIDES>;
 
 enum class Along { channels, pixels };
 
@@ -30,16 +27,6 @@ __host__ __device__ constexpr int output_run(int n, i64 alignment) {
 constexpr Index OUTPUTS = PIXELS * YDims::c;
 constexpr int PARTIAL_RUN = common_run(4, Y_INNER == Along::channels ? YDims::c : PIXELS);
 
-CONV_INLINE float activate(float value) {
-#if defined(RELU_UPPER)
-    return ukd::relu(value, RELU_LOWER, RELU_UPPER, RELU_SLOPE);
-#elif HAS_RELU
-    return ukd::relu(value, RELU_LOWER, RELU_SLOPE);
-#else
-    return value;
-#endif
-}
-
 template <int N, class T, int From>
 CONV_INLINE Pack<T, N> part_of(const Pack<T, From>& values, int first) {
     Pack<T, N> part;
@@ -48,23 +35,43 @@ CONV_INLINE Pack<T, N> part_of(const Pack<T, From>& values, int first) {
     return part;
 }
 
+// A side input's strides, with the spatial axes that the problem lacks.
+template <class Side, int RANK = ukd::tail::RANK>
+struct SideStrides {
+    static constexpr Index n = Side::template stride<0>, c = Side::template stride<1>;
+    static constexpr Index d = RANK > 4 ? Side::template stride<RANK - 3> : 0;
+    static constexpr Index h = RANK > 3 ? Side::template stride<RANK - 2> : 0, w = Side::template stride<RANK - 1>;
+};
+
+// Where a run lies in a tensor that has the output's dims.
+template <Along Axis>
+struct RunAt {
+    Count channel, pixel;
+
+    template <class Strides>
+    CONV_INLINE Index offset(int along) const {
+        if constexpr (Axis == Along::pixels) return Index(channel) * Strides::c + pixel_offset<Strides>(pixel + along);
+        else return (Index(channel) + along) * Strides::c + pixel_offset<Strides>(pixel);
+    }
+
+    template <class Side, int N, class T>
+    CONV_INLINE Pack<T, N> read(const T* side) const {
+        constexpr int RUN = output_run<Axis, SideStrides<Side>, T>(N, Side::alignment);
+        Pack<Pack<T, RUN>, N / RUN> runs;
+#pragma unroll
+        for (int i = 0; i < N; i += RUN) runs[i / RUN] = read_run<RUN>(side + offset<SideStrides<Side>>(i));
+        return __builtin_bit_cast(Pack<T, N>, runs);
+    }
+};
+
+using TailSteps = ukd::TailSteps<1>;
 // What the tail reads for a run of N channels, whatever the pixel: first as it was loaded, then ready for use.
-template <int N>
-struct FetchedChannels {
-    Pack<Bias, N> bias;
-};
-template <int N>
-struct Channels {
-    Pack<float, N> bias;
-};
+template <int N> using FetchedChannels = TailSteps::FetchedShared<N>;
+template <int N> using Channels = TailSteps::Shared<N>;
 // What the tail reads for N outputs besides, such as a residual, as it was loaded.
-template <int N>
-struct Sides {
-    Pack<Bias, N> bias;
-};
-constexpr bool BIAS_BY_CHANNEL = !(BiasStrides::n | BiasStrides::d | BiasStrides::h | BiasStrides::w);
+template <int N> using Sides = TailSteps::Sides<N>;
 // The bytes that Sides holds for each output, so that a kernel can tell how many it has registers for.
-constexpr int SIDE_BYTES = HAS_BIAS && !BIAS_BY_CHANNEL ? sizeof(Bias) : 0;
+constexpr int SIDE_BYTES = TailSteps::side_bytes();
 
 // A run is N outputs that follow each other along an axis, from a position that N divides.
 //
@@ -86,40 +93,35 @@ struct Output {
 
     template <int N>
     CONV_INLINE FetchedChannels<N> fetch_channels(Count channel) const {
-        return {fetch_bias<HAS_BIAS && BIAS_BY_CHANNEL, Along::channels, N>(channel, 0)};
+        return TailSteps::fetch_shared<N>(tail, RunAt<Along::channels>{channel, 0});
     }
 
     template <int N>
     static CONV_INLINE Channels<N> prepare(const FetchedChannels<N>& fetched) {
-        Channels<N> channels;
-#pragma unroll
-        for (int i = 0; i < N; ++i) channels.bias[i] = ukd::to_float(fetched.bias[i]);
-        return channels;
+        return TailSteps::prepare(fetched);
     }
 
     template <Along Axis, int N>
     CONV_INLINE Sides<N> fetch(Count channel, Count pixel) const {
-        return {fetch_bias<HAS_BIAS && !BIAS_BY_CHANNEL, Axis, N>(channel, pixel)};
+        return TailSteps::fetch<N>(tail, RunAt<Axis>{channel, pixel});
     }
 
     template <int C, int N>
     static CONV_INLINE Pack<Result, N> apply(const Channels<C>& channels, const Sides<N>& sides, Pack<float, N> sums) {
-        static_assert(C == N || C == 1);
+        const Pack<float, N> values = TailSteps::apply(channels, sides, sums);
         Pack<Result, N> results;
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            if (HAS_BIAS) sums[i] += BIAS_BY_CHANNEL ? channels.bias[i % C] : ukd::to_float(sides.bias[i]);
-            results[i] = ukd::from_float<Result>(activate(sums[i]));
-        }
+        for (int i = 0; i < N; ++i) results[i] = ukd::from_float<Result>(values[i]);
         return results;
     }
 
     template <Along Axis, int N>
     CONV_INLINE void write(Count channel, Count pixel, const Pack<Result, N>& results, bool exists = true) const {
         constexpr int RUN = output_run<Axis, YStrides, Result>(N, Y_ALIGNMENT);
+        const RunAt<Axis> at = {channel, pixel};
 #pragma unroll
         for (int i = 0; i < N; i += RUN)
-            if (exists) write_run(y + offset<Axis, YStrides>(channel, pixel, i), part_of<RUN>(results, i));
+            if (exists) write_run(y + at.template offset<YStrides>(i), part_of<RUN>(results, i));
     }
 
     // For tiles: `channel` counts within the group, and whatever lies past the last channel or pixel is dropped.
@@ -130,7 +132,7 @@ struct Output {
         for (int i = 0; i < N; i += WHOLE) {
             const Count c = channel + (Axis == Along::channels ? i : 0), p = pixel + (Axis == Along::pixels ? i : 0);
             const bool exists = c < GROUP_OUTPUTS && p < PIXELS;
-            // Clamping, in place of a branch around the whole, lets the loads of the bias overlap.
+            // Clamping, in place of a branch around the whole, lets the loads of the tail overlap.
             const Count k = group * GROUP_OUTPUTS + (c < GROUP_OUTPUTS ? c : 0);
             if constexpr (SPLITS == 1) finish<Axis>(k, p < PIXELS ? p : 0, part_of<WHOLE>(sums, i), exists);
             else if (exists) set_aside<Axis>(k, p, part_of<WHOLE>(sums, i));
@@ -144,22 +146,6 @@ struct Output {
     }
 
 private:
-    template <bool Wanted, Along Axis, int N>
-    CONV_INLINE Pack<Bias, N> fetch_bias(Count channel, Count pixel) const {
-        constexpr int RUN = output_run<Axis, BiasStrides, Bias>(N, BIAS_ALIGNMENT);
-        Pack<Pack<Bias, RUN>, N / RUN> runs = {};
-#pragma unroll
-        for (int i = 0; i < (Wanted ? N : 0); i += RUN)
-            runs[i / RUN] = read_run<RUN>(tail + offset<Axis, BiasStrides>(channel, pixel, i));
-        return __builtin_bit_cast(Pack<Bias, N>, runs);
-    }
-
-    template <Along Axis, class Strides>
-    static CONV_INLINE Index offset(Count channel, Count pixel, int along) {
-        if constexpr (Axis == Along::pixels) return Index(channel) * Strides::c + pixel_offset<Strides>(pixel + along);
-        else return (Index(channel) + along) * Strides::c + pixel_offset<Strides>(pixel);
-    }
-
     template <Along Axis, int N>
     CONV_INLINE void set_aside(Count channel, Count pixel, const Pack<float, N>& sums) const {
         constexpr int RUN = Axis == Y_INNER ? common_run(N, PARTIAL_RUN) : 1;

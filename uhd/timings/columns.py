@@ -42,6 +42,7 @@ class Recorder:
         scope = cast(Scope, pack.scope)
         # What passes from one node to the next follows from the other tensors.
         inner = {link.slot for step in pattern.steps for link in step.inputs}
+        inner |= {pattern.tail.operand} if pattern.tail else set()
         inner &= {link.slot for step in pattern.steps for link in step.outputs}
         tensors = [name for name, tensor in scope.tensors.items() if tensor.slot not in inner]
         self._names = [

@@ -22,7 +22,7 @@ def read_field(owner: Expr, name: str, type: Type) -> Expr:
     value = make("field", type, owner, value=name, flavor=FLAVORS.get(name))
     if name == "arch":  # "gfx942:sramecc+:xnack-" would equal nothing that an author writes
         return make("before", STRING, value, constant(":"))
-    may_pass_64_bits = name in ("numel", "span", "flops", "logical_bytes")
+    may_pass_64_bits = name in ("numel", "span", "flops", "logical_bytes", "side_bytes", "side_span")
     return make("as_whole", INT, value) if may_pass_64_bits else value
 
 

@@ -16,6 +16,7 @@ from umd.graph import OPS
 from umd.graph.registry import OPS_BY_SPELLING
 from umd.graph.spec import Attribute, Edge
 from umd.matching.scope import RESERVED, NodeVariable, Scope, Variable
+from umd.matching.tails import MAX_TAIL_STEPS
 
 MAX_NODES = 32
 MAX_EDGES = 64
@@ -28,8 +29,7 @@ class OneOf(Strict):
     one_of: Annotated[list[str], Meta(min_length=1, max_length=64)]
 
 
-class PatternNode(Strict):
-    kind: Literal["op"]
+class OpNode(Strict, tag_field="kind", tag="op"):
     id: Identifier
     op: str | OneOf
     operands: Edges = {}  # noqa: RUF012
@@ -37,7 +37,17 @@ class PatternNode(Strict):
     optional: bool = False
 
 
-PatternNodes = Annotated[list[PatternNode], Meta(min_length=1, max_length=MAX_NODES)]
+class TailNode(Strict, tag_field="kind", tag="tail"):
+    """Every node that the rest of the pattern leaves, as elementwise steps from `operand` to `result`."""
+
+    id: Identifier
+    operand: str
+    result: str
+    # An earlier value at which the steps begin. The pattern's nodes between it and the operand are then steps too.
+    start: str | None = None
+
+
+PatternNodes = Annotated[list[OpNode | TailNode], Meta(min_length=1, max_length=MAX_NODES)]
 
 
 class Link(NamedTuple):
@@ -60,11 +70,27 @@ class Step(Struct, frozen=True):
     bypass: tuple[int, int] | None
 
 
+class TailSlots(Struct, frozen=True):
+    """A pattern's tail. One that is not `taken` is always skipped, and its result is then its operand."""
+
+    id: str
+    slot: int
+    start: int
+    operand: int
+    result: int
+    # The slots of the nodes that are not among its steps.
+    outside: tuple[int, ...]
+    taken: bool
+
+
 class Pattern(Struct, frozen=True, cache_hash=True):
-    """A checked pattern. `variables` names the tensor slots, which follow the steps' own."""
+    """A checked pattern. `variables` names the tensor slots, which follow the steps' own. A tail has the last slot."""
 
     steps: tuple[Step, ...] = ()
     variables: tuple[str, ...] = ()
+    tail: TailSlots | None = None
+    # The most nodes that it can cover.
+    most_nodes: int = 0
 
     def variable_at(self, slot: int) -> str:
         return self.variables[slot - FIRST_PATTERN_SLOT - len(self.steps)]
@@ -88,24 +114,36 @@ class PatternBuilder:
         self._nodes: dict[str, _Merged] = {}
         self._variables: dict[str, Place] = {}
         self._producers: dict[str, tuple[str, str]] = {}
+        self._tail: tuple[TailNode, Place] | None = None
 
-    def add(self, nodes: Sequence[PatternNode], place: Place) -> None:
-        if nodes[0].op == "any":
+    def add(self, nodes: Sequence[OpNode | TailNode], place: Place) -> None:
+        if isinstance(first := nodes[0], TailNode):
+            self._refuse(place / 0 / "kind", "the first node cannot be a tail; the search starts from its op")
+            return
+        if first.op == "any":
             self._refuse(place / 0 / "op", 'the first node cannot be "any"; the search starts from its op')
-        if nodes[0].optional:
+        if first.optional:
             self._refuse(place / 0 / "optional", "the first node cannot be optional")
         for index, node in enumerate(nodes):
             if any(node.id == earlier.id for earlier in nodes[:index]):
                 self._refuse(place / index / "id", f'the node id "{node.id}" is repeated')
-            else:
+            elif isinstance(node, OpNode):
                 self._add_node(node, place / index)
+            elif self._tail is None:
+                self._tail = node, place / index
+            elif node != self._tail[0]:
+                self._refuse(place / index, f"a pattern has one tail, and there is another at {self._tail[1]}")
 
-    def build(self) -> tuple[Pattern, Scope]:
+    def build(self, takes_tail: bool = True) -> tuple[Pattern, Scope]:
+        """The pattern and its names. Without `takes_tail`, a tail is always skipped."""
         ids = [(id, node.place / "id") for id, node in self._nodes.items()]
+        ends = self._tail_variables(*self._tail) if self._tail else []
+        if self._tail:
+            ids.append((self._tail[0].id, self._tail[1] / "id"))
         for name, place in [*self._variables.items(), *ids]:
             if name in RESERVED:
                 self._refuse(place, f'"{name}" is reserved, and cannot name a node or a variable')
-        for name in sorted(self._variables.keys() & self._nodes.keys()):
+        for name in sorted(self._variables.keys() & dict(ids).keys()):
             self._refuse(self._variables[name], f'"{name}" names both a node and a variable')
         if len(self._nodes) > MAX_NODES:
             last = list(self._nodes.values())[-1]
@@ -121,14 +159,53 @@ class PatternBuilder:
             edges = frozenset(link.edge for link in inputs + outputs)
             steps.append(Step(id, FIRST_PATTERN_SLOT + len(steps), node.opcodes, inputs, outputs, edges, bypass))
         always = {link.slot for step in steps if not step.bypass for link in _links([step]) if not link.optional}
-        tensors = {name: Variable(slot, slot not in always) for name, slot in slots.items()}
         nodes = {step.id: _node_variable(step) for step in steps}
-        return Pattern(tuple(steps), tuple(slots)), Scope(tensors, nodes)
+        tail, most_nodes = None, len(steps)
+        if self._tail and ends:
+            tail = self._tail_slots(*self._tail, steps, [slots[name] for name in ends], takes_tail)
+            nodes[tail.id] = NodeVariable(tail.slot, {}, is_tail=True)
+            always |= {tail.result} if tail.operand in always else set()
+            most_nodes = max(most_nodes, len(tail.outside) + MAX_TAIL_STEPS * takes_tail)
+        tensors = {name: Variable(slot, slot not in always) for name, slot in slots.items()}
+        return Pattern(tuple(steps), tuple(slots), tail, most_nodes), Scope(tensors, nodes)
+
+    def _tail_variables(self, tail: TailNode, place: Place) -> list[str]:
+        """The names of the tail's start, operand and result, or none if one is faulty."""
+        names = []
+        for key, written in {"start": tail.start, "operand": tail.operand, "result": tail.result}.items():
+            if written is None:
+                continue
+            if not re.fullmatch(r"\$[A-Za-z_]\w*", written, re.ASCII):
+                self._refuse(place / key, f'expected a variable such as "$x", found {quoted(written)}')
+            elif key == "result" and written[1:] in self._variables:
+                self._refuse(place / key, f"{written} is bound by another node; the tail's result is its own")
+            elif key != "result" and written[1:] not in self._producers:
+                self._refuse(place / key, f"{written} is not a result of another node")
+            else:
+                names.append(written[1:])
+        if tail.id in self._nodes:
+            self._refuse(place / "id", f'the node id "{tail.id}" is repeated')
+        if len(names) < 2 + (tail.start is not None):
+            return []
+        self._variables[names[-1]] = place / "result"
+        return [names[0], *names[-2:]]
+
+    def _tail_slots(self, tail: TailNode, place: Place, steps: list[Step], ends: list[int], taken: bool) -> TailSlots:
+        start, operand, result = ends
+        values, outside = {start}, steps
+        while inside := [step for step in outside if any(link.slot in values for link in step.inputs)]:
+            values |= {link.slot for step in inside for link in step.outputs}
+            outside = [step for step in outside if step not in inside]
+        if operand not in values:
+            self._refuse(place / "start", f"{tail.operand} does not follow from {tail.start}")
+        slot = FIRST_PATTERN_SLOT + len(steps) + len(self._variables)
+        apart = outside if start != operand else steps
+        return TailSlots(tail.id, slot, start, operand, result, tuple(step.slot for step in apart), taken)
 
     def _refuse(self, place: Place, cause: str) -> None:
         self._faults.append(place.error(cause))
 
-    def _add_node(self, node: PatternNode, place: Place) -> None:
+    def _add_node(self, node: OpNode, place: Place) -> None:
         opcodes = self._opcodes(node.op, place / "op")
         merged = self._nodes.setdefault(node.id, _Merged(place, opcodes, node.optional))
         merged.optional &= node.optional

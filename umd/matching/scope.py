@@ -18,6 +18,7 @@ from umd.graph.structure import MAX_RANK
 from umd.matching.device import DeviceFacts
 from umd.matching.literals import Rank, check_enum_value, expand_alias, read_order
 from umd.matching.positional import POSITIONAL_FIELDS, RAGGED_FIELDS, read_positional, read_tensor
+from umd.matching.tails import TAIL_FIELDS
 
 RESERVED = ("graph", "kernel", "device", "let", "_", "_i")
 
@@ -45,9 +46,13 @@ class NodeVariable(NamedTuple):
     slot: int
     attributes: Mapping[str, Attribute]
     is_faulty: bool = False
+    is_tail: bool = False
 
     @property
     def readable(self) -> list[str]:
+        """What describes it to a person or a model. A tail's `code` is for kernels alone."""
+        if self.is_tail:
+            return [name for name in TAIL_FIELDS if name != "code"]
         names = [name for name, each in self.attributes.items() if each.kind in ATTRIBUTE_TYPES]
         return [*names, "compute_data_type"]
 
@@ -184,6 +189,9 @@ class Scope(Resolver):
         if not steps:
             return node
         name = str(steps[0])
+        if variable.is_tail:
+            require(name, TAIL_FIELDS, f"${root}", "field")
+            return indexed(read_field(node, name, TAIL_FIELDS[name]), steps[1:])
         if name == "compute_data_type":
             return indexed(read_field(node, name, STRING), steps[1:])
         if variable.is_faulty:

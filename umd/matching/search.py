@@ -10,7 +10,8 @@ from umd.files.diagnostics import quoted
 from umd.graph import OPS, Graph, Node, Tensor
 from umd.lazy import lazy
 from umd.matching.device import DeviceFacts
-from umd.matching.pattern import Pattern, Step
+from umd.matching.pattern import Pattern, Step, TailSlots
+from umd.matching.tails import NotATail, Tail, read_tail
 
 MAX_STEPS = 100_000
 # So much of the cost of the criteria counts as one step.
@@ -36,9 +37,11 @@ class Search:
         self._steps_per_assignment = criteria_cost // COST_PER_STEP
         # The failure that got furthest, as a function that words it and its arguments. Most are never read.
         self._furthest: tuple[float, Callable[..., str], tuple[Any, ...]] = (-1, str, ())
+        # Assignments that differ only in the names of a tail's steps share its reading.
+        self._tails: dict[tuple[int, ...], Tail | NotATail] = {}
 
     def __iter__(self) -> Iterator[Binding]:
-        unbound = [_UNBOUND] * (len(self._pattern.steps) + len(self._pattern.variables))
+        unbound = [_UNBOUND] * (len(self._pattern.steps) + len(self._pattern.variables) + bool(self._pattern.tail))
         return self._extend(0, [self._graph, self._device, None, *unbound], ())
 
     @property
@@ -59,11 +62,19 @@ class Search:
     def _extend(self, depth: int, binding: Binding, used: tuple[int, ...]) -> Iterator[Binding]:
         nodes, steps = self._graph.nodes, self._pattern.steps
         if depth == len(steps):
-            if self._whole and len(used) < len(nodes):
+            tail = self._pattern.tail
+            if tail and tail.taken:
+                if ended := self._with_tail(tail, binding):
+                    yield ended
+            elif self._whole and len(used) < len(nodes):
                 self._fail(depth + len(used), self._uncovered, used)
             else:
                 self._steps_left -= self._steps_per_assignment
-                yield binding if len(used) == depth else [None if each is _UNBOUND else each for each in binding]
+                if tail or len(used) < depth:
+                    binding = [None if each is _UNBOUND else each for each in binding]
+                if tail:
+                    binding[tail.result] = binding[tail.operand]
+                yield binding
             return
         step, opcodes = steps[depth], steps[depth].opcodes
         for index in range(len(nodes)) if len(nodes) <= SMALL_GRAPH else self._nodes_near(step, binding):
@@ -85,6 +96,27 @@ class Search:
         elif self._steps_left > 0 and (skipped := _skip(step, step.bypass, binding)):
             self._steps_left -= 1
             yield from self._extend(depth + 1, skipped, used)
+
+    def _with_tail(self, slots: TailSlots, binding: Binding) -> Binding | None:
+        """The finished binding, if the nodes that are left form a tail."""
+        binding, nodes = [None if each is _UNBOUND else each for each in binding], self._graph.nodes
+        self._steps_left -= len(nodes)
+        if (start := binding[slots.start]) is None:
+            self._fail(len(binding) + slots.slot, "${} is absent".format, self._pattern.variable_at(slots.start))
+            return None
+        outside = [id(binding[slot]) for slot in slots.outside]
+        if (tail := self._tails.get(key := (start.uid, *outside))) is None:
+            try:
+                tail = read_tail(self._graph, start, [i for i, node in enumerate(nodes) if id(node) not in outside])
+            except NotATail as fault:
+                tail = fault
+            self._tails[key] = tail
+        if isinstance(tail, NotATail):
+            self._fail(len(binding) + slots.slot, '"{}" cannot take the rest of the graph: {}'.format, slots.id, tail)
+            return None
+        self._steps_left -= self._steps_per_assignment
+        binding[slots.slot], binding[slots.result] = tail, tail.result
+        return binding
 
     def _bind(self, step: Step, node: Node, inputs: dict[str, int], binding: Binding) -> Binding | None:
         self._steps_left -= 1

@@ -71,12 +71,13 @@ string object(std::initializer_list<std::pair<string_view, string>> members) {
 }
 
 string shownArgument(const Argument& argument) {
-    constexpr string_view kinds[] = {"pointer", "workspace", "scalar", "runtime_scalar", "tensor_map"};
+    constexpr string_view kinds[] = {"pointer", "workspace", "scalar", "runtime_scalar", "tensor_map", "sides"};
     const auto hex = [](uint8_t byte) { return string{"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]}; };
     return object({{"name", json(argument.name)},
                    {"kind", json(kinds[int(argument.kind)])},
                    {"uid", json(argument.uid)},
-                   {"bytes", '"' + joined(argument.bytes, hex, "") + '"'}});
+                   {"bytes", '"' + joined(argument.bytes, hex, "") + '"'},
+                   {"parts", "[" + joined(argument.parts, shownArgument) + "]"}});
 }
 
 string shownLaunch(const Launch& launch) {

@@ -174,6 +174,7 @@ private:
     // An execution's slots hold the operands' addresses, then a null pointer, then the scalars.
     std::vector<Operand> operands_;
     std::vector<HostScalar> scalars_;
+    std::vector<size_t> copied_;
     std::vector<Hazard> hazards_;
     std::vector<Step> steps_;
 };

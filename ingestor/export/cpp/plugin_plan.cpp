@@ -123,6 +123,17 @@ Plan::Plan(Recipe recipe, const Graph& graph, Devices& devices, int device)
         step.kernel->check(launch, devices.target(device));
         for (const Argument& argument : launch.arguments) step.slots.push_back(slotFor(argument, inputs));
     }
+    // A tail's side inputs must lie together, so they are copied to the end of the values.
+    std::vector<std::pair<size_t*, size_t>> starts;
+    for (size_t index = 0; index < steps_.size(); ++index) {
+        size_t* slot = steps_[index].slots.data();
+        for (const Argument& argument : recipe_.launches[index].arguments) {
+            if (!argument.parts.empty()) starts.emplace_back(slot, copied_.size());
+            for (const Argument& part : argument.parts) copied_.push_back(slotFor(part, inputs));
+            ++slot;
+        }
+    }
+    for (const auto& [slot, start] : starts) *slot = operands_.size() + 1 + scalars_.size() + start;
 }
 
 size_t Plan::slotFor(const Argument& argument, const std::vector<Tensor>& inputs) {
@@ -145,7 +156,7 @@ size_t Plan::slotFor(const Argument& argument, const std::vector<Tensor>& inputs
 
 std::vector<uint64_t> Plan::checkedValues(Span<Buffer> buffers, void* workspace) const {
     std::vector<uint64_t> values;
-    values.reserve(operands_.size() + 1 + scalars_.size());
+    values.reserve(operands_.size() + 1 + scalars_.size() + copied_.size());
     for (const Operand& operand : operands_) {
         const auto address = reinterpret_cast<uintptr_t>(operand.uid ? pointerFor(*operand.uid, buffers) : workspace);
         if (!address && operand.bytes) fail(Status::invalidValue, {operand.label, " has no memory"});
@@ -174,6 +185,7 @@ std::vector<uint64_t> Plan::checkedValues(Span<Buffer> buffers, void* workspace)
         }
         values.push_back(*value);
     }
+    for (size_t slot : copied_) values.push_back(values[slot]);
     return values;
 }
 

@@ -10,4 +10,5 @@
 #include "select/reader.cpp"
 #include "select/recipe.cpp"
 #include "select/search.cpp"
+#include "select/tails.cpp"
 #include "select/target.cpp"

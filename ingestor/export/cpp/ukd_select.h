@@ -127,6 +127,7 @@ struct Argument {
         // zeros, for the UDD's dims, strides, box, steps, lower_corner and upper_corner, and then one each for the
         // bytes of an element, swizzle, round_to_tf32 and whether the map is of the im2col kind.
         tensorMap,
+        sides,  // One value with 8 bytes for each of `parts`, or for one if there are none. A scalar starts its 8.
     };
 
     std::string_view name;
@@ -134,6 +135,7 @@ struct Argument {
     ScalarType type;
     std::optional<int64_t> uid;
     std::string bytes;
+    std::vector<Argument> parts = {};
 };
 
 // A file that a program includes by `name`.

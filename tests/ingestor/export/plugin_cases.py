@@ -21,7 +21,7 @@ from rocm.bindings import hip
 
 from ingestor import Library
 from ingestor.backends import find_target
-from ingestor.recipe import Pointer, Scalar
+from ingestor.recipe import Pointer, Scalar, Sides
 from ingestor.runtime.arrays import numpy_dtype
 from ingestor.runtime.launches import pack_scalar
 from tests.ingestor.authoring import negation
@@ -29,6 +29,7 @@ from tests.ingestor.export.building import build_plugin, build_stand_in, export,
 from tests.ingestor.export.engines import scaling, write_engines
 from tests.ingestor.export.hipdnn import ERROR, INFO, Data, Plugin, PluginError, config, lent
 from tests.kernels.conv.cases import CASES
+from tests.kernels.conv.tails import TAILS
 from umd import GraphBuilder
 from umd.graph.numbers import ARRAY_DTYPES
 
@@ -292,6 +293,8 @@ def launched(recipe, addresses, stream):
     """What Python's plan would give the runtime."""
 
     def value(argument):
+        if isinstance(argument, Sides):
+            return b"".join(map(value, argument.parts)) or bytes(8)
         if isinstance(argument, Scalar):
             return pack_scalar(argument.type, np.atleast_1d(argument.value).tolist(), argument.name)
         return words(addresses.get(argument.uid, 0) if isinstance(argument, Pointer) else SCRATCH)[0]
@@ -321,6 +324,21 @@ def assert_launches_as_python_does(handle, runtime, library, graph, knobs, pytho
 def test_a_fused_convolution_is_launched_as_python_launches_it(handle, runtime, library):
     recipe = assert_launches_as_python_does(handle, runtime, library, CASES["3x3"].graph(), {"family": "winograd"})
     assert len(recipe.launches) > 1 and recipe.workspace_bytes
+
+
+def test_the_side_inputs_of_a_tail_arrive_as_one_argument(handle, runtime, library):
+    assert_launches_as_python_does(handle, runtime, library, TAILS["residual block"], {"family": "direct"})
+    graph, number = TAILS["odd sides"], np.array(0.5, np.float32)
+    (launch,) = library.select(graph, ARCH, {"family": "direct"}).best.recipe().launches
+    addresses = {tensor.uid: (tensor.uid + 1) << 32 for tensor in (*graph.outputs, *graph.inputs)}
+    parts = launch.arguments[2].parts
+    runtime.sizes[launch.code.entry] = [8, 8, 8 * len(parts), 8]
+    with handle.context("ukd:conv_fwd", graph, {"family": "direct"}) as context:
+        context.execute(addresses | {parts[1].uid: number.ctypes.data})
+    wanted = [
+        words(addresses[part.uid])[0] if isinstance(part, Pointer) else number.tobytes() + bytes(4) for part in parts
+    ]
+    assert runtime.launches[-1].arguments[2] == b"".join(wanted)
 
 
 def test_a_run_time_knob_replaces_an_attribute(handle, runtime, library, plugin):

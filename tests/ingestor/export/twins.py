@@ -11,7 +11,7 @@ import pytest
 
 from ingestor.backends.program import assemble
 from ingestor.cli.common import parse_settings
-from ingestor.recipe import Pointer, RuntimeScalar, Scalar, TensorMap, Workspace
+from ingestor.recipe import Pointer, RuntimeScalar, Scalar, Sides, TensorMap, Workspace
 from ingestor.runtime.launches import pack_scalar
 from tests.ingestor.export.building import HERE, export, run
 from umd import Graph
@@ -20,7 +20,7 @@ FLAGS = "-std=c++17", "-fsanitize=address,undefined,float-cast-overflow", "-fno-
 # Checks of pointers and types would double the time of the build. The address sanitizer sees the faults that matter.
 FLAGS += "-fno-sanitize=null,alignment,vptr,pointer-overflow,object-size", "-fno-sanitize-address-use-after-scope"
 KINDS = {Pointer: "pointer", Workspace: "workspace", Scalar: "scalar", RuntimeScalar: "runtime_scalar"}
-KINDS[TensorMap] = "tensor_map"
+KINDS |= {TensorMap: "tensor_map", Sides: "sides"}
 
 
 @contextmanager
@@ -110,4 +110,5 @@ def _argument(argument):
     if isinstance(argument, Scalar):
         data = pack_scalar(argument.type, argument.value if isinstance(argument.value, tuple) else [argument.value], "")
     kind, uid = KINDS[type(argument)], getattr(argument, "uid", None)
-    return {"name": argument.name, "kind": kind, "uid": uid, "bytes": data.hex()}
+    parts = list(map(_argument, getattr(argument, "parts", ())))
+    return {"name": argument.name, "kind": kind, "uid": uid, "bytes": data.hex(), "parts": parts}

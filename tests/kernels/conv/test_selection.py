@@ -44,8 +44,8 @@ def with_compute(index, dtype):
     ("graph", "reason"),
     [
         (with_tensors(SUM, BIASED, Y, dims=(2, 4, 5, 6)), "output_dims"),
-        (with_tensors(BIASED, Y, dims=(2, 4, 6, 5)), "$biased.dims"),
-        (with_tensors(Y, dims=(2, 4, 6, 5)), "$y.dims"),
+        (with_tensors(BIASED, Y, dims=(2, 4, 6, 5)), "whose dims are not those of its operands"),
+        (with_tensors(Y, dims=(2, 4, 6, 5)), "whose dims are not those of its operands"),
         (with_tensors(SUM, virtual=False), "virtual"),
         (with_tensors(BIASED, virtual=False), "virtual"),
         (with_tensors(X, dims=(2, 9, 6, 6)), "$let.groups"),
@@ -56,17 +56,17 @@ def with_compute(index, dtype):
         (with_tensors(W, dtype="HALF"), "$w.dtype"),
         (with_tensors(SUM, dtype="INT8"), "$sum.dtype"),
         (with_tensors(Y, dtype="INT8"), "$y.dtype"),
-        (with_tensors(BIAS, dtype="INT32"), "$bias.dtype"),
-        (with_tensors(BIAS, dims=(1, 2, 1, 1)), "$bias.dims"),
-        (with_tensors(BIAS, dims=(1, 1, 4, 1, 1), strides=(4, 4, 1, 1, 1)), "$bias.rank"),
+        (with_tensors(BIAS, dtype="INT32"), "which is INT32"),
+        (with_tensors(BIAS, dims=(1, 2, 1, 1)), "whose dims do not fit"),
+        (with_tensors(BIAS, dims=(1, 1, 4, 1, 1), strides=(4, 4, 1, 1, 1)), "whose dims do not fit"),
         (with_compute(0, "DOUBLE"), "compute_data_type"),
         (FUSED.with_attribute(0, "conv_mode", "UNSET"), "conv_mode"),
         (FUSED.with_attribute(0, "pre_padding", (-1, 1)), "pre_padding"),
         (FUSED.with_attribute(0, "post_padding", (1, 1, 1)), "post_padding"),
         (FUSED.with_attribute(0, "stride", (0, 1)), "stride"),
         (FUSED.with_attribute(0, "dilation", (1,)), "output_dims"),
-        (FUSED.with_attribute(1, "operation", "MUL"), "operation"),
-        (FUSED.with_attribute(2, "operation", "SIGMOID_FWD"), "operation"),
+        (FUSED.with_attribute(1, "operation", "NEG"), "NEG, which takes in_0"),
+        (FUSED.with_attribute(2, "operation", "GEN_INDEX"), "cannot be a step"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -76,11 +76,11 @@ def test_what_no_kernel_serves_is_declined(graph, reason):
     assert any(reason in each.reason for each in selection.declined), [each.reason for each in selection.declined]
 
 
-def test_a_relu_before_the_bias_is_declined():
+def test_a_relu_before_the_bias_is_a_tail_like_any_other():
     builder = GraphBuilder()
     y = builder.relu(builder.conv(builder.tensor("x", (1, 2, 3)), builder.tensor("w", (2, 2, 1))))
     builder.output(builder.add(y, builder.tensor("bias", (2, 1))))
-    assert not LIBRARY.select(builder.build(), device="cpu")
+    assert LIBRARY.select(builder.build(), device="cpu")
 
 
 def test_an_empty_output_launches_nothing():

@@ -121,7 +121,7 @@ LETS = [
 ]
 PATTERNS = [
     ([], "expected at least 1 entry, found 0"),
-    ([CONV | {"kind": "tensor"}], 'expected "op", found "tensor"'),
+    ([CONV | {"kind": "tensor"}], 'expected "op" or "tail", found "tensor"'),
     ([{"id": "conv", "op": "matmul"}], '"kind" is required'),
     ([CONV | {"optinal": False}], 'unknown key "optinal"; did you mean "optional"?'),
     ([CONV | {"op": 3}], "expected a string or an object, found 3"),

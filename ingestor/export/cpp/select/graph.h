@@ -121,6 +121,30 @@ struct GraphData {
     uint64_t opBits = 0;
 };
 
+// The tail of a graph. It is bound as a node is, and names its steps by their places among the graph's nodes.
+struct TailData : NodeData {
+    Int step_count, side_count, side_bytes, side_span;
+    TensorRef start = &noTensor, result = &noTensor;
+    Span<uint8_t> order = {};
+    Span<TensorRef> passed = {};  // The side inputs, less the constants.
+};
+
+// What a step may be: a pointwise operation, or another op. Its record in a tail's code starts with `number`.
+struct StepSpec {
+    Text kind;
+    int64_t number;
+    Span<uint64_t> edges;
+    bool isTest;
+};
+extern const Span<StepSpec> stepSpecs;
+extern const Span<Text> stepTypes;
+extern const Span<uint16_t> stepAttributes;
+
+// The nodes that have these bits as the tail that follows `start`, or null if they are none.
+const TailData* readTail(const GraphData&, TensorRef start, uint64_t nodes, Arena&);
+const TailData* tailOf(NodeRef);
+Array code(Scope&, NodeRef tail);
+
 inline uint64_t bitOf(const Op* op) { return uint64_t{1} << (op - ops.data()); }
 
 // Throws Error unless the bytes are a sound graph.

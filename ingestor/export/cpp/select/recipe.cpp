@@ -79,6 +79,15 @@ public:
         for (const Any& each : numbers) append(each.number);
     }
 
+    void tail(std::string_view name, NodeRef bound) override {
+        std::vector<Argument>& parts = pass(name, Argument::Kind::sides, {}, {}).parts;
+        for (TensorRef side : tailOf(bound)->passed) {
+            const bool isValue = isTrue(side->is_runtime_pass_by_value);
+            const auto kind = isValue ? Argument::Kind::runtimeScalar : Argument::Kind::pointer;
+            parts.push_back({"side", kind, ScalarType::f32, side->uid.value, {}});
+        }
+    }
+
     void scalar(std::string_view name, ScalarType type, Any value, Int uid, size_t length) override {
         std::string& bytes =
             pass(name, uid.known ? Argument::Kind::runtimeScalar : Argument::Kind::scalar, type, uid).bytes;

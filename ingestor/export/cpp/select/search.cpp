@@ -12,14 +12,15 @@ namespace {
 class Search {
 public:
     Search(const Pattern& pattern, const GraphData& graph, uint64_t stepsPerAssignment, Arena& arena, Visitor& visitor)
-        : pattern_(pattern), nodes_(graph.nodes), stepsPerAssignment_(stepsPerAssignment), visitor_(visitor),
+        : pattern_(pattern), graph_(graph), nodes_(graph.nodes), stepsPerAssignment_(stepsPerAssignment),
+          arena_(arena), visitor_(visitor),
           stack_(arena.allocate<const void*>((pattern.steps.size() + 2) * pattern.slotCount)) {
         std::fill_n(stack_, pattern.slotCount, nullptr);
     }
 
     // Each of these returns true to end the search. `used` has a bit for each node of the graph.
     bool extend(size_t depth, uint64_t used) {
-        if (depth == pattern_.steps.size()) return used + 1 == uint64_t{1} << nodes_.size() && finish(depth);
+        if (depth == pattern_.steps.size()) return (pattern_.tail.isTaken || used == everyNode()) && finish(depth);
         const Step& step = pattern_.steps[depth];
         for (uint64_t left = nodesNear(step, slotsAt(depth)); left; left &= left - 1) {
             const uint64_t bit = left & -left;
@@ -37,6 +38,7 @@ public:
     }
 
 private:
+    uint64_t everyNode() const { return (uint64_t{1} << nodes_.size()) - 1; }
     const void** slotsAt(size_t depth) const { return stack_ + depth * pattern_.slotCount; }
     const void** nextSlots(size_t depth) const {
         std::copy_n(slotsAt(depth), pattern_.slotCount, slotsAt(depth + 1));
@@ -49,8 +51,27 @@ private:
             if (!slots[slot])
                 slots[slot] = slot < firstPatternSlot + depth ? static_cast<const void*>(&noNode) : &noTensor;
         }
+        if (pattern_.tail.start != none && !bindTail(slots)) return false;
         stepsLeft_ -= stepsPerAssignment_;
         return visitor_.found(slots);
+    }
+
+    bool bindTail(const void** slots) {
+        const TailSlots& ends = pattern_.tail;
+        const void*& own = slots[pattern_.slotCount - 1];
+        if (!ends.isTaken) return own = &noNode, slots[ends.result] = slots[ends.operand], true;
+        const auto start = static_cast<TensorRef>(slots[ends.start]);
+        uint64_t steps = everyNode();
+        for (uint64_t left = ends.outside; left; left &= left - 1) {
+            const auto node = static_cast<NodeRef>(slots[firstPatternSlot + __builtin_ctzll(left)]);
+            if (isKnown(node)) steps ^= uint64_t{1} << (node - nodes_.data());
+        }
+        stepsLeft_ -= nodes_.size();
+        if (start != tailStart_ || steps != tailSteps_)
+            tail_ = isKnown(start) ? readTail(graph_, start, steps, arena_) : nullptr;
+        tailStart_ = start, tailSteps_ = steps;
+        if (tail_) own = static_cast<NodeRef>(tail_), slots[ends.result] = tail_->result;
+        return tail_;
     }
 
     static bool commutes(NodeRef node) {
@@ -158,7 +179,7 @@ private:
 
     // In a large graph, only the nodes that touch a tensor which is already bound.
     uint64_t nodesNear(const Step& step, const void* const* slots) {
-        uint64_t near = (uint64_t{1} << nodes_.size()) - 1;
+        uint64_t near = everyNode();
         if (nodes_.size() <= limits::smallGraph) return near;
         const void* bound = nullptr;
         for (const Span<Link>& links : {step.inputs, step.outputs}) {
@@ -172,19 +193,25 @@ private:
     }
 
     const Pattern& pattern_;
+    const GraphData& graph_;
     const Span<NodeData> nodes_;
     const int64_t stepsPerAssignment_;
+    Arena& arena_;
     Visitor& visitor_;
     const void** const stack_;
     int64_t stepsLeft_ = limits::searchSteps;
+    // Assignments that differ only in the names of a tail's steps share its reading.
+    TensorRef tailStart_ = nullptr;
+    uint64_t tailSteps_ = 0;
+    const TailData* tail_ = nullptr;
 };
 
 }  // namespace
 
 void search(const Pattern& pattern, const GraphData& graph, uint64_t stepsPerAssignment, Arena& arena,
             Visitor& visitor) {
-    static_assert(limits::patternNodes < 64);
-    if (graph.nodes.size() > pattern.steps.size()) return;
+    static_assert(limits::patternNodes + limits::tailSteps < 64);
+    if (graph.nodes.size() > pattern.mostNodes) return;
     Search(pattern, graph, stepsPerAssignment, arena, visitor).extend(0, 0);
 }
 

@@ -52,9 +52,17 @@ struct Step {
     uint32_t bypassOperand = none, bypassResult = none;
 };
 
+// A pattern's tail, which has its last slot. `outside` has a bit for each step that is not in it.
+struct TailSlots {
+    uint32_t start = none, operand = none, result = none;
+    uint64_t outside = 0;
+    bool isTaken = false;
+};
+
 struct Pattern {
     Span<Step> steps;
-    uint32_t slotCount;
+    uint32_t slotCount, mostNodes;
+    TailSlots tail = {};
 };
 
 // Code
@@ -94,6 +102,7 @@ public:
     virtual void tensorMap(std::string_view name, Int uid, std::initializer_list<Any> arrays,
                            std::initializer_list<Any> numbers) = 0;
     virtual void workspace(std::string_view name) = 0;
+    virtual void tail(std::string_view name, NodeRef) = 0;
     // It is the value of the tensor `uid` if that is known. An array is padded to `length`.
     virtual void scalar(std::string_view name, ScalarType, Any value, Int uid = {}, size_t length = 0) = 0;
     virtual void inPlace(Int output, Int input) = 0;

@@ -1,0 +1,3 @@
+"""Tails on a GPU."""
+
+from tests.kernels.conv.tails import *  # noqa: F403
