@@ -43,13 +43,15 @@ def command(
     effort_made = {key: getattr(found, key) for key in ("graphs", "both_accepted", "clauses_aimed_at")}
     if case is None:
         if as_json:
-            say_json({"differ": False, "graph": None, **effort_made})
+            say_json({"differ": False, "graph": None, "proved": found.is_proof, **effort_made})
+        elif found.is_proof:
+            say("No difference: they have the same pattern and the same clauses.")
         else:
             say(f"No difference in {found.graphs:,} graphs, which is evidence and not proof.")
             say(f"Both accepted {found.both_accepted:,} of them. Clauses that only one has: {found.clauses_aimed_at}.")
-            if not found.both_accepted:
-                say("Neither was seen to accept any graph, so they may both be too strict.")
         if not found.both_accepted:
+            if not as_json:
+                say("Neither was seen to accept any graph, so they may both be too strict.")
             sys.exit(NO)
         return
     if output:

@@ -69,6 +69,10 @@ class PackRule(Rule):
     def accepted_binding(self, case: Case) -> Binding | None:
         return self.binding(case.graph) if self.kernel_of(case) in self.applicable(case.graph) else None
 
+    def implies(self, other: Rule) -> bool:
+        """Never known: a pack launches the first assignment that fits, so fewer clauses may decline more."""
+        return False
+
     def why_declined(self, case: Case) -> str:
         return self.refusal_of(case.graph, self.kernel_of(case))
 

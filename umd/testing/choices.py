@@ -47,7 +47,7 @@ class Choice(Struct, gc=False):
         if type(value) is self.free and (not isinstance(value, int | float) or self.least <= value <= _LARGEST):
             return True
         listed = (self.default, *self.options, *self.wrong)
-        return any(type(value) is type(each) and value == each for each in listed)
+        return value in listed and type(value) in [type(each) for each in listed if each == value]
 
     def spoils(self, value: Any) -> bool:
         return value != self.default if self.defect else value in self.wrong
@@ -128,7 +128,7 @@ class Chooser:
             # Another choice may have changed what this one can be.
             if choice.admits(self._values[name]):
                 choice.value = self._values[name]
-        elif self._random and not defect and name not in self._settled:
+        elif name not in self._settled and self._random and not defect:
             odds = odds if odds == ALWAYS else odds * self._wildness
             if odds == ALWAYS or (odds and self._random.randrange(200) >= 200 * (1 - odds)):
                 choice.value = self._constants.draw(choice, self._random, self._is_round)

@@ -1,6 +1,7 @@
 """Local search: change one choice at a time, as the failing comparisons suggest, until a goal is met."""
 
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from random import Random
 from typing import Any
 
@@ -14,6 +15,24 @@ Goal = Callable[[Case], Gap]
 # A slope that goes on and on must not hold the search for ever.
 _MOST_STEPS_PER_PATIENCE = 12
 _LEAP_AFTER, _LEAP_PATIENCE = 30, 8
+_ANY = Miss()
+
+
+class _Position:
+    """A case and its gap. Most steps are taken back, so it remembers which choices each miss points to."""
+
+    def __init__(self, case: Case, gap: Gap, pinned: Mapping[str, Any]) -> None:
+        self.case, self.gap, self._pinned = case, gap, pinned
+        self._suspects: dict[tuple[int, bool], tuple[list[Choice], list[float]]] = {}
+
+    def suspects(self, miss: Miss, may_spoil: bool) -> tuple[list[Choice], list[float]]:
+        """The choices that may mend the miss, and the running totals of their weights."""
+        key, topics = (id(miss), may_spoil), miss.topics
+        if key not in self._suspects:
+            moving = [choice for choice in self.case.choices.values() if not topics or choice.topic in topics]
+            free = [choice for choice in moving if choice.name not in self._pinned]
+            self._suspects[key] = free, list(accumulate([_suspicion(choice, miss, may_spoil) for choice in free]))
+        return self._suspects[key]
 
 
 class Climber:
@@ -25,45 +44,43 @@ class Climber:
 
     def climb(self, start: Case, goal: Goal, patience: int, pinned: Mapping[str, Any] = {}) -> tuple[Case, Gap]:
         """The nearest case, once the goal is met or `patience` steps in a row have gained nothing."""
-        best = current = start, goal(start)
+        best = current = _Position(start, goal(start), pinned)
         self.tried += 1
         stalled = 0
         for _ in range(patience * _MOST_STEPS_PER_PATIENCE):
-            if not best[1] or stalled >= patience:
+            if not best.gap or stalled >= patience:
                 break
             stalled += 1
-            case, gap = current
+            case = current.case
             # A malformed graph is the last resort, unless it is one already.
-            change = self._step(case, gap, pinned, bool(case.defects) or stalled > patience // 2)
+            change = self._step(current, bool(case.defects) or stalled > patience // 2)
             moved = change and self.space.make({**case.values, **change, **pinned}, self.random, case, 0)
             if not moved:
                 continue
             self.tried += 1
-            reached = moved, goal(moved)
-            if stalled > _LEAP_AFTER and reached[1].distance > best[1].distance and stalled % 3 == 0:
+            reached = _Position(moved, goal(moved), pinned)
+            if stalled > _LEAP_AFTER and reached.gap.distance > best.gap.distance and stalled % 3 == 0:
                 # Where two quantities are tied, moving either is worse until the other follows.
-                reached = self.climb(moved, goal, _LEAP_PATIENCE, {**pinned, **change})
-            gain = best[1].distance - reached[1].distance
+                reached = _Position(*self.climb(moved, goal, _LEAP_PATIENCE, {**pinned, **change}), pinned)
+            gain = best.gap.distance - reached.gap.distance
             if gain > 0:
                 best, stalled = reached, 0
-            elif gain == 0 and len(moved.values) <= len(best[0].values):
+            elif gain == 0 and len(moved.values) <= len(best.case.values):
                 best = reached
             # Some repairs take two changes, of which the first looks no better.
             current = reached if gain > -1.5 and self.random.random() < (0.6 if gain == 0 else 0.25) else best
-        return best
+        return best.case, best.gap
 
-    def _step(self, case: Case, gap: Gap, pinned: Mapping[str, Any], may_spoil: bool) -> dict[str, Any]:
-        random = self.random
-        free = [choice for choice in case.choices.values() if choice.name not in pinned]
+    def _step(self, position: _Position, may_spoil: bool) -> dict[str, Any]:
+        random, case, gap = self.random, position.case, position.gap
         for _ in range(8):
-            miss = random.choice(gap.misses or [Miss()])
-            suspects = [choice for choice in free if not miss.topics or choice.topic in miss.topics]
+            miss = random.choice(gap.misses or [_ANY])
             if random.random() < 0.04:
-                suspects, miss = free, Miss()
-            weights = [_suspicion(choice, miss, may_spoil) for choice in suspects]
-            if not any(weights):
+                miss = _ANY
+            suspects, totals = position.suspects(miss, may_spoil)
+            if not totals or not totals[-1]:
                 continue
-            (choice,) = random.choices(suspects, weights)
+            (choice,) = random.choices(suspects, cum_weights=totals)
             value = self._new_value(choice, miss, case)
             if value != choice.value and choice.admits(value) and (may_spoil or not choice.spoils(value)):
                 return {choice.name: value}

@@ -29,6 +29,8 @@ class Comparison(NamedTuple):
     clauses_aimed_at: int
     # Why each declines the case, or None for the one that accepts it.
     reasons: Sequence[str | None] = ()
+    # Whether they have the same pattern and the same tests, so that no search is needed.
+    is_proof: bool = False
 
 
 def compare(
@@ -42,35 +44,52 @@ def compare(
 ) -> Comparison:
     setting = open_setting([first, second], kernels, device)
     constants = Constants(first.exprs + second.exprs, _values(kernels))
-    sides = [
-        (Explorer(rule, Space(rule.pattern, setting, constants), Random(seed)), other)
-        for rule, other in ((first, second), (second, first))
-    ]
     agreed: set[bytes] = set()
+    splits: list[Case] = []
     aimed = 0
 
     def differ(case: Case) -> bool:
         return first.accepts(case) != second.accepts(case)
 
+    def watch(case: Case) -> Gap:
+        """Asks both about each graph on the way, since what one just declines is where the other may accept."""
+        if not splits and differ(case):
+            splits.append(case)
+        return Gap()
+
+    sides = [
+        (Explorer(rule, Space(rule.pattern, setting, constants), Random(2 * seed + index), watch), other)
+        for index, (rule, other) in enumerate([(first, second), (second, first)])
+    ]
+    is_proof = first.implies(second) and second.implies(first)
+
     def result(case: Case | None) -> Comparison:
         reasons = [None if rule.accepts(case) else rule.why_declined(case) for rule in (first, second)] if case else []
-        return Comparison(case, sum(explorer.tried for explorer, _ in sides), len(agreed), aimed, reasons)
+        return Comparison(case, sum(explorer.tried for explorer, _ in sides), len(agreed), aimed, reasons, is_proof)
 
     def to_split(rule: Rule, other: Rule, clause: Expr, case: Case) -> Gap:
         return all_of([rule.to_accept(case), other.to_decline(case, [clause])])
 
+    # With one pattern, the search of each side serves the other too.
+    most_edges = 450 if first.pattern.steps == second.pattern.steps else 900
     # Both ways lightly first, since most differences are plain.
-    for attempts, edges in ((3, 60), (18 * effort, 900 * effort)):
+    for attempts, edges in ((3, 60), (18 * effort, most_edges * effort)):
         aimed = 0
         for explorer, other in sides:
+            is_implied = explorer.rule.implies(other)
+            if is_implied and agreed:
+                continue
             clauses = other.clauses_beyond(explorer.rule)
             aimed += len(clauses)
             aims = (explorer.reach(partial(to_split, explorer.rule, other, clause), attempts) for clause in clauses)
             start = explorer.accepted(attempts)
-            for case in filter(None, chain([start], aims, islice(explorer.edges(), edges if start else 0))):
-                if differ(case):
-                    return result(shrink(explorer.space, case, differ))
-                agreed.add(case.graph.key)
+            for case in chain([start], aims, islice(explorer.edges(), edges if start and not is_implied else 0)):
+                if case:
+                    watch(case)
+                if splits:
+                    return result(shrink(explorer.space, splits[0], differ))
+                if case:
+                    agreed.add(case.graph.key)
     return result(None)
 
 

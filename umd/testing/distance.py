@@ -55,9 +55,15 @@ class Gap(NamedTuple):
         return self.distance > 0
 
 
+_NO_GAP = Gap()
+
+
 def all_of(gaps: Iterable[Gap]) -> Gap:
-    failed = list(filter(None, gaps))
-    return Gap(sum(gap.distance for gap in failed), tuple(miss for gap in failed for miss in gap.misses))
+    total = _NO_GAP
+    for gap in gaps:
+        if gap.distance > 0:
+            total = gap if total is _NO_GAP else Gap(total.distance + gap.distance, total.misses + gap.misses)
+    return total
 
 
 def any_of(gaps: Iterable[Gap]) -> Gap:

@@ -1,5 +1,6 @@
 """An endless supply of graphs that a rule accepts, each aimed at an edge, and of those that it just declines."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count, cycle, islice
@@ -19,6 +20,7 @@ PERSISTENT, PATIENT, HASTY = 150, 30, 8
 _POOL = 48
 _FEW_KERNELS = 4
 _DECLINED_IN_AN_AIM = 12
+_MENDED_ONE_IN = 4
 _WILDNESS = (0.0, 0.5, 1.0, 1.0, 2.0)
 
 
@@ -139,8 +141,13 @@ class Explorer(Climber):
             yield None
 
     def _on_choices(self) -> Iterator[Case | None]:
+        """Graphs with one choice changed, and then mended. What could not be mended is tried less often."""
+        failures = Counter[tuple[Any, ...]]()
         for like, pin in self._changes():
-            yield self.keep(self.mend(like, pin, self._to_accept, HASTY))
+            key = tuple(pin.items())
+            case = self.mend(like, pin, self._to_accept, 0 if failures[key] % _MENDED_ONE_IN else HASTY)
+            failures[key] = 0 if case else failures[key] + 1
+            yield self.keep(case)
 
     def _sweep(self) -> Iterator[Case | None]:
         """Graphs with one choice at an edge. Little is mended, so the many that are declined cost little."""

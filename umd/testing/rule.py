@@ -92,9 +92,16 @@ class Rule:
         shared = {clause.key for clause in other.clauses} if other.pattern.steps == self.pattern.steps else set()
         return [clause for clause in self.clauses if clause.key not in shared]
 
+    def implies(self, other: "Rule") -> bool:
+        """Whether the other has the same pattern and no further test, and so accepts all that this rule does."""
+        ours, theirs = ({test.key for test in rule.graph_conditions.tests} for rule in (self, other))
+        return self.pattern.steps == other.pattern.steps and theirs <= ours and not other.clauses_beyond(self)
+
     @lazy
     def conditions(self) -> list[Expr]:
-        return conditions_in(self.exprs)
+        """The conditions worth reaching, less those that contradict a clause."""
+        impossible = {make("!", BOOL, part).key for clause in self.clauses for part in conjuncts(clause)}
+        return [condition for condition in conditions_in(self.exprs) if condition.key not in impossible]
 
     def conditions_met(self, binding: Binding, kernel: Metadata) -> list[int]:
         return [index for index, holds in enumerate(self._condition_values(binding, kernel)) if holds]

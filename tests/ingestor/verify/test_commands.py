@@ -210,8 +210,18 @@ def test_diff_says_how_hard_it_looked(ukd):
     first = written("a.umd.json", {"<": ["$a.rank", 4]})
     status, printed = ukd("diff", first, written("b.umd.json", {"!": {">=": ["$a.rank", 4]}}), "--json")
     report = report_of(printed)
-    assert (status, report["differ"], report["graph"]) == (0, False, None)
+    assert (status, report["differ"], report["graph"], report["proved"]) == (0, False, None, False)
     assert report["graphs"] > report["both_accepted"] > 500
+
+
+def test_diff_proves_matchers_equal_only_if_every_test_is_the_same(ukd):
+    clauses = [{"<": ["$a.rank", 4]}, "$b.packed"]
+    first, second = written("a.umd.json", {"and": clauses}), written("b.umd.json", {"and": clauses[::-1]})
+    assert ukd("diff", first, second) == (0, "No difference: they have the same pattern and the same clauses.\n")
+    Path(second).write_text(json.dumps(json.loads(Path(second).read_text()) | {"allow_override_shape": True}))
+    for files in ((first, second), (second, first)):
+        status, printed = ukd("diff", *files)
+        assert (status, "is_override_shape_enabled" in printed) == (1, True)
 
 
 def test_diff_does_not_pass_matchers_that_accept_nothing(ukd, monkeypatch):
