@@ -22,6 +22,7 @@ from ingestor.backends.errors import CompileError
 from ingestor.backends.imitation import imitated, real_defines
 from ingestor.backends.program import MAIN, SUPPORT, Program, assemble
 from ingestor.backends.targets import Target
+from ingestor.bounded import remember
 from ingestor.recipe import Source
 
 Result = TypeVar("Result")
@@ -31,6 +32,8 @@ MAX_LOG_LINES = 40
 MAX_LOG_COLUMNS = 1000
 
 _BINARIES = DiskCache("binaries", max_bytes=2 << 30)
+_RECENT_BINARIES = 64
+_recent: dict[tuple[str, Target], Binary] | None = None
 
 
 class Compiler(Protocol):
@@ -53,7 +56,21 @@ def source_key(source: Source, target: Target) -> str:
     return _prepare(source, target)[2]
 
 
+def assume_unchanging_files() -> None:
+    """Lets this process use a source's binary again without reading its files. It is for a worker of one run."""
+    global _recent
+    _recent = _recent or {}
+
+
 def compile_source(source: Source, target: Target) -> Binary:
+    if _recent is None:
+        return _compile_source(source, target)
+    # Sources are equal if one defines 1 and the other 1.0, and their text is not.
+    key = repr(source), target
+    return remember(_recent, key, _recent.get(key) or _compile_source(source, target), _RECENT_BINARIES)
+
+
+def _compile_source(source: Source, target: Target) -> Binary:
     compiler, program, key = _prepare(source, target)
     if cached := _BINARIES.get(key):
         return msgspec.msgpack.decode(cached, type=Binary)

@@ -1,7 +1,7 @@
 """Runs each node's reference in turn, carrying a bound on the error along with the values."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
@@ -154,10 +154,15 @@ def _reference_for(node: Node, graph: Graph) -> ReferenceFunction:
     offsets = ragged_offsets(graph, node)
     if offsets and found not in READS_RAGGED:
         raise Uncovered(f"the reference for {node.op} does not cover ragged tensors")
-    if "tensors" in signature(found).parameters:
+    if _takes_tensors(found):
         edges = {**node.inputs, **node.outputs, **offsets}
         return partial(found, tensors={edge: graph.tensors[uid] for edge, uid in edges.items()})
     return found
+
+
+@lru_cache(256)
+def _takes_tensors(function: ReferenceFunction) -> bool:
+    return "tensors" in signature(function).parameters
 
 
 @cache

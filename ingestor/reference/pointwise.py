@@ -128,6 +128,19 @@ def add(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
     return {"out_0": Estimate(values, error)}
 
 
+@reference("pointwise", "MUL")
+def multiply(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
+    """The bound that `pointwise` would find, in a fifth of the time."""
+    a, b = _operands(node, tensors, edges)
+    values = a.values * b.values
+    error = scaled_size(values, 16 * FLOAT32_ROUNDING)
+    error += FLOAT32_SMALLEST_NORMAL
+    for operand, other in ((a, b), (b, a)):
+        if not operand.is_exact:
+            error += np.fmax(operand.error * np.abs(other.values), 0)
+    return {"out_0": Estimate(values, error)}
+
+
 @reference("pointwise", "RELU_FWD")
 def relu(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]:
     (x,) = _operands(node, tensors, edges)

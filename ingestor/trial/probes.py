@@ -1,5 +1,6 @@
 """Calls the two kernels in kernels/common/trial.hip, which copy and judge buffers on the device."""
 
+import array
 import ctypes
 from functools import cache
 from itertools import chain
@@ -16,8 +17,9 @@ from ingestor.recipe import Source
 from ingestor.reference.evaluation import Array
 from ingestor.runtime.arrays import numpy_dtype
 
-_BLOCK = 256
-_ITEMS = 32
+# A block's elements. A GPU shares them among its threads, and the processor is fastest with one plain loop.
+_BLOCK_ELEMENTS, _GPU_THREADS = 8192, 256
+_CPU_FLAGS = (("cpu", "-O3"), ("cpu", "-fno-sanitize=alignment"))
 _MAX_AXES = 32
 _FORMATS = ("FLOAT", "HALF", "BFLOAT16", "DOUBLE", "INT32", "INT64")
 
@@ -69,7 +71,8 @@ class Probes:
 
     def __init__(self, device: Device, max_inspections: int) -> None:
         self.device = device
-        self._slots = np.zeros((max_inspections, len(Tally._fields), _BLOCK), np.uint32)
+        self._threads = 1 if device.host == "cpu" else _GPU_THREADS
+        self._slots = np.zeros((max_inspections, len(Tally._fields), self._threads), np.uint32)
         self._tallies = uploaded(device, self._slots)
         self._queued = 0
 
@@ -100,11 +103,11 @@ class Probes:
 
     def _launch(self, entry: str, count: int, *words: int) -> None:
         if count:
-            job = (ctypes.c_uint64 * (1 + len(words)))(count, *words)
-            arguments = ctypes.c_void_p(ctypes.addressof(job))
-            grid = (-(-count // (_BLOCK * _ITEMS)), 1, 1)
+            job = array.array("Q", (count, *words))
+            arguments = ctypes.c_void_p(job.buffer_info()[0])
+            grid, block = (-(-count // _BLOCK_ELEMENTS), 1, 1), (self._threads, 1, 1)
             with self.device.current():
-                _kernel(self.device, entry).launcher(grid, (_BLOCK, 1, 1), 0, ctypes.addressof(arguments))(0)
+                _kernel(self.device, entry, self._threads).launcher(grid, block, 0, ctypes.addressof(arguments))(0)
 
 
 def uploaded(device: Device, array: Array) -> Memory:
@@ -114,6 +117,7 @@ def uploaded(device: Device, array: Array) -> Memory:
 
 
 @cache
-def _kernel(device: Device, entry: str) -> LoadedKernel:
-    source = Source(built_in_files()["trial.hip"], entry, (("BLOCK", _BLOCK), ("ITEMS", _ITEMS)))
+def _kernel(device: Device, entry: str, threads: int) -> LoadedKernel:
+    defines = ("BLOCK", threads), ("ITEMS", _BLOCK_ELEMENTS // threads)
+    source = Source(built_in_files()["trial.hip"], entry, defines, _CPU_FLAGS)
     return device.load(compile_source(source, device.target))

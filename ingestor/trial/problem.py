@@ -122,7 +122,9 @@ def label(tensor: Tensor) -> str:
 def logical(tensor: Tensor, flat: Array) -> Array:
     """A view of a flat array in the tensor's logical shape."""
     order = tensor.stride_order
-    return flat.reshape([tensor.dims[axis] for axis in order]).transpose(np.argsort(order))
+    return flat.reshape([tensor.dims[axis] for axis in order]).transpose(
+        sorted(range(len(order)), key=order.__getitem__)
+    )
 
 
 def coordinates(tensor: Tensor, index: int) -> list[int]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError, find_device
 from ingestor.backends.child import Child, Lost, Result
-from ingestor.backends.compiler import why_not_compilable
+from ingestor.backends.compiler import assume_unchanging_files, why_not_compilable
 from ingestor.backends.imitation import imitated
 from ingestor.recipe import Recipe
 from ingestor.reference.evaluation import Array
@@ -120,6 +120,7 @@ def _load(name: str | None, problem: TrialProblem | Path) -> tuple[float, bool]:
     """Lays the problem out. Gives its default time limit, and whether kernels run on the processor."""
     # The last problem's memory is needed for this one.
     vars(_session).clear()
+    assume_unchanging_files()
     problem, device = TrialProblem.load(problem) if isinstance(problem, Path) else problem, find_device(name)
     _session.harness = Harness(problem, device)
     return _default_timeout(problem.graph, device), device.host == "cpu"

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count, islice, takewhile
 from random import Random
 from typing import NamedTuple, TypeVar
@@ -34,6 +34,7 @@ from umd.testing.space import Case
 # At an effort of 1. A round aims at some graphs, runs those that need no compiling, and compiles for the best other.
 _ROUNDS, _AIMS_IN_A_ROUND = 60, 24
 _KERNELS_FOR_A_GRAPH = 8
+_RECENT_PROBLEMS = 6
 # How many more graphs a kernel gets when nothing that it computed could be compared.
 _LAST_TRIES = 8
 # The search for missed kernels is given up after this many in a row for which it finds nothing.
@@ -71,6 +72,8 @@ class PackVerifier:
         self._waited_for: set[Kernel] = set()
         self._compiled: set[Source | CodeObject] = set()
         self._pending: deque[_RunningTrial] = deque()
+        # The kernels that share a graph are tried one after another.
+        self._recent_problem = lru_cache(_RECENT_PROBLEMS)(options.problem)
         # The pool serves in order, so this is also the pack's share of it.
         self._window = pool.cores + min(len(rule.kernels), 3 * pool.cores)
 
@@ -248,7 +251,8 @@ class PackVerifier:
     def _problem(self, trial: Trial, data: Data) -> TrialProblem | None:
         """The trial's problem. Where there is none, the report says why."""
         try:
-            return self._options.problem(trial.case.graph, data, self._report.relaxations)
+            prepare = self._options.problem if self._finder.is_large(trial.case) else self._recent_problem
+            return prepare(trial.case.graph, data, self._rule.pack.relaxations)
         except (Malformed, BrokenReference) as error:
             self._report.failures.append(self._shrinker(data).of_reference(trial.case, trial.kernel, error))
             # It is no one kernel's fault, and each of the others would show it again.

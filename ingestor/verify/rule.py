@@ -27,7 +27,8 @@ class PackRule(Rule):
         self._filter = kernel_filter = KernelFilter(pack, target.arch)
         self.kernels = kernel_filter.kernels(kernel_filter.usable)
         self.is_usable = kernel_filter.is_usable
-        self._apply = lru_cache(16)(lambda graph: kernel_filter.apply(self._query(graph)))
+        self._apply = lru_cache(64)(lambda graph: kernel_filter.apply(self._query(graph)))
+        self.recipe = lru_cache(64)(self._recipe)
 
         codes = {id(code): code for kernel in self.kernels for code in kernel.code.values()}.values()
         defines = [*pack.defines.values(), *(value for code in codes for value in code.defines.values())]
@@ -59,7 +60,7 @@ class PackRule(Rule):
         """The binding of a graph that some kernel applies to."""
         return self._apply(graph).binding
 
-    def recipe(self, graph: Graph, kernel: Kernel) -> Recipe:
+    def _recipe(self, graph: Graph, kernel: Kernel) -> Recipe:
         return make_recipe(self.pack, self.binding(graph), kernel)
 
     def bindings(self, case: Case) -> Iterator[Binding]:

@@ -1,15 +1,19 @@
 """A generated graph is a function of named choices. Searching changes them, and shrinking takes them back."""
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import islice
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from umd.expr import Expr
 from umd.expr.tree import walk
 from umd.float32 import round_to_float32
+from umd.lazy import lazy
+
+Result = TypeVar("Result")
 
 # How often a random graph leaves a choice's default.
 ALWAYS, OFTEN, SOMETIMES, RARELY = 1.0, 0.4, 0.12, 0.02
@@ -88,8 +92,16 @@ class Constants:
         return random.choice(options or [choice.default])
 
 
+class _Part(NamedTuple):
+    """What a function gave, the choices that it made, and the earlier ones that it read."""
+
+    result: Any
+    made: dict[str, Choice]
+    read: dict[str, Choice]
+
+
 class Chooser:
-    """A maker of choices, from `values`. `random` draws those not there or `settled`; `wildness` scales the odds."""
+    """A maker of choices, from `values`. `random` draws those that `like` lacks too; `wildness` scales the odds."""
 
     def __init__(
         self,
@@ -97,13 +109,43 @@ class Chooser:
         constants: Constants,
         malformed: bool,
         random: Random | None = None,
-        settled: Container[str] = (),
+        like: "Chooser | None" = None,
         wildness: float = 1.0,
     ) -> None:
         self.made: dict[str, Choice] = {}
         self._values, self._constants, self._malformed = values, constants, malformed
-        self._random, self._settled, self._wildness = random, settled, wildness
+        self._random, self._wildness = random, wildness
         self._is_round = random is not None and random.randrange(3) == 2
+        self._read: dict[str, Choice] = {}
+        self._parts: dict[Hashable, _Part] = {}
+        self._settled, self._like_parts = (like.made, like._parts) if like else ({}, {})
+        self._changed = {name for name, _ in values.items() ^ like.values.items()} if like else set()
+
+    @lazy
+    def values(self) -> dict[str, Any]:
+        """The choices that left their defaults. Read it only when all are made."""
+        return {name: choice.value for name, choice in self.made.items() if choice.value != choice.default}
+
+    def part(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
+        """Calls `function(self, *arguments)`, which must depend on nothing else.
+
+        A step of a search changes few choices, so most parts can be taken over from `like`.
+        """
+        key, made = (function, arguments), self.made
+        part = self._like_parts.get(key)
+        if part and self._is_unchanged(part):
+            made.update(part.made)
+        else:
+            known, self._read = len(made), {}
+            result = function(self, *arguments)
+            new = dict(islice(made.items(), known, None))
+            part = _Part(result, new, {name: choice for name, choice in self._read.items() if name not in new})
+        self._parts[key] = part
+        return part.result  # type: ignore[no-any-return]
+
+    def _is_unchanged(self, part: _Part) -> bool:
+        is_still_open = self._changed.isdisjoint(part.made) and self.made.keys().isdisjoint(part.made)
+        return is_still_open and part.read.items() <= self.made.items()
 
     def __call__(
         self,
@@ -118,7 +160,8 @@ class Chooser:
         defect: bool = False,
     ) -> Any:
         if name in self.made:
-            return self.made[name].value
+            choice = self._read[name] = self.made[name]
+            return choice.value
         if not self._malformed:
             if defect:
                 return default

@@ -1,5 +1,6 @@
 """An endless supply of graphs that a rule accepts, each aimed at an edge, and of those that it just declines."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -94,6 +95,14 @@ class Explorer(Climber):
     def _to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
         return all_of([self.rule.to_accept(case, condition), self.demand(case)])
 
+    def _changed(self, like: Case, pin: Mapping[str, Any], patience: int) -> Case | None:
+        """An accepted case with the pin. Where nothing is to be mended, the gap of a declined one is not measured."""
+        return self.mend(like, pin, self._to_accept if patience else self._to_accept_at_once, patience)
+
+    def _to_accept_at_once(self, case: Case) -> Gap:
+        is_accepted, gap = self.rule.accepts(case), self.demand(case)
+        return gap if is_accepted else Gap(math.inf)
+
     def _fresh(self, pinned: Mapping[str, Any]) -> Case | None:
         return self.space.make(pinned, self.random, wildness=self.random.choice(_WILDNESS))
 
@@ -145,17 +154,20 @@ class Explorer(Climber):
         failures = Counter[tuple[Any, ...]]()
         for like, pin in self._changes():
             key = tuple(pin.items())
-            case = self.mend(like, pin, self._to_accept, 0 if failures[key] % _MENDED_ONE_IN else HASTY)
+            case = self._changed(like, pin, 0 if failures[key] % _MENDED_ONE_IN else HASTY)
             failures[key] = 0 if case else failures[key] + 1
             yield self.keep(case)
 
     def _sweep(self) -> Iterator[Case | None]:
         """Graphs with one choice at an edge. Little is mended, so the many that are declined cost little."""
+        declined = set()
         for index, (name, edge) in enumerate(self._pins(), 1):
             patience = HASTY if name == "graph.dtype" else 0
-            hosts = dict.fromkeys(self._host(name) for _ in range(4 if self._goes_first(name, edge) else 1))
-            tries = (self.mend(host, {name: edge}, self._to_accept, patience) for host in hosts)
-            case = next(filter(None, tries), None)
+            is_promising = self._goes_first(name, edge) and (name, edge) not in declined
+            hosts = dict.fromkeys(self._host(name) for _ in range(4 if is_promising else 1))
+            case = next(filter(None, (self._changed(host, {name: edge}, patience) for host in hosts)), None)
+            if not case:
+                declined.add((name, edge))
             if case or index % _DECLINED_IN_AN_AIM == 0:
                 yield case
 

@@ -16,7 +16,7 @@ from umd.graph.spec import Edge
 from umd.lazy import lazy
 from umd.matching.device import DeviceFacts
 from umd.matching.pattern import Link, Pattern, Step
-from umd.testing.choices import ALWAYS, OFTEN, RARELY, Choice, Chooser, Constants
+from umd.testing.choices import ALWAYS, OFTEN, RARELY, Chooser, Constants
 from umd.testing.generators import from_registry
 from umd.testing.sketch import GENERATORS, Sketch
 from umd.testing.tensors import DTYPES, choose_dims, choose_ragged, choose_tensor
@@ -30,14 +30,15 @@ class Case:
     """A graph, with the kernel metadata and the device that it is matched for, and the choices that made it."""
 
     def __init__(
-        self, graph: Graph, kernel: Metadata, device: DeviceFacts | None, choices: dict[str, Choice], scratch: int
+        self, graph: Graph, kernel: Metadata, device: DeviceFacts | None, chooser: Chooser, scratch: int
     ) -> None:
-        self.graph, self.kernel, self.device, self.choices, self._scratch = graph, kernel, device, choices, scratch
+        self.graph, self.kernel, self.device, self._scratch = graph, kernel, device, scratch
+        self.chooser, self.choices = chooser, chooser.made
 
-    @lazy
+    @property
     def values(self) -> dict[str, Any]:
         """The choices that left their defaults, which are enough to make it again."""
-        return {name: choice.value for name, choice in self.choices.items() if choice.value != choice.default}
+        return self.chooser.values
 
     @lazy
     def defects(self) -> list[str]:
@@ -76,7 +77,7 @@ class Space:
         self, values: Mapping[str, Any], random: Random | None = None, like: Case | None = None, wildness: float = 1
     ) -> Case | None:
         """The case with these values, or None if no graph can hold them. `random` draws choices that `like` lacks."""
-        choose = Chooser(values, self.constants, self.malformed, random, like.choices if like else (), wildness)
+        choose = Chooser(values, self.constants, self.malformed, random, like.chooser if like else None, wildness)
         draft = _Draft(self._pattern, choose)
         try:
             graph = draft.build(self._steps)
@@ -93,7 +94,7 @@ class Space:
                 kernel = {**kernel, field: value}
             else:
                 device = replace(device or DeviceFacts(), **{field: value})
-        return Case(graph, kernel, device, choose.made, draft.scratch)
+        return Case(graph, kernel, device, choose, draft.scratch)
 
 
 _OPEN_OPTIONS: dict[type, Sequence[Any]] = {
@@ -225,8 +226,8 @@ class _Draft:
             self._tensors[name] = self._tensors[twin]
             return
         uid = self._first_uid + len(self._tensors)
-        dims = choose_dims(choose, name, dims, sketch.op.opcode in GENERATORS)
-        tensor = choose_tensor(choose, uid, name, dims, dtype, is_input, is_index)
+        dims = choose.part(choose_dims, name, dims, sketch.op.opcode in GENERATORS)
+        tensor = choose.part(choose_tensor, uid, name, dims, dtype, is_input, is_index)
         is_between = is_consumed and not is_input
         if choose(f"{name}.virtual", "kind", is_between, (False, True), defect=not is_between):
             tensor = replace(tensor, virtual=True)
