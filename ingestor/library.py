@@ -49,7 +49,7 @@ class Library:
         cache_size: int = 1024,
         allow: Collection[str] = (),
     ) -> None:
-        self.roots = roots
+        self.roots, self._absolute_roots = roots, list(map(os.path.abspath, roots))
         self.builtin, self.device, self.trusted = builtin, device, trusted
         self._paths = [*roots, *default_roots(builtin)]
         self._cache_size = cache_size
@@ -59,6 +59,24 @@ class Library:
         self.reload()
         self.allow = self.checked_relaxations(allow)
         natives.libraries.add(self)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._absolute_roots, self.builtin, self.device, self.trusted, self._cache_size, self.allow
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """Loads the folders again, as they are now."""
+        roots, builtin, device, trusted, cache_size, allow = state
+        Library.__init__(
+            self, *roots, builtin=builtin, device=device, trusted=trusted, cache_size=cache_size, allow=allow
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Library":
+        """A library that shares what this one has loaded, which never changes, until either is reloaded."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin.clear_cache()
+        natives.libraries.add(twin)
+        return twin
 
     def reload(self) -> None:
         """Picks up added, changed and removed files. Selections and plans made before keep working."""

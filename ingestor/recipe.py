@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from umd.graph import Graph
 
@@ -77,6 +77,12 @@ class Workspace(Struct, frozen=True):
     name: str
 
 
+class Prepared(Struct, frozen=True):
+    """The address of the memory that the preparing launches write."""
+
+    name: str
+
+
 class Scalar(Struct, frozen=True):
     """A number, or a fixed-length array of them passed by value."""
 
@@ -100,7 +106,7 @@ class Sides(Struct, frozen=True):
     parts: tuple[Pointer | RuntimeScalar, ...]
 
 
-Argument = Pointer | Workspace | Scalar | RuntimeScalar | Sides
+Argument = Pointer | Workspace | Prepared | Scalar | RuntimeScalar | Sides
 
 
 class Launch(Struct, frozen=True):
@@ -122,3 +128,14 @@ class Recipe(Struct, frozen=True):
     # Pairs of (output uid, input uid) that may be given the very same memory.
     in_place: frozenset[tuple[int, int]] = frozenset()
     relaxations: frozenset[str] = frozenset()
+    # So many launches at the start write only the prepared memory, which is the end of the workspace.
+    preparing: int = 0
+    prepared_bytes: int = 0
+
+    def stages(self) -> tuple["Recipe", "Recipe"]:
+        """The preparing launches and the others, for a caller who keeps the prepared memory apart."""
+        whole, count = replace(self, preparing=0, prepared_bytes=0), self.preparing
+        return (
+            replace(whole, launches=self.launches[:count], workspace_bytes=0),
+            replace(whole, launches=self.launches[count:], workspace_bytes=self.workspace_bytes - self.prepared_bytes),
+        )

@@ -114,6 +114,7 @@ class PendingProblem:
         built: Recipe | Outcome
         try:
             built = self._candidates[key].recipe()
+            self._pending.prepares |= bool(built.preparing)
             # A row that was excused from some data, or had a wider bound, does not hold once the relaxation has gone.
             excused = *excused_from(built.relaxations), *(built.relaxations & {"tf32"})
             self._fingerprints[key] = "+".join((self._pending.fingerprint(built), *excused))
@@ -133,6 +134,8 @@ class PendingMeasurements:
         self.device_kind, self.request, self.fingerprint = device_kind, request, Fingerprints(device_kind)
         self.declined: list[str] = []
         self.reused = 0
+        # Whether any kernel has launches that prepare.
+        self.prepares = False
         self.lost: deque[PendingProblem] = deque()
         self._table = table
         self._index = PackIndex(request.engines, device_kind.target.arch)

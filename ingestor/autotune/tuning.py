@@ -59,6 +59,8 @@ class Summary(Struct, kw_only=True):
     skipped: dict[str, str]
     failures: list[KernelFailure]
     interrupted: bool
+    # Whether some times include launches that a caller with constant weights runs only once.
+    includes_preparation: bool = False
     reports: list[TrainingReport] = field(default_factory=list)
     untrained: dict[str, str] = field(default_factory=dict)
     retired: list[str] = field(default_factory=list)
@@ -126,6 +128,7 @@ def measure(
         skipped=scheduler.skipped,
         failures=_failures(rows, table.path.parent),
         interrupted=interrupted,
+        includes_preparation=any(each.prepares for each in pending),
     )
 
 

@@ -166,6 +166,12 @@ class CudaDevice(GpuDevice):
 
         return encode
 
+    def call_at_graph_end(self, stream: int, function: int, argument: int) -> None:
+        with self.beside_captures():
+            graph = self.call("StreamGetCaptureInfo", stream)[2]
+            token = self.call("UserObjectCreate", argument, function, 1, self.NO_DESTRUCTOR_SYNC)
+            self.call("GraphRetainUserObject", graph, token, 1, self.MOVE_TO_GRAPH)
+
     def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
         if shared:
             # Past 48 KiB a kernel must ask. Plans share the function, so each asks for all that there is.

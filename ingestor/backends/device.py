@@ -101,6 +101,13 @@ class Device(ABC):
         """A function that writes the map of the tensor at an address. `to` is host memory that is aligned to 64."""
         raise DeviceError(f"{self.name} has no tensor maps; give the pack an arch of sm_90 or cpu")
 
+    def kept_by_capture(self, stream: int, capture: int) -> dict[Any, Any]:
+        """A dict that lives for as long as the graph that is being captured can be replayed."""
+        return {}
+
+    def finish(self, stream: int) -> None:  # noqa: B027
+        """Waits for one stream, and leaves the captures of others alone."""
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
 

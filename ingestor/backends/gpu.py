@@ -8,11 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ingestor.backends.captures import Captures
 from ingestor.backends.device import Device, Dim3, Enqueue, LoadedKernel, Memory, release_with
 from ingestor.backends.errors import DeviceError
 
 if TYPE_CHECKING:
     from ingestor.backends.binary import Binary
+    from ingestor.backends.targets import Target
 
 
 class GpuDevice(Device):
@@ -20,7 +22,13 @@ class GpuDevice(Device):
     RELAXED_CAPTURE: Any
     MAX_THREADS_ATTRIBUTE: Any
     NON_BLOCKING_STREAM = 1
+    # The flags of a user object whose destructor nothing waits for, and of handing a reference over to a graph.
+    NO_DESTRUCTOR_SYNC = MOVE_TO_GRAPH = 1
     CAN_UPLOAD_GRAPHS = True
+
+    def __init__(self, name: str, product: str, target: Target) -> None:
+        super().__init__(name, product, target)
+        self._captures = Captures()
 
     @abstractmethod
     def call(self, name: str, *arguments: object) -> Any:
@@ -29,9 +37,21 @@ class GpuDevice(Device):
     @abstractmethod
     def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue: ...
 
+    @abstractmethod
+    def call_at_graph_end(self, stream: int, function: int, argument: int) -> None:
+        """Gives the graph that the stream is being captured into a user object, whose destructor is a C function."""
+
+    def kept_by_capture(self, stream: int, capture: int) -> dict[Any, Any]:
+        return self._captures.kept_by(capture, partial(self.call_at_graph_end, stream))
+
+    def finish(self, stream: int) -> None:
+        with self.beside_captures():
+            self.call("StreamSynchronize", stream)
+
     def allocate(self, nbytes: int) -> Memory:
         if not 0 <= nbytes < 2**63:
             raise DeviceError(f"{self.name}: out of memory allocating {nbytes} bytes")
+        self._captures.sweep()
         with self.beside_captures():
             address = int(self.call("MemAlloc", max(nbytes, 1)))
         return Memory(address, nbytes, lambda: self.release("MemFree", address))

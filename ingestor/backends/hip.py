@@ -141,6 +141,20 @@ class HipDevice(GpuDevice):
             return None
         return capture.value if capturing.value else None
 
+    def call_at_graph_end(self, stream: int, function: int, argument: int) -> None:
+        # hip-python takes a destructor only as an object of its own.
+        hip, pointer, out = self._library, ctypes.c_void_p, ctypes.byref
+        capturing, graph, token = ctypes.c_int(), pointer(), pointer()
+        if status := (
+            hip.hipStreamGetCaptureInfo_v2(pointer(stream), out(capturing), None, out(graph), None, None)
+            or hip.hipUserObjectCreate(out(token), pointer(argument), pointer(function), 1, self.NO_DESTRUCTOR_SYNC)
+            or hip.hipGraphRetainUserObject(graph, token, 1, self.MOVE_TO_GRAPH)
+        ):
+            self._hip.hipGetLastError()
+            raise DeviceError(
+                f"{self.name}: cannot tie memory to a captured graph ({self._hip.hipError_t(status).name})"
+            )
+
     def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
         shape = (kernel.function, *grid, *block, shared)
 

@@ -144,6 +144,8 @@ def show_progress(display: "Display", deadline: float, scheduler: "Scheduler") -
 def _render(summary: "Summary", has_table: bool) -> None:
     before = f"; {counted(summary.reused, 'problem')} had been measured before" if summary.reused else ""
     say(f"Measured {counted(summary.kernels_measured, 'kernel')} on {counted(summary.measured, 'problem')}{before}.")
+    if summary.includes_preparation:
+        say("The times include the launches that prepare weights, which a caller with constant weights runs only once.")
     if summary.left:
         say(f"Stopped with {counted(summary.left, 'problem')} left. The same command goes on from here.")
     if summary.unverified:

@@ -17,7 +17,7 @@ _LAUNCH: tuple[str, ...] = ("when", "grid/*", "block/*", "shared_mem_bytes", "ar
 _LAUNCH += tuple(f"args_signature/*/{key}" for key in MapFormulas._fields)
 # Where expressions stand. A star is every member of a list or a map. No kind has another use for these keys.
 _EXPRESSIONS = (
-    *("let/*", "criteria", "defines/*", "workspace_bytes", "formula/score", "features_signature/*"),
+    *("let/*", "criteria", "defines/*", "workspace_bytes", "prepared_bytes", "formula/score", "features_signature/*"),
     *(f"{owner}{path}" for owner in ("", "kernelDescriptors/*/") for path in _KERNEL),
     *(f"{owner}{path}" for owner in ("", "launches/*/") for path in _LAUNCH),
 )

@@ -9,7 +9,13 @@ from ingestor.export.kernels import places
 from ingestor.export.reads import edge_key
 from ingestor.export.registry import MOST_KERNEL_CLASSES, op_bits
 from ingestor.loading.dispatch import ArgumentFormula, LaunchFormulas
-from ingestor.loading.formats import PointerArgument, TailArgument, TensorMapArgument, WorkspaceArgument
+from ingestor.loading.formats import (
+    PointerArgument,
+    PreparedArgument,
+    TailArgument,
+    TensorMapArgument,
+    WorkspaceArgument,
+)
 from ingestor.loading.pack import Pack
 from umd.expr import INT, Expr
 from umd.expr.cpp import described
@@ -109,6 +115,8 @@ def _launches(unit: Unit, pack: Pack) -> Iterator[str]:
             yield laid_out(Group("if (", [when], ") {"), 1)
             yield from (INDENT + line for line in _launch(unit, index, launch, 2))
             yield "}"
+    if any(launch.prepares for launch in pack.dispatch.formulas):
+        yield laid_out(Group("out.preparedBytes(", [unit.value(pack.dispatch.prepared_bytes, INT)], ");"), 1)
     for pair in pack.dispatch.in_place_uids:
         yield laid_out(Group("out.inPlace(", [unit.value(uid, INT) for uid in pair], ");"), 1)
 
@@ -120,6 +128,8 @@ def _launch(unit: Unit, index: int, launch: LaunchFormulas, depth: int) -> Itera
     yield laid_out(
         Group("out.launch(", [str(index), grid, block, unit.value(launch.shared_mem_bytes, INT)], ");"), depth
     )
+    if launch.prepares:
+        yield "out.prepares();"
     yield from (laid_out(_argument(unit, formula), depth) for formula in launch.arguments)
 
 
@@ -132,6 +142,8 @@ def _argument(unit: Unit, formula: ArgumentFormula) -> Code:
         return Group("out.tensorMap(", [name, uid, braced(*layout[:6]), braced(*layout[6:])], ");")
     if isinstance(written, TailArgument):
         return Group("out.tail(", [name, unit.value(formula.value)], ");")
+    if isinstance(written, PreparedArgument):
+        return f"out.prepared({name});"
     if isinstance(written, PointerArgument):
         return Group("out.pointer(", [name, uid], ");")
     rest = [uid, str(written.length)] if written.length else [] if uid == "Int()" else [uid]

@@ -12,6 +12,7 @@ from ingestor.loading.formats import (
     FromTensor,
     NamedLaunch,
     PointerArgument,
+    PreparedArgument,
     ScalarArgument,
     TailArgument,
     TensorMapArgument,
@@ -21,7 +22,7 @@ from ingestor.loading.formats import (
 from ingestor.loading.kernel import SOLE_LAUNCH
 from ingestor.loading.limits import Limits, as_whole
 from ingestor.loading.tensor_maps import MapFormulas, map_formulas
-from ingestor.loading.tensors import TensorUse, constant_as
+from ingestor.loading.tensors import TensorUse, constant_as, is_output
 from umd.expr import ARRAY, BOOL, INT, NUMBER, TENSOR, Checker, Expr, Interpreter
 from umd.expr.tree import GRAPH_SLOT, constant, make, slot
 from umd.expr.types import NODE
@@ -30,6 +31,9 @@ from umd.files.documents import Expression
 from umd.graph import Tensor
 from umd.graph.fields import read_tensor_field
 from umd.matching.pattern import TailSlots
+
+# The prepared memory starts this far into the workspace, or a multiple of it, and so is as well aligned.
+_PREPARED_ALIGNMENT = 256
 
 
 class ArgumentFormula(NamedTuple):
@@ -48,6 +52,7 @@ class LaunchFormulas(NamedTuple):
     block: tuple[Expr, ...]
     shared_mem_bytes: Expr
     arguments: list[ArgumentFormula]
+    prepares: bool
 
 
 class Dispatch:
@@ -62,6 +67,11 @@ class Dispatch:
         self._checker = checker
         self.workspace_bytes = self._whole(udd.workspace_bytes, place / "workspace_bytes")
         self.limits.add_workspace(self.workspace_bytes, place)
+        self.prepared_bytes = self._whole(udd.prepared_bytes, place / "prepared_bytes")
+        # The tensors that the preparing launches take.
+        self.prepared_from: list[tuple[Expr, Place]] = []
+        if udd.prepared_bytes:
+            self._append_prepared_memory()
         written = [(launch, place / "launches" / index) for index, launch in enumerate(udd.launches or ())]
         if udd.grid and udd.block and udd.args_signature is not None:
             keys = {key: getattr(udd, key) for key in ("grid", "block", "shared_mem_bytes", "args_signature")}
@@ -85,6 +95,16 @@ class Dispatch:
         pairs = ((evaluate(output), evaluate(other)) for output, other in self.in_place_uids)
         return frozenset(pair for pair in pairs if None not in pair)
 
+    def preparing(self, evaluate: Interpreter) -> int:
+        return sum(launch.prepares and bool(evaluate(launch.when)) for launch in self.formulas)
+
+    def _append_prepared_memory(self) -> None:
+        step = constant(_PREPARED_ALIGNMENT)
+        start = make("*", INT, make("ceil_div", INT, self.workspace_bytes, step), step)
+        self.workspace_bytes = _named(make("+", INT, start, self.prepared_bytes))
+        for size in self.prepared_bytes, self.workspace_bytes:
+            self.limits.add_workspace(size, self.place, "prepared_bytes")
+
     def _launch(self, launch: NamedLaunch, place: Place) -> LaunchFormulas:
         self.limits.when = constant(True)
         when = self._checker.check(launch.when, place / "when", BOOL)
@@ -94,9 +114,13 @@ class Dispatch:
         grid, block = self._extent(launch.grid, place / "grid"), self._extent(launch.block, place / "block")
         shared = self._whole(launch.shared_mem_bytes, place / "shared_mem_bytes")
         self.limits.add_launch(grid, block, shared, place)
-        signature = enumerate(launch.args_signature)
+        signature, known = enumerate(launch.args_signature), len(self.tensors)
         arguments = [self._formula(each, place / "args_signature" / index) for index, each in signature]
-        return LaunchFormulas(launch.name, when, grid, block, shared, arguments)
+        for tensor, _ in self.tensors[known:] if launch.prepares else ():
+            self.prepared_from.append((tensor, place / "args_signature"))
+            is_input = make("!", BOOL, make("value_or_default", BOOL, is_output(tensor), constant(False)))
+            self.limits.add(is_input, "a launch that prepares takes an output", (), place / "args_signature")
+        return LaunchFormulas(launch.name, when, grid, block, shared, arguments, launch.prepares)
 
     def _extent(self, extent: Extent, place: Place) -> tuple[Expr, ...]:
         return tuple(self._whole(getattr(extent, axis), place / axis) for axis in "xyz")
@@ -111,7 +135,7 @@ class Dispatch:
         return tensor
 
     def _formula(self, argument: Argument, place: Place) -> ArgumentFormula:
-        if isinstance(argument, WorkspaceArgument):
+        if isinstance(argument, WorkspaceArgument | PreparedArgument):
             return ArgumentFormula(argument)
         if isinstance(argument, TailArgument):
             if self._tail:
@@ -173,6 +197,8 @@ def _argument(formula: ArgumentFormula, evaluate: Interpreter) -> recipe.Argumen
         return recipe.Workspace(written.name)
     if isinstance(written, TensorMapArgument):
         return recipe.TensorMap(written.name, uid, recipe.MapLayout(*map(evaluate, formula.layout or ())))
+    if isinstance(written, PreparedArgument):
+        return recipe.Prepared(written.name)
     if isinstance(written, PointerArgument):
         return recipe.Pointer(written.name, uid)
     if isinstance(written, TailArgument):

@@ -221,6 +221,12 @@ class TailArgument(Strict, tag_field="kind", tag="tail"):
     name: str
 
 
+class PreparedArgument(Strict, tag_field="kind", tag="prepared"):
+    """The memory that the launches with `prepares` write, and that the others only read."""
+
+    name: str
+
+
 class ScalarArgument(Strict, tag_field="kind", tag="scalar"):
     name: str
     type: ScalarType
@@ -228,17 +234,28 @@ class ScalarArgument(Strict, tag_field="kind", tag="scalar"):
     length: Annotated[int, Meta(ge=1, le=512)] | None = None
 
 
-Argument = PointerArgument | TensorMapArgument | WorkspaceArgument | TailArgument | ScalarArgument
+Argument = PointerArgument | TensorMapArgument | WorkspaceArgument | PreparedArgument | TailArgument | ScalarArgument
 Signature = Annotated[list[Argument], Meta(max_length=512)]
 
 
 class NamedLaunch(Strict, kw_only=True):
     name: str
     when: Expression = True
+    prepares: bool = False
     grid: Extent
     block: Extent
     shared_mem_bytes: Expression = 0
     args_signature: Signature
+
+    def check_preparation(self, place: Place, faults: list[Diagnostic]) -> None:
+        """Reports each argument that may differ between calls on the same constants."""
+        for index, each in enumerate(self.args_signature):
+            is_fixed_number = isinstance(each, ScalarArgument) and not isinstance(each.source, FromTensor)
+            if not (is_fixed_number or isinstance(each, PointerArgument | PreparedArgument)):
+                cause = 'a launch that prepares takes only inputs by address, formulas and the "prepared" memory'
+                faults.append((place / "args_signature" / index).error(cause))
+        if not any(isinstance(each, PreparedArgument) for each in self.args_signature):
+            faults.append((place / "prepares").error('a launch that prepares needs an argument of the kind "prepared"'))
 
 
 class Udd(Header, kw_only=True):
@@ -251,6 +268,7 @@ class Udd(Header, kw_only=True):
     block: Extent | None = None
     shared_mem_bytes: Expression = 0
     workspace_bytes: Expression = 0
+    prepared_bytes: Expression = 0
     args_signature: Signature | None = None
     launches: Annotated[list[NamedLaunch], Meta(min_length=1, max_length=64)] | None = None
 
@@ -260,6 +278,7 @@ class Udd(Header, kw_only=True):
         return any(isinstance(argument, TailArgument) for signature in signatures for argument in signature)
 
     def check(self, place: Place, faults: list[Diagnostic]) -> None:
+        self._check_preparation(place, faults)
         needed = ("grid", "block", "args_signature")
         form = next((key for key in ("dispatch_symbol", "launches") if getattr(self, key) is not None), None)
         if form is None:
@@ -273,6 +292,19 @@ class Udd(Header, kw_only=True):
         for index, name in enumerate(names):
             if name in names[:index]:
                 faults.append((place / "launches" / index / "name").error(f'the launch name "{name}" is repeated'))
+
+    def _check_preparation(self, place: Place, faults: list[Diagnostic]) -> None:
+        launches = self.launches or []
+        for index, launch in enumerate(launches):
+            if launch.prepares:
+                launch.check_preparation(place / "launches" / index, faults)
+                if index and not launches[index - 1].prepares:
+                    faults.append((place / "launches" / index / "prepares").error("launches that prepare come first"))
+        arguments = [*(self.args_signature or ()), *(each for launch in launches for each in launch.args_signature)]
+        is_taken = any(isinstance(each, PreparedArgument) for each in arguments)
+        if not bool(self.prepared_bytes) == is_taken == any(launch.prepares for launch in launches):
+            cause = '"prepared_bytes", a launch with "prepares" and an argument of the kind "prepared" need each other'
+            faults.append(place.error(cause))
 
 
 KINDS: dict[str, type[Header]] = {kind.kind: kind for kind in (Ued, Kmd, Uhd, Umd, Udd, Kdp, Ukd)}

@@ -27,8 +27,8 @@ class Limits(Conditions):
             test = make("if", BOOL, self.when, test, constant(True))
         self.append(Condition(test, cause, shown, place))
 
-    def add_workspace(self, size: Expr, place: Place) -> None:
-        self._within("workspace_bytes", size, 0, constant(MAX_INT), place / "workspace_bytes")
+    def add_workspace(self, size: Expr, place: Place, key: str = "workspace_bytes") -> None:
+        self._within(key, size, 0, constant(MAX_INT), place / key)
 
     def add_launch(self, grid: Sequence[Expr], block: Sequence[Expr], shared: Expr, place: Place) -> None:
         threads = self._device("max_threads_per_block")

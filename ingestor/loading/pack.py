@@ -88,6 +88,7 @@ class Pack:
             self._check_whole_graph(faults)
             self._check_exactness(reader.fields_set, faults)
             self._check_enum_fields(faults)
+            self._check_preparation(faults)
 
     def __repr__(self) -> str:
         return f"<pack {self.name}>"
@@ -146,6 +147,12 @@ class Pack:
                     'that it was not built for; test it in a matcher, or mark the field "tuning": true'
                 )
                 faults.append((self.kdp.place / "matchers").error(cause))
+
+    def _check_preparation(self, faults: list[Diagnostic]) -> None:
+        results = {link.slot for step in self.pattern.steps for link in step.outputs}
+        for tensor, place in self.dispatch.prepared_from:
+            if tensor.op == "slot" and tensor.value in results:
+                faults.append(place.error(f"a launch that prepares takes only inputs, and {tensor.label} is a result"))
 
     def _check_enum_fields(self, faults: list[Diagnostic]) -> None:
         """Warns of a misspelt enum name in metadata. To the KMD it is plain text, and its kernels would never apply."""

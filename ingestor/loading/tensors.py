@@ -57,6 +57,10 @@ def constant_as(tensor: Expr, type: ScalarType) -> Expr:
     return make("if", INT, make("<=", BOOL, low, whole, high), whole, constant(None))
 
 
+def is_output(tensor: Expr) -> Expr:
+    return make("in", BOOL, read_tensor_field(tensor, "uid"), _OUTPUTS)
+
+
 def tensor_with(uid: Expr) -> Expr:
     """The graph's tensor that has this uid. Only messages and the checks of plan builders need it."""
     return make("at", TENSOR, read_field(_GRAPH, "tensors", ANY), uid)
@@ -77,9 +81,8 @@ def _pointer_faults(tensor: Expr, criteria_read: Container[str]) -> Iterator[tup
     yield make("<", BOOL, make("value_or_default", INT, least, constant(0)), constant(0)), "has a negative stride"
     if f"{tensor.label}.ragged" not in criteria_read:
         yield read_tensor_field(tensor, "ragged"), "is ragged, and no criterion reads its `ragged`"
-    is_output = make("in", BOOL, read_tensor_field(tensor, "uid"), _OUTPUTS)
     overlaps = _both(read_field(tensor, "may_overlap_itself", BOOL), _not(read_tensor_field(tensor, "packed")))
-    yield _both(is_output, overlaps), "is an output whose axes overlap or interleave"
+    yield _both(is_output(tensor), overlaps), "is an output whose axes overlap or interleave"
 
 
 def _results_are_taken(pointers: Sequence[Expr], place: Place) -> Iterator[Condition]:

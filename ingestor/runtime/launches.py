@@ -11,8 +11,19 @@ from typing import Any
 from ingestor.backends import CompileError, Device, Target
 from ingestor.backends.binary import Binary, Parameter
 from ingestor.backends.compiler import compile_source
-from ingestor.backends.device import TENSOR_MAP_BYTES, Enqueue
-from ingestor.recipe import Argument, CodeObject, Launch, Pointer, RuntimeScalar, Scalar, ScalarType, Sides, TensorMap
+from ingestor.backends.device import TENSOR_MAP_BYTES, Enqueue, Memory
+from ingestor.recipe import (
+    Argument,
+    CodeObject,
+    Launch,
+    Pointer,
+    Prepared,
+    RuntimeScalar,
+    Scalar,
+    ScalarType,
+    Sides,
+    TensorMap,
+)
 from umd.files.errors import UkdError
 
 _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "f32": "f"}
@@ -43,10 +54,20 @@ class LoadedLaunches:
     """Launches that are loaded on a device, with their arguments.
 
     What changes between calls sits in one array, into which every launch's arguments point. `set_addresses` takes
-    an address for each of `uids`, in order, and then the workspace's.
+    an address for each of `uids`, in order, and then the workspace's. `prepared` is the prepared memory, or how far
+    into the workspace that is. `binaries` are compiled unless they are given.
     """
 
-    def __init__(self, launches: Sequence[Launch], device: Device, uids: list[int]) -> None:
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        device: Device,
+        uids: list[int],
+        prepared: Memory | int | None = None,
+        binaries: Sequence[Binary] = (),
+    ) -> None:
+        self.binaries = binaries or [compile_launch(launch, device.target) for launch in launches]
+        self._prepared = ctypes.c_uint64(prepared.address if isinstance(prepared, Memory) else 0)
         # The addresses of a tail's side inputs must lie together, so they are written again after the others.
         self._side_starts: dict[Sides, int] = {}
         sources = list(range(len(uids) + 1))
@@ -61,11 +82,14 @@ class LoadedLaunches:
         self.scalars: list[tuple[RuntimeScalar, memoryview]] = []
         self._uids = uids
         # All that the launchers point to.
-        self._held: list[object] = []
-        self.launchers = [self._load(launch, device) for launch in launches]
+        self._held: list[object] = [prepared]
+        self.launchers = [self._load(*each, device) for each in zip(launches, self.binaries, strict=True)]
+        if isinstance(prepared, int):
+            # As a step of its own, this costs nothing where there is no prepared memory.
+            self.launchers.insert(0, partial(_follow_workspace, self._prepared, self._slots, len(uids), prepared))
 
-    def _load(self, launch: Launch, device: Device) -> Enqueue:
-        kernel = device.load(compile_launch(launch, device.target))
+    def _load(self, launch: Launch, binary: Binary, device: Device) -> Enqueue:
+        kernel = device.load(binary)
         if fault := _thread_fault(launch, kernel.max_threads_per_block):
             raise LaunchError(f"{launch.code.path}: {launch.code.entry} {fault}")
         places = [self._place(argument) for argument in launch.arguments]
@@ -111,6 +135,8 @@ class LoadedLaunches:
                 return ctypes.addressof(self._slots) + _WORD * start
             case Pointer(uid=int(uid)):
                 return ctypes.addressof(self._slots) + _WORD * self._uids.index(uid)
+            case Prepared():
+                return ctypes.addressof(self._prepared)
             case _:
                 return ctypes.addressof(self._slots) + _WORD * len(self._uids)
         storage = ctypes.create_string_buffer(value, len(value))
@@ -118,6 +144,10 @@ class LoadedLaunches:
         if isinstance(argument, RuntimeScalar):
             self.scalars.append((argument, memoryview(storage).cast("B")))
         return ctypes.addressof(storage)
+
+
+def _follow_workspace(prepared: ctypes.c_uint64, slots: Any, place: int, offset: int, stream: int) -> None:
+    prepared.value = slots[place] + offset
 
 
 def pack_scalar(scalar_type: ScalarType, values: Sequence[Any], label: str) -> bytes:

@@ -84,9 +84,17 @@ class Operands:
         self.output_count = sum(operand.written for operand in self._operands)
 
     def keys_in(self, buffers: Buffers) -> list[str | int]:
-        if not isinstance(buffers, Mapping):
-            raise ArrayError(f"expected a dict from tensor names to arrays, found {type(buffers).__name__}")
+        _require_mapping(buffers)
         return [operand.key_in(buffers) for operand in self._operands]
+
+    def inputs_among(self, buffers: Buffers) -> list[Operand]:
+        """The operands that have a buffer. Raises for a key that is not that of an input in memory."""
+        inputs = {key: operand for operand in self._operands if not operand.written for key in operand.keys}
+        _require_mapping(buffers)
+        for key in buffers.keys() - inputs.keys():
+            hint = did_you_mean(str(key), map(str, inputs))
+            raise ArrayError(f"{key!r:.60} is not the name or the uid of an input that is passed by address{hint}")
+        return [inputs[key] for key, array in buffers.items() if array is not None]
 
     def check(self, arrays: Sequence[Any], stream: int) -> list[ArrayView]:
         views = [each.check(array, self._device, stream) for each, array in zip(self._operands, arrays, strict=True)]
@@ -135,6 +143,11 @@ def may_coincide(output: Tensor, other: Tensor, recipe: Recipe) -> bool:
     """Whether the two may share an address: each element of the output must then lie on that of the input."""
     same_elements = output.element_bytes == other.element_bytes and _steps(output) == _steps(other)
     return same_elements and (output.uid, other.uid) in recipe.in_place
+
+
+def _require_mapping(buffers: Buffers) -> None:
+    if not isinstance(buffers, Mapping):
+        raise ArrayError(f"expected a dict from tensor names to arrays, found {type(buffers).__name__}")
 
 
 def _placement_fault(view: ArrayView, device: str, alignment: int, written: bool) -> str | None:

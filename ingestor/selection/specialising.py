@@ -21,12 +21,20 @@ def make_recipe(pack: Pack, binding: Binding, kernel: Kernel) -> Recipe:
             raise UkdError(f"{kernel.name} cannot be launched here: only hipDNN's build makes {code.kind} kernels")
     if pack.udd.descriptor.dispatch_symbol:
         built = built_natively(pack, binding, kernel)
-        launches, workspace_bytes, in_place = tuple(built.launches), built.workspace_bytes, built.in_place
-    else:
-        evaluate, dispatch = Interpreter(binding, kernel.metadata), pack.dispatch
-        launches = tuple(dispatch.launches(evaluate, _sources(pack, kernel, evaluate)))
-        workspace_bytes, in_place = evaluate(dispatch.workspace_bytes), dispatch.in_place(evaluate)
-    return Recipe(engine, kernel.name, graph, launches, workspace_bytes, in_place, pack.relaxations)
+        launches = tuple(built.launches)
+        return Recipe(engine, kernel.name, graph, launches, built.workspace_bytes, built.in_place, pack.relaxations)
+    evaluate, dispatch = Interpreter(binding, kernel.metadata), pack.dispatch
+    return Recipe(
+        engine,
+        kernel.name,
+        graph,
+        tuple(dispatch.launches(evaluate, _sources(pack, kernel, evaluate))),
+        evaluate(dispatch.workspace_bytes),
+        dispatch.in_place(evaluate),
+        pack.relaxations,
+        dispatch.preparing(evaluate),
+        evaluate(dispatch.prepared_bytes),
+    )
 
 
 def built_natively(pack: Pack, binding: Binding, kernel: Kernel) -> natives.Launches:

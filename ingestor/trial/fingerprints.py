@@ -54,6 +54,7 @@ class Fingerprints:
             self._device_kind.toolchain,
             recipe.workspace_bytes,
             [(self._digest(launch.code), self._described(launch)) for launch in recipe.launches],
+            *((recipe.preparing, recipe.prepared_bytes) if recipe.prepared_bytes else ()),
         )
         # Paths are left out. The letter keeps a spreadsheet from taking the digits for a number.
         return "k" + hashlib.sha256(msgpack.encode(covered, enc_hook=lambda path: None)).hexdigest()[:20]

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 
 from ingestor.backends import Device, DeviceError
+from ingestor.backends.device import Memory
 from ingestor.backends.errors import RaceError
 from ingestor.backends.targets import CPU
 from ingestor.recipe import Recipe
@@ -93,6 +94,8 @@ class Harness:
         self._poison_outputs(recipe)
         self._first_launch_us = self.device.time(self._enqueue(recipe), 1)
         outcome = self._judge()
+        if outcome and recipe.preparing and not (apart := self._check_prepared_once(recipe)):
+            return Outcome(apart.status, f"with its constants prepared once: {apart.message}")
         if not (outcome and in_place):
             return outcome
         for output, source in self._in_place_pairs(recipe):
@@ -103,6 +106,28 @@ class Harness:
             if not (outcome := self._judge()):
                 return Outcome(outcome.status, f"in place on {label(source.tensor)}: {outcome.message}")
         return outcome
+
+    def _check_prepared_once(self, recipe: Recipe) -> Outcome:
+        """Runs the stages as `Plan.with_constants` does. Only the prepared memory may carry anything between them."""
+        buffer = GuardedBuffer(self._probes, _workspace_tensor(recipe.prepared_bytes, "prepared"), WORKSPACE_POISON)
+        memory = Memory(buffer.address, recipe.prepared_bytes, lambda: None)
+        buffer.fill_with_poison()
+        digests = []
+        for stage in recipe.stages():
+            self._poison_outputs(recipe)
+            # The workspace keeps its end, where a write beyond the smaller size shows.
+            workspace = self._workspace.address + recipe.prepared_bytes // 16 * 16 if self._workspace else 0
+            with self.device.current():
+                Plan(stage, self.device, prepared=memory).launch(self._arguments, workspace)
+            for view in buffer.whole, buffer.elements:
+                self._probes.inspect(view, buffer.poison)
+            whole, inside = (tally.digest for tally in self._probes.collect())
+            if whole != inside:
+                return Outcome("out_of_bounds", buffer.describe_stray_write())
+            digests.append(inside)
+        if digests[0] != digests[1]:
+            return Outcome("input_changed", 'a launch without "prepares" wrote to the prepared memory')
+        return self._judge()
 
     def time(self, recipe: Recipe, *, best_us: float | None = None) -> Timing:
         """Times the kernel. Call `check` first: its launch shows a hopeless kernel, which is not launched again."""
@@ -234,9 +259,9 @@ def _repeats(launch_us: float) -> int:
     return min(1 + math.ceil(_SAMPLE_US / max(launch_us, 1)), _MOST_REPEATS)
 
 
-def _workspace_tensor(nbytes: int) -> Tensor:
+def _workspace_tensor(nbytes: int, name: str = "workspace") -> Tensor:
     dtype, count = ("UINT8", nbytes) if nbytes % 4 else ("FLOAT", nbytes // 4)
-    return Tensor(-1, "workspace", dtype, (count,), (1,), alignment=WORKSPACE_ALIGNMENT)
+    return Tensor(-1, name, dtype, (count,), (1,), alignment=WORKSPACE_ALIGNMENT)
 
 
 def _check_fits(graph: Graph, device: Device) -> None:

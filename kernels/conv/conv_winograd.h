@@ -6,13 +6,12 @@ namespace conv {
 
 constexpr int POSITIONS = 16;
 
-// The transformed filters follow the splits' sums in the workspace, as [group][input][position][output], with
-// zeros up to a whole number of any kernel's tiles.
+// The transformed filters are the prepared memory, as [group][input][position][output], with zeros
+// up to a whole number of any kernel's tiles.
 constexpr Index FILTER_INPUTS = ceil_div(GROUP_INPUTS, 8) * 8, FILTER_OUTPUTS = ceil_div(GROUP_OUTPUTS, 64) * 64;
 
-CONV_INLINE float* transformed_filters(float* workspace, Count group, Count input, Count output) {
-    constexpr i64 START = SPLITS == 1 ? 0 : (i64(SPLITS) * OUTPUTS + 31) / 32 * 32;
-    return workspace + START + (i64(group) * FILTER_INPUTS + input) * POSITIONS * FILTER_OUTPUTS + output;
+CONV_INLINE i64 transformed_offset(Count group, Count input, Count output) {
+    return (i64(group) * FILTER_INPUTS + input) * POSITIONS * FILTER_OUTPUTS + output;
 }
 
 }  // namespace conv

@@ -169,7 +169,7 @@ CONV_INLINE void store_patch(const float* m, const Element* x, const Element* w,
 
 extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
 conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
-              Result* __restrict__ y, float* __restrict__ workspace) {
+              Result* __restrict__ y, float* __restrict__ workspace, const float* __restrict__ filters) {
     extern __shared__ float4 shared[];
     float* const stages = reinterpret_cast<float*>(shared);
     const Work work;
@@ -179,7 +179,7 @@ conv_winograd(const Element* __restrict__ x, const Element* __restrict__ w, ukd:
     PatchLoader loader(x, work);
     const auto request = [&](Count step, float* stage) {
         loader.fetch(step);
-        copy_filters(stage, transformed_filters(workspace, work.group, step * TILE_K, work.channel));
+        copy_filters(stage, filters + transformed_offset(work.group, step * TILE_K, work.channel));
     };
     request(work.first_step, stages);
     Pack<float, 4> sums[THREAD_M][THREAD_N / 4] = {};

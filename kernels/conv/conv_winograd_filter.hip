@@ -8,7 +8,7 @@ constexpr int THREADS = 128;
 CONV_INLINE Pack<float, 4> widen(float a, float b, float c) { return {{a, 0.5f * (a + c + b), 0.5f * (a + c - b), c}}; }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-conv_winograd_filter(const Element* __restrict__ w, float* workspace) {
+conv_winograd_filter(const Element* __restrict__ w, float* filters) {
     // Eight outputs by four inputs to 32 threads: reads and writes both use whole sectors.
     const Count thread = Count(blockIdx.x) * THREADS + threadIdx.x, slab = thread / (8 * FILTER_INPUTS);
     const Count input = thread / 8 % FILTER_INPUTS, output = slab % (FILTER_OUTPUTS / 8) * 8 + thread % 8;
@@ -21,7 +21,7 @@ conv_winograd_filter(const Element* __restrict__ w, float* workspace) {
     Pack<float, 4> columns[3];
 #pragma unroll
     for (int s = 0; s < 3; ++s) columns[s] = widen(weight(0, s), weight(1, s), weight(2, s));
-    float* to = transformed_filters(workspace, group, input, output);
+    float* to = filters + transformed_offset(group, input, output);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
         const Pack<float, 4> row = widen(columns[0][i], columns[1][i], columns[2][i]);

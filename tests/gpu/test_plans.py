@@ -1,8 +1,11 @@
 """Plans on a real GPU: other libraries' arrays, streams, graph capture, threads and faults."""
 
 import gc
+import pickle
 import subprocess
 import sys
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from tests.ingestor.backends.dialect import Dialect
 from tests.ingestor.backends.launching import run, write_source
 from tests.ingestor.runtime.plans import SCALE, DlpackOnly, X, Y, scaled, scaling_recipe
 from tests.ingestor.runtime.plans_in_pytorch import PlansInPyTorch
+from tests.ingestor.runtime.preparing import adding_engine, addition
 
 COUNT = 1 << 22
 
@@ -113,6 +117,54 @@ def test_a_captured_graph_outlives_its_plan(device, torch, monkeypatch):
     x.fill_(4)
     graph.replay()
     assert holds(y, 8)
+
+
+def test_a_capture_s_workspace_goes_with_its_graph(plan, torch, monkeypatch):
+    (x, y), allocate, workspaces = pair(torch), plan.device.allocate, []
+
+    def watched(nbytes):
+        workspaces.append(weakref.ref(memory := allocate(nbytes)))
+        return memory
+
+    monkeypatch.setattr(plan.device, "allocate", watched)
+    graphs = []
+    for scale in range(8):
+        del graphs[1:]
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            plan.execute({"x": x, "y": y, "scale": scale + 1})
+        graphs[-1].replay()
+        assert holds(y, scale + 1)
+    # The driver tells of a graph's end a little later.
+    time.sleep(0.2)
+    allocate(1)
+    assert [each() is not None for each in workspaces] == [True, *[False] * 6, True]
+    graphs[0].replay()
+    assert holds(y, 1)
+
+
+def test_prepared_memory_serves_other_streams_and_outlives_its_plan_in_a_graph(device, torch, tmp_path):
+    whole = adding_engine(tmp_path).library().plan(addition(COUNT), device.name)
+    (x, y), w, graph = pair(torch), torch.zeros(1, COUNT, device="cuda"), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        plan = whole.with_constants({"w": w.fill_(2)})
+    plan.execute({"x": x, "w": w, "y": y})
+    assert (y == 3).all()
+    with torch.cuda.graph(graph):
+        assert whole.with_constants({"w": w}) is whole
+        plan.execute({"x": x, "w": w, "y": y})
+    del plan
+    gc.collect()
+    reused = [device.allocate(4 * COUNT) for _ in range(2)]
+    for memory in reused:
+        device.fill(memory.address, 0xFF, memory.nbytes)
+    x.fill_(5)
+    graph.replay()
+    assert (y == 7).all()
+    pickle.loads(pickle.dumps(whole)).execute({"x": x, "w": x, "y": y})
+    assert (y == 10).all()
 
 
 def test_graphs_of_one_plan_replay_side_by_side(plan, torch):

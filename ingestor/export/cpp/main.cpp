@@ -71,7 +71,8 @@ string object(std::initializer_list<std::pair<string_view, string>> members) {
 }
 
 string shownArgument(const Argument& argument) {
-    constexpr string_view kinds[] = {"pointer", "workspace", "scalar", "runtime_scalar", "tensor_map", "sides"};
+    constexpr string_view kinds[] =
+        {"pointer", "workspace", "prepared", "scalar", "runtime_scalar", "tensor_map", "sides"};
     const auto hex = [](uint8_t byte) { return string{"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]}; };
     return object({{"name", json(argument.name)},
                    {"kind", json(kinds[int(argument.kind)])},
@@ -106,7 +107,9 @@ string shownCandidate(const Catalog& catalog, const Candidate& candidate, bool w
     const Recipe recipe = catalog.recipe(candidate);
     const auto pair = [](const InPlace& each) { return array(std::array{each.output, each.input}); };
     return text.insert(text.size() - 1, ", " + member("launches", "[" + joined(recipe.launches, shownLaunch) + "]") +
-                                            ", " + member("in_place", "[" + joined(recipe.inPlace, pair) + "]"));
+                                            ", " + member("in_place", "[" + joined(recipe.inPlace, pair) + "]") +
+                                            ", " + member("preparing", json(int64_t(recipe.preparing))) +
+                                            ", " + member("prepared_bytes", json(recipe.preparedBytes)));
 }
 
 string shownKnob(const Knob& knob) {

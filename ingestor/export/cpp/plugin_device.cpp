@@ -84,6 +84,7 @@ struct Parameter {
 
 Parameter declared(const Argument& argument) {
     if (argument.kind == Argument::Kind::tensorMap) fail(Status::internalError, {"HIP has no tensor maps"});
+    if (argument.kind == Argument::Kind::prepared) return {'p', 8};
     if (argument.kind == Argument::Kind::pointer || argument.kind == Argument::Kind::workspace) return {'p', 8};
     if (argument.kind == Argument::Kind::sides) return {'v', 8 * std::max<size_t>(argument.parts.size(), 1)};
     const size_t one = argument.type == ScalarType::i64 ? 8 : 4;

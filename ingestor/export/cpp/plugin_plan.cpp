@@ -196,6 +196,8 @@ void Plan::execute(Span<Buffer> buffers, void* workspace, void* stream) const {
     }
     const CurrentDevice current(device_);
     const bool capturing = isCapturing(stream);
+    // hipDNN cannot say that a tensor is constant, so every execution prepares.
+    uint64_t prepared = values[0] + recipe_.workspaceBytes - recipe_.preparedBytes;
     std::vector<void*> arguments;
     for (size_t index = 0; index < steps_.size(); ++index) {
         const Launch& launch = recipe_.launches[index];
@@ -206,6 +208,7 @@ void Plan::execute(Span<Buffer> buffers, void* workspace, void* stream) const {
         for (size_t place = 0; place < slots.size(); ++place) {
             const Argument& argument = launch.arguments[place];
             arguments[place] = &values[slots[place]];
+            if (argument.kind == Argument::Kind::prepared) arguments[place] = &prepared;
             if (argument.kind == Argument::Kind::scalar) arguments[place] = const_cast<char*>(argument.bytes.data());
         }
         kernel->enqueue(launch, stream, arguments.data());

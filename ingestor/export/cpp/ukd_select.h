@@ -121,6 +121,7 @@ struct Argument {
     enum class Kind {
         pointer,        // The address of the tensor `uid`, or null when there is no `uid`.
         workspace,      // The address of the workspace.
+        prepared,       // The address of the prepared memory. See `Recipe`.
         scalar,         // `bytes`: one number of `type`, or an array of them that is passed by value.
         runtimeScalar,  // The value of the pass-by-value tensor `uid`, as `type`.
         // A CUtensorMap of the tensor `uid`, which the caller encodes. `bytes` holds int64_t: five each, padded with
@@ -177,6 +178,10 @@ struct Recipe {
     std::vector<Launch> launches;
     int64_t workspaceBytes = 0;  // The workspace is aligned to 16 bytes.
     std::vector<InPlace> inPlace;
+    // So many launches at the start write only the prepared memory, which is the last bytes of the workspace. A caller
+    // whose tensors for those launches are constant may run them once, on memory of its own, and leave those bytes out.
+    size_t preparing = 0;
+    int64_t preparedBytes = 0;
 };
 
 // Selection

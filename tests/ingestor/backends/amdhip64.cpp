@@ -2,8 +2,10 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 // As from HIP 7, a failure is kept until hipGetLastError reads it.
 static int last_error;
@@ -27,6 +29,9 @@ static long launches_run, launches_captured;
 static unsigned long long captures;
 static void* capturing;
 static bool busy;
+// The user objects of the capture under way, and of each graph.
+using Token = std::shared_ptr<void>;
+static std::map<void*, std::vector<Token>> tokens;
 
 static int create(void** handle, std::string name = "", long launches = 0, size_t bytes = 1) {
     if (posix_memalign(handle, 256, bytes)) return out_of_memory;
@@ -86,7 +91,18 @@ int hipModuleLaunchKernel(void* function, unsigned gx, unsigned gy, unsigned gz,
 int hipStreamCreateWithFlags(void** stream, unsigned) { return create(stream); }
 int hipStreamDestroy(void* stream) { return destroy(stream); }
 int hipStreamBeginCapture(void* stream, int) { return capturing = stream, launches_captured = 0, ++captures, 0; }
-int hipStreamEndCapture(void*, void** graph) { return capturing = nullptr, create(graph, "", launches_captured); }
+int hipStreamEndCapture(void*, void** graph) {
+    const int status = create(graph, "", launches_captured);
+    return capturing = nullptr, tokens[*graph].swap(tokens[&tokens]), status;
+}
+int hipStreamSynchronize(void* stream) { return stream == capturing && stream || would_end_a_capture() ? capture_unsupported : 0; }
+int hipStreamGetCaptureInfo_v2(void* stream, int* status, void*, void** graph, void*, void*) { return *status = stream == capturing, *graph = &tokens, 0; }
+int hipUserObjectCreate(Token** token, void* argument, void (*end)(void*), unsigned count, unsigned flags) {
+    return count == 1 && flags == 1 ? *token = new Token(argument, end), 0 : invalid_value;
+}
+int hipGraphRetainUserObject(void* graph, Token* token, unsigned count, unsigned flags) {
+    return count == 1 && flags == 1 ? tokens[graph].push_back(*token), delete token, 0 : invalid_value;
+}
 int hipStreamGetCaptureInfo(void* stream, int* status, unsigned long long* id) {
     return stream == reinterpret_cast<void*>(666) ? invalid_handle : (*status = stream == capturing, *id = captures, 0);
 }
@@ -99,7 +115,7 @@ int hipGraphLaunch(void* replay, void*) {
     Object& graph = objects.at(replay);
     return launches_run += graph.launches + (std::exchange(graph.name, "") == "cold" ? 4 : 0), 0;
 }
-int hipGraphDestroy(void* graph) { return destroy(graph); }
+int hipGraphDestroy(void* graph) { return tokens.erase(graph), destroy(graph); }
 int hipGraphExecDestroy(void* replay) { return destroy(replay); }
 
 // Every kernel takes 0.25 ms.

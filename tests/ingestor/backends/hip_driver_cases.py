@@ -182,6 +182,23 @@ def test_each_stream_and_each_capture_has_its_own_workspace(launches):
         plan.execute(buffers | {"x": OnDevice(0)})
 
 
+def test_a_capture_s_workspace_goes_with_its_graph(runtime, launches):
+    plan, graphs = Plan(scaling_recipe(), find_device("hip")), []
+    plan.device.allocate(1)
+    gc.collect()
+    before = runtime.live_objects()
+    for _ in range(3):
+        hip.hipStreamBeginCapture(16, hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal)
+        plan.execute({"x": OnDevice(0), "y": OnDevice(0), "scale": 1}, stream=16)
+        graphs.append(hip.hipStreamEndCapture(16)[1])
+    while graphs:
+        plan.device.allocate(1)
+        assert runtime.live_objects() == before + 2 * len(graphs)
+        hip.hipGraphDestroy(graphs.pop())
+    plan.device.allocate(1)
+    assert runtime.live_objects() == before
+
+
 def test_a_code_object_is_loaded_launched_and_unloaded(runtime, launches, tmp_path, monkeypatch):
     monkeypatch.setattr("ingestor.backends.device.MAX_LOADED_KERNELS", 0)
     recipe, device = scaling_recipe(), find_device("hip")

@@ -11,7 +11,7 @@ import pytest
 
 from ingestor.backends.program import assemble
 from ingestor.cli.common import parse_settings
-from ingestor.recipe import Pointer, RuntimeScalar, Scalar, Sides, TensorMap, Workspace
+from ingestor.recipe import Pointer, Prepared, RuntimeScalar, Scalar, Sides, TensorMap, Workspace
 from ingestor.runtime.launches import pack_scalar
 from tests.ingestor.export.building import HERE, export, run
 from umd import Graph
@@ -19,7 +19,13 @@ from umd import Graph
 FLAGS = "-std=c++17", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"
 # Checks of pointers and types would double the time of the build. The address sanitizer sees the faults that matter.
 FLAGS += "-fno-sanitize=null,alignment,vptr,pointer-overflow,object-size", "-fno-sanitize-address-use-after-scope"
-KINDS = {Pointer: "pointer", Workspace: "workspace", Scalar: "scalar", RuntimeScalar: "runtime_scalar"}
+KINDS = {
+    Pointer: "pointer",
+    Workspace: "workspace",
+    Prepared: "prepared",
+    Scalar: "scalar",
+    RuntimeScalar: "runtime_scalar",
+}
 KINDS |= {TensorMap: "tensor_map", Sides: "sides"}
 
 
@@ -70,6 +76,7 @@ class Twins:
         assert [each["kernel"] for each in found["candidates"]] == [each.kernel for each in selection.candidates]
         for index, (theirs, ours) in enumerate(zip(found["candidates"], selection.candidates, strict=True)):
             launches, in_place = theirs.pop("launches", None), theirs.pop("in_place", None)
+            stages = theirs.pop("preparing", None), theirs.pop("prepared_bytes", None)
             score = pytest.approx(ours.score, tolerance) if tolerance and ours.score else ours.score
             assert theirs == _plain(_candidate(ours)) | {"score": score}
             if has_launches and (index % every == 0 or ours.engine == "test:fields"):
@@ -79,6 +86,7 @@ class Twins:
                     assert launch.pop("program") == expected.pop("program"), (ours.kernel, ours.metadata)
                     assert launch == expected
                 assert set(map(tuple, in_place)) == recipe.in_place
+                assert stages == (recipe.preparing, recipe.prepared_bytes)
         assert found["knobs"] == _plain({name: knob._asdict() for name, knob in selection.knobs.items()})
         return selection
 

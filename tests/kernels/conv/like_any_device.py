@@ -96,7 +96,9 @@ def test_winograd_sums_plainly_where_its_transforms_are_not_finite(device, opera
 def test_winograd_does_not_hide_a_read_of_memory_that_nothing_wrote(device):
     graph = Case((1, 16, 8, 8), (4, 16, 3, 3), conv=SAME, **PLAIN).graph()
     recipe = one_of_each_family(LIBRARY, graph, device.name)["winograd"].recipe()
-    outcome = Harness(TrialProblem.prepare(graph), device).check(replace(recipe, launches=recipe.launches[1:]))
+    outcome = Harness(TrialProblem.prepare(graph), device).check(
+        replace(recipe, launches=recipe.launches[1:], preparing=0)
+    )
     assert outcome.status == "wrong"
 
 

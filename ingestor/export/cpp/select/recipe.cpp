@@ -66,6 +66,9 @@ public:
 
     void pointer(std::string_view name, Int uid) override { pass(name, Argument::Kind::pointer, {}, uid); }
     void workspace(std::string_view name) override { pass(name, Argument::Kind::workspace, {}, {}); }
+    void prepared(std::string_view name) override { pass(name, Argument::Kind::prepared, {}, {}); }
+    void prepares() override { ++recipe.preparing; }
+    void preparedBytes(Int size) override { recipe.preparedBytes = size.value; }
 
     void tensorMap(std::string_view name, Int uid, std::initializer_list<Any> arrays,
                    std::initializer_list<Any> numbers) override {

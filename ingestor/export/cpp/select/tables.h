@@ -103,6 +103,9 @@ public:
                            std::initializer_list<Any> numbers) = 0;
     virtual void workspace(std::string_view name) = 0;
     virtual void tail(std::string_view name, NodeRef) = 0;
+    virtual void prepared(std::string_view name) = 0;
+    virtual void prepares() = 0;  // It is said of the last launch.
+    virtual void preparedBytes(Int) = 0;
     // It is the value of the tensor `uid` if that is known. An array is padded to `length`.
     virtual void scalar(std::string_view name, ScalarType, Any value, Int uid = {}, size_t length = 0) = 0;
     virtual void inPlace(Int output, Int input) = 0;
