@@ -1,0 +1,69 @@
+"""The engines that one compilation may use, and what their patterns have room for."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ingestor.bounded import remember
+from ingestor.library import Library, default_roots
+from ingestor.loading.engine import Engine
+from ingestor.loading.pack import Pack
+from ingestor.pytorch.settings import Settings
+from umd.files.disk import walk_files
+
+# hipDNN's ops that any pattern may have any number of, for all that is asked here.
+_TAIL_OPS = ("pointwise", "batchnorm_inference_variance_ext")
+_SOURCES = (".hip", ".h", ".hpp", ".cu", ".cuh", ".cpp", ".inc", ".bin", ".hsaco", ".co", ".so")
+_MAX_LIBRARIES = 8
+
+_log = logging.getLogger("ukd")
+_loaded: dict[str, "Engines"] = {}
+
+
+class Engines:
+    """A library, in which the `authored` engines are those that did not come with ukd."""
+
+    def __init__(self, settings: Settings, version: str) -> None:
+        self.version = version
+        self.library = Library(*settings.descriptors, trusted=settings.trusted, cache_size=4096)
+        built_in = Path(default_roots()[-1])
+        self.authored = [engine for engine in self.library.engines if engine.ued.root.folder != built_in]
+        self.relaxations = {
+            name for engine in self.library.engines for pack in engine.packs for name in pack.relaxations
+        }
+        self.errors = [str(each) for each in self.library.diagnostics if each.severity == "error"]
+        for error in self.errors:
+            _log.error("%s", error)
+
+
+def load_engines(settings: Settings) -> Engines:
+    """The engines as their files are now. They are loaded again only when a file has changed."""
+    roots = [os.fspath(root) for root in (*settings.descriptors, *default_roots())]
+    state = roots, [*map(_file_states, roots)], settings.trusted, os.environ.get("UKD_DISABLE")
+    version = hashlib.sha256(repr(state).encode(errors="replace")).hexdigest()
+    return _loaded.get(version) or remember(_loaded, version, Engines(settings, version), _MAX_LIBRARIES)
+
+
+def have_room(engines: Sequence[Engine], ops: Iterable[str]) -> bool:
+    """Whether some pack's pattern has nodes for these ops. It is a quick test, which may say yes in vain."""
+    counts = Counter(ops)
+    return any(_has_room(pack, counts) for engine in engines for pack in engine.packs)
+
+
+def _has_room(pack: Pack, counts: Counter[str]) -> bool:
+    steps = pack.pattern.steps
+    return not steps or all(
+        sum(step.opcodes is None or op in step.opcodes for step in steps) >= (1 if op in _TAIL_OPS else count)
+        for op, count in counts.items()
+    )
+
+
+def _file_states(root: str) -> list[tuple[str, int, int]]:
+    path = Path(root)
+    files = map(Path, walk_files(path.parent if path.is_file() else path, bool)) if path.exists() else ()
+    # A graph, such as one that `dump` saves beside the descriptors, has only one suffix.
+    read = (file for file in files if file.suffix in _SOURCES or (file.suffix == ".json" and len(file.suffixes) > 1))
+    return [(str(file), (status := file.stat()).st_mtime_ns, status.st_size) for file in read if file.exists()]

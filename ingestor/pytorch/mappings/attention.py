@@ -1,0 +1,53 @@
+"""Scaled dot-product attention, under the name of each kernel that PyTorch may have chosen for it."""
+
+from typing import Any
+
+from ingestor.pytorch.mappings.table import maps, require
+from ingestor.pytorch.sketch import Sketch, Squeezed
+
+
+@maps("_scaled_dot_product_flash_attention_for_cpu", "sdpa_fwd")
+def attention(
+    sketch: Sketch, q: Any, k: Any, v: Any, dropout: float = 0, is_causal: bool = False, **options: Any
+) -> Any:
+    inputs, attributes = _common(sketch, q, k, v, dropout, is_causal, **options)
+    o = sketch.result((*q.dims[:3], v.dims[3]), inputs["q"])
+    stats = sketch.result((*q.dims[:3], 1)) if 1 in sketch.used else None
+    sketch.node("sdpa_fwd", inputs, {"o": o, "stats": stats}, generate_stats=bool(stats) or None, **attributes)
+    return o, Squeezed(stats) if stats else None, *[None] * 7
+
+
+@maps("_scaled_dot_product_flash_attention", "sdpa_fwd")
+def flash(sketch: Sketch, q: Any, k: Any, v: Any, *settings: Any, **options: Any) -> Any:
+    # This kernel alone puts the diagonal of its mask at the bottom right.
+    require(not any(settings[1:2]) or q.dims[2] == k.dims[2], "counterpart of this causal mask")
+    return attention(sketch, q, k, v, *settings[:2], **options)
+
+
+@maps("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention", "sdpa_fwd")
+def masked(sketch: Sketch, q: Any, k: Any, v: Any, mask: Any, has_stats: bool, *settings: Any, **options: Any) -> Any:
+    return attention(sketch, q, k, v, *settings[:2], attn_mask=mask, **options)
+
+
+@maps("_scaled_dot_product_flash_attention_for_cpu_backward", "sdpa_bwd")
+def backward(
+    sketch: Sketch, do: Any, q: Any, k: Any, v: Any, o: Any, stats: Any, *settings: Any, **options: Any
+) -> Any:
+    require(sketch.used == {0, 1, 2}, "backward attention that gives only some of the gradients")
+    inputs, attributes = _common(sketch, q, k, v, *settings, **options)
+    inputs |= {"o": sketch.read(o, "o"), "do": sketch.read(do, "do")}
+    inputs["stats"] = sketch.read(stats, "stats", (*q.dims[:3], 1))
+    gradients = {f"d{edge}": sketch.result(inputs[edge].dims, inputs[edge]) for edge in "qkv"}
+    sketch.node("sdpa_bwd", inputs, gradients, **attributes)
+    return tuple(gradients.values())
+
+
+def _common(
+    sketch: Sketch, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, attn_mask: Any = None, scale: Any = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    require(not dropout, "dropout with PyTorch's random numbers")
+    inputs = {"q": sketch.read(q, "q"), "k": sketch.read(k, "k"), "v": sketch.read(v, "v")}
+    if attn_mask is not None:
+        inputs["attn_mask"] = sketch.read(attn_mask, "attn_mask", (1, 1, 1, *attn_mask.dims)[-4:])
+    # An unset scale is 1 in hipDNN's frontend, so it is always given.
+    return inputs, {"causal_mask": is_causal, "attn_scale_value": q.dims[3] ** -0.5 if scale is None else scale}

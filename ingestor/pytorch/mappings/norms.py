@@ -1,0 +1,120 @@
+"""Batch, layer and RMS normalization."""
+
+from typing import Any
+
+from ingestor.pytorch.mappings.products import per_channel
+from ingestor.pytorch.mappings.table import maps, require
+from ingestor.pytorch.sketch import Sketch, Squeezed
+from umd.graph import Tensor
+from umd.graph.layout import Ints
+from umd.graph.shapes.norms import collapsed
+
+
+@maps("_native_batch_norm_legit_no_training", "batchnorm_inference_variance_ext", elementwise=True)
+def batch_norm_inference(
+    sketch: Sketch, x: Any, scale: Any, bias: Any, mean: Any, variance: Any, momentum: float, epsilon: float
+) -> Any:
+    x = sketch.read(x, "x")
+    inputs = _read(sketch, per_channel(x.dims), mean=mean, variance=variance, scale=scale, bias=bias, epsilon=epsilon)
+    y = sketch.result(x.dims, x)
+    sketch.node("batchnorm_inference_variance_ext", {"x": x, **inputs}, {"y": y})
+    return y, None, None
+
+
+@maps("_native_batch_norm_legit_functional", "batchnorm")
+def batch_norm(sketch: Sketch, x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> Any:
+    is_training, momentum, epsilon = settings
+    require(is_training, "batch norm that keeps statistics outside training")
+    x = sketch.read(x, "x")
+    dims = per_channel(x.dims)
+    inputs = _read(sketch, dims, scale=scale, bias=bias, epsilon=epsilon, momentum=momentum)
+    inputs |= _read(sketch, dims, prev_running_mean=mean, prev_running_variance=variance)
+    edges = ("mean", "inv_variance", "next_running_mean", "next_running_variance")
+    y, statistics = sketch.result(x.dims, x), _results(sketch, dims, edges)
+    sketch.node("batchnorm", {"x": x, "peer_stats": [], **inputs}, {"y": y, **statistics})
+    return y, *_squeezed(statistics)
+
+
+@maps("native_batch_norm_backward", "batchnorm_bwd")
+def batch_norm_backward(sketch: Sketch, dy: Any, x: Any, scale: Any, *rest: Any) -> Any:
+    mean, inv_variance, is_training = rest[2:5]
+    require(is_training, "gradient of batch norm outside training")
+    dims = per_channel(x.dims)
+    inputs = _read(sketch, dims, scale=scale, mean=mean, inv_variance=inv_variance)
+    return _backward(sketch, "batchnorm_bwd", dy, x, inputs | {"peer_stats": []}, ("dscale", "dbias"))
+
+
+@maps("native_layer_norm", "layernorm")
+def layer_norm(sketch: Sketch, x: Any, shape: Any, scale: Any, bias: Any, epsilon: float) -> Any:
+    x = sketch.read(x, "x")
+    inner, outer = _split(x.dims, len(shape))
+    inputs = _read(sketch, inner, scale=scale, bias=bias, epsilon=epsilon)
+    y, statistics = sketch.result(x.dims, x), _results(sketch, outer, ("mean", "inv_variance"))
+    attributes = {"normalized_dim_count": len(shape), "forward_phase": _phase(sketch)}
+    sketch.node("layernorm", {"x": x, **inputs}, {"y": y, **statistics}, **attributes)
+    return y, *statistics.values()
+
+
+@maps("native_layer_norm_backward", "layernorm_bwd")
+def layer_norm_backward(
+    sketch: Sketch, dy: Any, x: Any, shape: Any, mean: Any, inverse: Any, scale: Any, *_: Any
+) -> Any:
+    inner, outer = _split(x.dims, len(shape))
+    inputs = _read(sketch, inner, scale=scale) | _read(sketch, outer, mean=mean, inv_variance=inverse)
+    return _backward(sketch, "layernorm_bwd", dy, x, inputs, ("dscale", "dbias"), normalized_dim_count=len(shape))
+
+
+@maps("_fused_rms_norm", "rms_norm")
+def rms_norm(sketch: Sketch, x: Any, shape: Any, scale: Any, epsilon: float | None) -> Any:
+    x = sketch.read(x, "x")
+    inner, outer = _rms_split(x.dims, len(shape))
+    if epsilon is None:
+        # PyTorch takes the precision of the type that it computes in.
+        epsilon = 2.0 ** (-52 if x.dtype == "DOUBLE" else -23)
+    inputs = _read(sketch, inner, scale=scale, epsilon=epsilon)
+    y, statistics = sketch.result(x.dims, x), _results(sketch, outer, ("inv_rms",))
+    sketch.node("rms_norm", {"x": x, **inputs}, {"y": y, **statistics}, forward_phase=_phase(sketch))
+    return y, *statistics.values()
+
+
+@maps("_fused_rms_norm_backward", "rms_norm_bwd")
+def rms_norm_backward(sketch: Sketch, dy: Any, x: Any, shape: Any, inv_rms: Any, scale: Any, mask: Any) -> Any:
+    inner, outer = _rms_split(x.dims, len(shape))
+    inputs = _read(sketch, inner, scale=scale) | _read(sketch, outer, inv_rms=inv_rms)
+    return _backward(sketch, "rms_norm_bwd", dy, x, inputs, ("dscale",))
+
+
+def _backward(sketch: Sketch, op: str, dy: Any, x: Any, inputs: Any, edges: tuple[str, ...], **attributes: Any) -> Any:
+    require(sketch.used == set(range(len(edges) + 1)), "backward norm that gives only some of the gradients")
+    dy, x = sketch.read(dy, "dy"), sketch.read(x, "x")
+    dx, gradients = sketch.result(x.dims, x), _results(sketch, inputs["scale"].dims, edges)
+    sketch.node(op, {"dy": dy, "x": x, **inputs}, {"dx": dx, **gradients}, **attributes)
+    return dx, *_squeezed(gradients)
+
+
+def _read(sketch: Sketch, dims: Ints, **edges: Any) -> dict[str, Any]:
+    return {edge: sketch.read(value, edge, dims) for edge, value in edges.items()}
+
+
+def _results(sketch: Sketch, dims: Ints, edges: tuple[str, ...]) -> dict[str, Tensor | None]:
+    """The results after the first. One that nothing reads is None."""
+    return {edge: sketch.result(dims) if index in sketch.used else None for index, edge in enumerate(edges, 1)}
+
+
+def _squeezed(results: dict[str, Tensor | None]) -> list[Squeezed | None]:
+    return [Squeezed(each) if each else None for each in results.values()]
+
+
+def _split(dims: Ints, count: int) -> tuple[Ints, Ints]:
+    """The dims of the scale and of the statistics, where the last `count` axes are normalized."""
+    first = len(dims) - count
+    return collapsed(dims, range(first)), collapsed(dims, range(first, len(dims)))
+
+
+def _rms_split(dims: Ints, count: int) -> tuple[Ints, Ints]:
+    require(count < len(dims), "RMS norm without a batch axis")
+    return _split(dims, count)
+
+
+def _phase(sketch: Sketch) -> str:
+    return "TRAINING" if sketch.used - {0} else "INFERENCE"

@@ -1,0 +1,169 @@
+"""Pointwise operators, each in the fewest steps."""
+
+from functools import partial
+from typing import Any
+
+from ingestor.pytorch.mappings import table
+from ingestor.pytorch.mappings.table import require
+from ingestor.pytorch.sketch import Sketch
+
+maps = partial(table.maps, main_op="pointwise", elementwise=True)
+
+_DIRECT = {
+    "ABS": "abs",
+    "CEIL": "ceil",
+    "ERF": "erf",
+    "EXP": "exp",
+    "FLOOR": "floor",
+    "LOG": "log",
+    "NEG": "neg",
+    "RECIPROCAL": "reciprocal",
+    "RSQRT": "rsqrt",
+    "SIN": "sin",
+    "SQRT": "sqrt",
+    "TAN": "tan",
+    "RELU_FWD": "relu",
+    "SIGMOID_FWD": "sigmoid",
+    "SWISH_FWD": "silu",
+    "SWISH_BWD": "silu_backward",
+    "TANH_FWD": "tanh",
+    "MUL": "mul.Tensor mul.Scalar",
+    "DIV": "div.Tensor div.Scalar",
+    "MAX_OP": "maximum",
+    "MIN_OP": "minimum",
+    "LOGICAL_AND": "logical_and",
+    "LOGICAL_OR": "logical_or",
+    "LOGICAL_NOT": "logical_not",
+    "CMP_NEQ": "ne.Tensor ne.Scalar",
+    **{f"CMP_{name.upper()}": f"{name}.Tensor {name}.Scalar" for name in ("eq", "ge", "gt", "le", "lt")},
+}
+
+
+def _direct(operation: str, sketch: Sketch, *operands: Any) -> Any:
+    return sketch.pointwise(operation, *operands)
+
+
+for _operation, _names in _DIRECT.items():
+    maps(_names)(partial(_direct, _operation))
+
+
+def scaled(sketch: Sketch, x: Any, factor: float) -> Any:
+    if factor == 1:
+        return x
+    return x * factor if isinstance(x, int | float) else sketch.pointwise("MUL", x, factor)
+
+
+@maps("add.Tensor add.Scalar")
+def add(sketch: Sketch, a: Any, b: Any, alpha: float = 1) -> Any:
+    return sketch.pointwise("ADD", a, scaled(sketch, b, alpha))
+
+
+@maps("sub.Tensor sub.Scalar")
+def subtract(sketch: Sketch, a: Any, b: Any, alpha: float = 1) -> Any:
+    return sketch.pointwise("SUB", a, scaled(sketch, b, alpha))
+
+
+@maps("rsub.Tensor rsub.Scalar")
+def subtract_from(sketch: Sketch, a: Any, b: Any, alpha: float = 1) -> Any:
+    return subtract(sketch, b, a, alpha)
+
+
+@maps("addcmul")
+def add_product(sketch: Sketch, a: Any, b: Any, c: Any, value: float = 1) -> Any:
+    return add(sketch, a, sketch.pointwise("MUL", b, c), value)
+
+
+@maps("pow.Tensor_Scalar")
+def power(sketch: Sketch, x: Any, exponent: float) -> Any:
+    require(exponent in (2, 3), "power other than a square or a cube")
+    square = sketch.pointwise("MUL", x, x)
+    return square if exponent == 2 else sketch.pointwise("MUL", square, x)
+
+
+@maps("where.self")
+def where(sketch: Sketch, mask: Any, a: Any, b: Any) -> Any:
+    return sketch.pointwise("BINARY_SELECT", a, b, mask)
+
+
+@maps("_to_copy", main_op=None)
+def cast(sketch: Sketch, x: Any, dtype: Any = None, **_: Any) -> Any:
+    """No step at all. As in Inductor's own kernels, values stay wide until they are stored."""
+    require(dtype is None or dtype.is_floating_point, "cast to a type that is not floating-point")
+    return x
+
+
+@maps("clone", main_op=None)
+def clone(sketch: Sketch, x: Any, memory_format: Any = None) -> Any:
+    """What dropout leaves in inference."""
+    return x
+
+
+@maps("clamp clamp_min")
+def clamp(sketch: Sketch, x: Any, min: float | None = None, max: float | None = None) -> Any:
+    if min is None:
+        return clamp_max(sketch, x, max)
+    require(min == min and (max is None or min <= max), "clamp with bounds that are out of order")
+    return sketch.pointwise("RELU_FWD", x, relu_lower_clip=min or None, relu_upper_clip=max)
+
+
+@maps("clamp_max")
+def clamp_max(sketch: Sketch, x: Any, max: float | None) -> Any:
+    return sketch.pointwise("MIN_OP", x, max)
+
+
+@maps("hardtanh")
+def hardtanh(sketch: Sketch, x: Any, min_val: float = -1, max_val: float = 1) -> Any:
+    return clamp(sketch, x, min_val, max_val)
+
+
+@maps("leaky_relu")
+def leaky_relu(sketch: Sketch, x: Any, negative_slope: float = 0.01) -> Any:
+    return sketch.pointwise("RELU_FWD", x, relu_lower_clip_slope=negative_slope)
+
+
+@maps("hardsigmoid")
+def hardsigmoid(sketch: Sketch, x: Any) -> Any:
+    return scaled(sketch, clamp(sketch, add(sketch, x, 3), 0, 6), 1 / 6)
+
+
+@maps("hardswish")
+def hardswish(sketch: Sketch, x: Any) -> Any:
+    return sketch.pointwise("MUL", x, hardsigmoid(sketch, x))
+
+
+@maps("gelu")
+def gelu(sketch: Sketch, x: Any, approximate: str = "none") -> Any:
+    return sketch.pointwise("GELU_FWD" if approximate == "none" else "GELU_APPROX_TANH_FWD", x)
+
+
+@maps("elu")
+def elu(sketch: Sketch, x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    require(input_scale == 1, "ELU that scales its input")
+    return scaled(sketch, sketch.pointwise("ELU_FWD", x, elu_alpha=alpha), scale)
+
+
+@maps("softplus")
+def softplus(sketch: Sketch, x: Any, beta: float = 1, threshold: float = 20) -> Any:
+    # Past 20, the function and the straight line that PyTorch puts in its place are the same in float.
+    require(threshold >= 20, "softplus with a threshold")
+    return sketch.pointwise("SOFTPLUS_FWD", x, softplus_beta=beta)
+
+
+@maps("mish")
+def mish(sketch: Sketch, x: Any) -> Any:
+    return sketch.pointwise("MUL", x, sketch.pointwise("TANH_FWD", softplus(sketch, x)))
+
+
+@maps("threshold_backward")
+def relu_backward(sketch: Sketch, dy: Any, x: Any, threshold: float) -> Any:
+    return sketch.pointwise("RELU_BWD", dy, x, relu_lower_clip=threshold or None)
+
+
+@maps("leaky_relu_backward")
+def leaky_relu_backward(sketch: Sketch, dy: Any, x: Any, negative_slope: float, self_is_result: bool) -> Any:
+    return sketch.pointwise("RELU_BWD", dy, x, relu_lower_clip_slope=negative_slope)
+
+
+@maps("gelu_backward")
+def gelu_backward(sketch: Sketch, dy: Any, x: Any, approximate: str = "none") -> Any:
+    return sketch.pointwise("GELU_BWD" if approximate == "none" else "GELU_APPROX_TANH_BWD", dy, x)
