@@ -28,24 +28,26 @@ def add(ctx: Any, grad: Any) -> tuple[Any, ...]:
     return tuple(grad if needed else None for needed in ctx.needs_input_grad)
 
 
-def save_conv2d(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def save_convolution(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     input, weight, bias, *ctx.geometry, fused_relu, _ = inputs
     ctx.has_bias = bias is not None
     ctx.save_for_backward(input, weight, *([output] if fused_relu else []))
 
 
-def conv2d(ctx: Any, grad: Any) -> tuple[Any, ...]:
+def convolution(ctx: Any, grad: Any) -> tuple[Any, ...]:
     input, weight, *rectified = ctx.saved_tensors
     stride, before, after, dilation, groups = ctx.geometry
     if rectified:
         grad = _aten.threshold_backward(grad, rectified[0], 0)
-    height, width = input.shape[2:]
+    unpadded = (..., *map(slice, input.shape[2:]))
     # PyTorch's kernels pad both ends alike, and take one type.
     if list(before) != list(after):
-        input = torch.nn.functional.pad(input, (0, after[1] - before[1], 0, after[0] - before[0]))
+        ends = [size for axis in reversed(range(len(stride))) for size in (0, after[axis] - before[axis])]
+        input = torch.nn.functional.pad(input, ends)
     dtype = torch.promote_types(input.dtype, weight.dtype)
     tensors, needed = (each.to(dtype) for each in (grad, input, weight)), ctx.needs_input_grad[:3]
     bias_dims = [weight.shape[0]] if ctx.has_bias else None
-    grads = _aten.convolution_backward(*tensors, bias_dims, stride, before, dilation, False, [0, 0], groups, needed)
+    geometry = stride, before, dilation, False, [0] * len(stride), groups
+    grads = _aten.convolution_backward(*tensors, bias_dims, *geometry, needed)
     of_input, of_weight, of_bias = (each if wanted else None for each, wanted in zip(grads, needed, strict=True))
-    return of_input[:, :, :height, :width] if of_input is not None else None, of_weight, of_bias, *[None] * 7
+    return of_input[unpadded] if of_input is not None else None, of_weight, of_bias, *[None] * 7

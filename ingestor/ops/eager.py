@@ -26,7 +26,7 @@ _OPS: dict[str, tuple[Callable[..., graphs.Result], tuple[str, ...]]] = {
     "relu": (graphs.relu, ("input",)),
     "add": (graphs.add, ("input", "other")),
     "add_number": (graphs.add, ("input",)),
-    "conv2d": (graphs.conv2d, ("input", "weight", "bias")),
+    **dict.fromkeys(graphs.CONVOLUTIONS, (graphs.convolution, ("input", "weight", "bias"))),
 }
 
 # A plan, and a function that makes an array for its result.
@@ -43,7 +43,7 @@ def call(op: str, arrays: Sequence[Any], settings: tuple[Any, ...], out: Any = N
         )
     buffers, forms, copied = {}, [], False
     for name, value in zip(_OPS[op][1], arrays, strict=False):
-        value = value.reshape(1, value.shape[0], 1, 1) if name == "bias" else value
+        value = value.reshape(1, value.shape[0], *[1] * graphs.CONVOLUTIONS[op]) if name == "bias" else value
         buffers[name], form = _usable(name, value)
         copied |= buffers[name] is not value
         forms.append(form)
@@ -106,7 +106,7 @@ def _copy_into(out: Any, result: Any) -> Any:
 
 def _prepare(op: str, settings: tuple[Any, ...], buffers: Mapping[str, Any], numbers: Iterable[str]) -> _Prepared:
     allow = []
-    if op == "conv2d":
+    if op in graphs.CONVOLUTIONS:
         settings, allow = settings[:-1], [name for name in settings[-1].split(",") if name]
     views = {name: describe_as(name, value) for name, value in buffers.items()}
     alignments = {name: math.gcd(view.address, VECTOR_BYTES) for name, view in views.items()}

@@ -5,16 +5,23 @@ from collections.abc import Iterable, Sequence
 from ingestor.runtime.views import ArrayError
 from umd.graph import GraphBuilder, Tensor
 
-_CHANNELS_LAST = (0, 2, 3, 1)
+# The number of spatial axes of each.
+CONVOLUTIONS = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
+# As in PyTorch, a result with one spatial axis is always contiguous.
+_CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))
 
 # A virtual tensor, and the type and layout in which the caller should get it.
 Result = tuple[Tensor, str, str | tuple[int, ...]]
 
 
-def check_conv2d(input: Sequence[int], weight: Sequence[int], bias: Sequence[int] | None, groups: int) -> None:
+def check_convolution(
+    axes: int, input: Sequence[int], weight: Sequence[int], bias: Sequence[int] | None, groups: int
+) -> None:
     """Raises unless arrays of these shapes fit together."""
-    if (len(input), len(weight)) != (4, 4):
-        raise ArrayError(f"conv2d needs an input of 3 or 4 axes and a weight of 4, not {input} and {weight}")
+    if (len(input), len(weight)) != (rank := axes + 2, rank):
+        raise ArrayError(
+            f"conv{axes}d needs an input of {rank - 1} or {rank} axes and a weight of {rank}, not {input} and {weight}"
+        )
     if input[1] != weight[1] * groups:
         raise ArrayError(
             f"a weight of shape {weight} with groups={groups} needs {weight[1] * groups} input channels, not {input[1]}"
@@ -23,7 +30,7 @@ def check_conv2d(input: Sequence[int], weight: Sequence[int], bias: Sequence[int
         raise ArrayError(f"bias has {bias[0]} elements, but there are {weight[0]} output channels")
 
 
-def conv2d(
+def convolution(
     builder: GraphBuilder,
     stride: Sequence[int],
     padding: Sequence[int],
@@ -35,10 +42,10 @@ def conv2d(
     weight: Tensor,
     bias: Tensor | None = None,
 ) -> Result:
-    check_conv2d(input.dims, weight.dims, bias.dims[1:] if bias else None, groups)
+    check_convolution(len(stride), input.dims, weight.dims, bias.dims[1:] if bias else None, groups)
     y = builder.conv(input, weight, padding=padding, post_padding=post_padding, stride=stride, dilation=dilation)
     y = builder.add(y, bias) if bias else y
-    layout = _CHANNELS_LAST if _layout([input]) == _CHANNELS_LAST else "contiguous"
+    layout = order if (order := _layout([input])) in _CHANNELS_LAST else "contiguous"
     return builder.relu(y) if relu else y, input.dtype, layout
 
 

@@ -14,7 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ingestor.bounded import remember
-from ingestor.ops import derivatives, eager, graphs
+from ingestor.ops import derivatives, eager
+from ingestor.ops.graphs import CONVOLUTIONS, check_convolution
 from ingestor.runtime import pytorch as runtime
 from ingestor.runtime.plan import Plan
 from ingestor.runtime.views import ArrayError
@@ -31,7 +32,7 @@ _shortcuts: dict[Hashable, tuple[_Shortcut, ...]] = {}
 
 def call(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...], out: Any) -> Any:
     """The result of an op whose first array is a tensor."""
-    if op == "conv2d":
+    if op in CONVOLUTIONS:
         tensors = _autocast(tensors)
     if is_dynamo_compiling():
         return _call_operator(op, tensors, settings, out)
@@ -134,7 +135,7 @@ def _call_operator(op: str, tensors: tuple[Any, ...], settings: tuple[Any, ...],
         if any(each.dtype != out.dtype for each in tensors):
             # The result is then rounded only once, as it is by a plan that writes to `out`.
             tensors = tuple(each.to(torch.promote_types(each.dtype, torch.float32)) for each in tensors)
-    no_bias = (None,) if op == "conv2d" and len(tensors) == 2 else ()
+    no_bias = (None,) if op in CONVOLUTIONS and len(tensors) == 2 else ()
     result = getattr(torch.ops.ukd, op)(*tensors, *no_bias, *settings)
     if out is None:
         return result
@@ -193,7 +194,8 @@ def _empty_sum(input: Any, other: Any) -> Any:
     return input.new_empty(wide_input.shape, dtype=dtype)
 
 
-def _empty_conv2d(
+def _empty_convolution(
+    axes: int,
     input: Any,
     weight: Any,
     bias: Any,
@@ -204,14 +206,18 @@ def _empty_conv2d(
     groups: int,
     *_: Any,
 ) -> Any:
-    graphs.check_conv2d(tuple(input.shape), tuple(weight.shape), None if bias is None else bias.shape, groups)
+    check_convolution(axes, tuple(input.shape), tuple(weight.shape), None if bias is None else bias.shape, groups)
+    if any(len(each) != axes for each in (stride, before, after, dilation)):
+        raise ArrayError(f"stride, padding and dilation must have one number for each of {axes} axes")
     if min(*stride, *dilation) < 1 or min(*before, *after) < 0:
         raise ArrayError("stride and dilation must be at least 1, and padding at least 0")
-    height, width = map(output_extent, input.shape[2:], weight.shape[2:], before, after, stride, dilation)
-    if height < 1 or width < 1:
+    extents = list(map(output_extent, input.shape[2:], weight.shape[2:], before, after, stride, dilation))
+    if any(extent < 1 for extent in extents):
         raise ArrayError("the filter is larger than the padded input")
-    dims = (input.shape[0], weight.shape[0], height, width)
-    layout = torch.channels_last if 0 < input.stride(1) < input.stride(3) else torch.contiguous_format
+    dims = (input.shape[0], weight.shape[0], *extents)
+    layout = torch.contiguous_format
+    if axes > 1 and 0 < input.stride(1) < input.stride(-1):
+        layout = torch.channels_last if axes == 2 else torch.channels_last_3d
     return torch.empty(dims, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
@@ -247,11 +253,12 @@ def _register(op: str, schema: str, empty_result: Any, save: Any, backward: Any)
 _register("relu", "Tensor input, float negative_slope", _empty_like_input, derivatives.save_relu, derivatives.relu)
 _register("add", "Tensor input, Tensor other", _empty_sum, derivatives.save_add, derivatives.add)
 _register("add_number", "Tensor input, float other", _empty_like_input, derivatives.save_add, derivatives.add)
-_register(
-    "conv2d",
-    "Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] post_padding, int[] dilation, "
-    "int groups, bool relu, str allow",
-    _empty_conv2d,
-    derivatives.save_conv2d,
-    derivatives.conv2d,
-)
+for _op, _axes in CONVOLUTIONS.items():
+    _register(
+        _op,
+        "Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] post_padding, int[] dilation, "
+        "int groups, bool relu, str allow",
+        partial(_empty_convolution, _axes),
+        derivatives.save_convolution,
+        derivatives.convolution,
+    )

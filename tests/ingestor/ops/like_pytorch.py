@@ -39,6 +39,17 @@ class LikePyTorch:
             ops.conv2d(x, w, bias, relu=True, **options), torch.conv2d(*doubles, **options).relu().float()
         )
 
+    def test_conv1d_and_conv3d_give_pytorch_s_layouts(self, torch, random):
+        line, w = random(2, 9, 4).transpose(1, 2), random(6, 4, 3)
+        right = torch.conv1d(line.double(), w.double(), stride=2).float()
+        torch.testing.assert_close(ops.conv1d(line, w, stride=[2]), right, check_stride=True)
+        volume, w, bias = random(2, 3, 4, 5, 4).movedim(-1, 1), random(6, 4, 2, 1, 3), random(6)
+        right = torch.conv3d(volume.double(), w.double(), bias.double(), padding=(1, 0, 2)).float()
+        for needs_grad in False, True:
+            y = ops.conv3d(volume, w.requires_grad_(needs_grad), bias, padding=(1, 0, 2))
+            torch.testing.assert_close(y, right)
+            assert y.is_contiguous(memory_format=torch.channels_last_3d)
+
     def test_repeated_calls_in_place_skip_the_full_checks(self, torch, random, monkeypatch):
         x = random(8)
         right = 4 * x

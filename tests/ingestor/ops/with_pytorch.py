@@ -7,6 +7,8 @@ from ingestor.runtime.arrays import ArrayError
 from tests.ingestor.runtime.plans_in_pytorch import EitherCalls
 
 X, W, BIAS = (2, 4, 5, 6), (4, 2, 2, 3), (4,)
+# The last is channels last.
+RESHAPES = (lambda x: x[..., 0], lambda x: x[:, :, :, None].movedim(1, -1).contiguous().movedim(-1, 1))
 
 
 def same_conv(functions, x, w, bias):
@@ -16,6 +18,12 @@ def same_conv(functions, x, w, bias):
 def network(functions, x, w, bias):
     y = functions.add(same_conv(functions, x, w, bias), x)
     return functions.relu(functions.add(y, -1), inplace=True, negative_slope=0.25)
+
+
+def signals(functions, x, w, bias):
+    """Convolves a batch of images as volumes, and then as lines. Both pad one end more than the other."""
+    y = functions.conv3d(x[:, :, :, None], w[..., None], bias, padding="same", groups=2, relu=True)
+    return functions.conv1d(y.flatten(2), w[:, :, :, 0], padding="same", groups=2)
 
 
 # Each is a function of `ops` or its stand-in, and the shapes of its operands.
@@ -29,6 +37,7 @@ CASES = {
     "out": (lambda f, x: f.add(x, x, out=x * 3), [X]),
     "same padding, fused": (same_conv, [X, W, BIAS]),
     "no bias, one image": (lambda f, x, w: f.conv2d(x, w, stride=2, padding=1, groups=2), [X[1:], W]),
+    "three axes, then one": (signals, [X, W, BIAS]),
 }
 
 
@@ -48,8 +57,10 @@ class WithPyTorch(EitherCalls):
                 return x + y if out is None else out.copy_(x + y)
 
             def conv2d(*operands, relu=False, **options):
-                y = functional.conv2d(*operands, **options)
+                y = getattr(functional, f"conv{operands[1].ndim - 2}d")(*operands, **options)
                 return y.relu() if relu else y
+
+            conv1d = conv3d = conv2d
 
         return Theirs
 
@@ -123,6 +134,18 @@ class WithPyTorch(EitherCalls):
             "compile": lambda: torch.compile(Network(), fullgraph=True, backend="aot_eager"),
         }[tracer]()
         assert torch.equal(traced(*others), network(theirs, *others))
+
+    def test_one_and_three_axes_are_traced_for_any_size(self, torch, theirs, whole):
+        class Signals(torch.nn.Module):
+            def forward(self, x, w, bias):
+                return signals(ops, x, w, bias)
+
+        example, others = tuple(whole(X, W, BIAS)), [each.requires_grad_() for each in whole((3, *X[1:]), W, BIAS)]
+        exported = torch.export.export(Signals(), example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None, None))
+        compiled = torch.compile(Signals(), fullgraph=True, dynamic=True, backend="aot_eager")
+        results = [run(*others) for run in (exported.module(), compiled, lambda *given: signals(theirs, *given))]
+        *ours, right = [(y, torch.autograd.grad(y.sum(), others)) for y in results]
+        torch.testing.assert_close(ours, [right, right])
 
     def test_fake_and_meta_tensors_leave_no_trace(self, torch, theirs, whole, either_calls):
         from torch._subclasses import FakeTensorMode
@@ -200,3 +223,6 @@ class WithPyTorch(EitherCalls):
         check(operators.add, (x, bias.detach()[:, None, None].requires_grad_()))
         check(operators.add_number, (x, 2.0))
         check(operators.conv2d, (x, w, bias, [1, 1], [0, 1], [1, 1], [1, 1], 2, True, ""))
+        line, volume = ([reshape(each).detach().requires_grad_() for each in (x, w)] for reshape in RESHAPES)
+        check(operators.conv1d, (*line, None, [1], [0], [1], [1], 2, False, ""))
+        check(operators.conv3d, (*volume, bias, [1, 1, 1], [0, 0, 1], [1, 0, 1], [1, 1, 1], 2, True, ""))

@@ -1,5 +1,7 @@
 """Tests of `Plan.execute` under PyTorch's autograd, tracers and subclasses. A subclass says on which device."""
 
+import copy
+
 import pytest
 
 from ingestor.runtime.arrays import ArrayError
@@ -34,6 +36,15 @@ class PlansInPyTorch(EitherCalls):
 
         execute(ones(), ones(), ones())
         return execute
+
+    def test_a_module_that_holds_a_used_plan_is_copied_and_saved(self, torch, device, ones, tmp_path):
+        module = torch.nn.Module()
+        module.plan = Plan(scaling_recipe(), device)
+        module.plan.execute({"x": ones(), "y": (right := ones()), "scale": 2})
+        torch.save(module, tmp_path / "module")
+        for twin in copy.deepcopy(module), torch.load(tmp_path / "module", weights_only=False):
+            twin.plan.execute({"x": ones(), "y": (y := ones()), "scale": 2})
+            assert torch.equal(y, right)
 
     @pytest.mark.parametrize("familiar", [False, True])
     @pytest.mark.parametrize("written", ["y", "workspace"])
