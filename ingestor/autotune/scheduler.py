@@ -20,8 +20,6 @@ _MOST_LOSSES = 3
 _TICK_SECONDS = 0.5
 # In this last part of the budget no problem is begun, so that those under way can be finished.
 _CLOSING_SHARE, _MOST_CLOSING_SECONDS = 0.05, 3
-# A budget that has gone before the fewest useful problems are finished is stretched by this much at most.
-_OVERTIME_SECONDS = 10
 
 
 class Pool(Protocol):
@@ -45,17 +43,15 @@ class Scheduler:
     All state belongs to the thread that calls `execute`. Each job has a thread, which only waits and reports.
     """
 
-    def __init__(self, pending: Mapping[Pool, PendingMeasurements], table: TimingTable, fewest: int) -> None:
+    def __init__(self, pending: Mapping[Pool, PendingMeasurements], table: TimingTable) -> None:
         self._pending, self._table = pending, table
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._busy = Counter[Pool]()
         # The problems that are prepared and not finished, and those of them that have an outcome.
         self._open: set[PendingProblem] = set()
         self._begun: set[PendingProblem] = set()
-        # How many more problems are to be finished even if the budget has gone.
-        self._owed = fewest
         self._problems_prepared = self._kernels_prepared = 0
-        self.problems_measured = self.kernels_measured = self.kernels_failed = 0
+        self.problems_measured = self.kernels_measured = self.kernels_failed = self.kernels_untimed = 0
         # Why a problem could not be tried, by its name.
         self.skipped: dict[str, str] = {}
 
@@ -72,31 +68,22 @@ class Scheduler:
     def execute(self, deadline: float, on_progress: Callable[["Scheduler"], None]) -> None:
         """Measures until all is done or the deadline comes, which is on the clock of `time.monotonic`."""
         closing = deadline - min(_CLOSING_SHARE * (deadline - time.monotonic()), _MOST_CLOSING_SECONDS)
-        while (now := time.monotonic()) < self._last_moment(closing, deadline):
-            may_begin = now < closing or self._busy.total() < self._owed
+        while (now := time.monotonic()) < (last_moment := deadline if self._begun else closing):
             # One at a time, so that results are recorded while a large cluster is filled.
-            has_advanced = may_begin and self._advance()
+            has_advanced = now < closing and self._advance()
             if not (has_advanced or self._busy.total()):
                 break
+            if not has_advanced and self._events.empty():
+                has_advanced = any(pending.check_ahead() for pending in self._pending.values())
             with suppress(Empty):
-                seconds = min(self._last_moment(closing, deadline) - now, _TICK_SECONDS)
+                seconds = min(last_moment - now, _TICK_SECONDS)
                 pool, problem, event = self._events.get(timeout=0 if has_advanced else seconds)
                 if not isinstance(event, tuple):
                     self._end(pool, problem, event)
-                elif (
-                    problem in self._begun
-                    or time.monotonic() < closing
-                    or len(self._begun) < self._owed
-                    or not event[1]
-                ):
+                elif problem in self._begun or time.monotonic() < closing or not event[1]:
                     self._begun.add(problem)
                     self._record(problem, *event)
             on_progress(self)
-
-    def _last_moment(self, closing: float, deadline: float) -> float:
-        if self._owed > 0:
-            return deadline + _OVERTIME_SECONDS
-        return deadline if self._begun else closing
 
     def _unprepared(self) -> int:
         return sum(pending.unprepared for pending in set(self._pending.values()))
@@ -120,6 +107,7 @@ class Scheduler:
             return pending.lost.popleft()
         self._problems_prepared += 1
         if problem := pending.prepare_next():
+            problem.screen()
             self._kernels_prepared += len(problem.waiting)
             self._open.add(problem)
         return problem
@@ -141,13 +129,19 @@ class Scheduler:
         self.kernels_measured += key in problem.waiting or key in problem.unverified
         problem.waiting.discard(key)
         problem.unverified.discard(key)
+        self._finish_if_measured(problem)
+
+    def _finish_if_measured(self, problem: PendingProblem) -> None:
         if not (problem.waiting or problem.is_measured):
             problem.is_measured = True
             self.problems_measured += 1
+            # These come last, so that a problem which is cut short is screened anew, and its leaders are timed.
+            for row in problem.untimed_rows():
+                self._table.add(row)
+            self.kernels_untimed += len(problem.left_out)
 
     def _end(self, pool: Pool, problem: PendingProblem, error: BaseException | None) -> None:
         self._busy[pool] -= 1
-        self._owed -= problem in self._begun and not error
         self._begun.discard(problem)
         problem.losses += isinstance(error, CancelledError)
         if isinstance(error, CancelledError) and problem.losses < _MOST_LOSSES:
@@ -158,4 +152,8 @@ class Scheduler:
         elif error:
             raise error
         elif not problem.waiting:
+            if problem.left_out:
+                self._table.store(problem.graph, problem.problem)
+                self._finish_if_measured(problem)
+            problem.teach()
             self._open.remove(problem)

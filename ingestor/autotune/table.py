@@ -11,7 +11,7 @@ from ingestor.loading.engine import Engine
 from ingestor.trial import Outcome
 from ingestor.trial.fingerprints import graph_id
 from uhd.timings.csv_files import CsvFile, write_csv
-from uhd.timings.table import TIME
+from uhd.timings.table import SCREENED, TIME, UNTIMED
 from umd.files.errors import GraphError, UkdError
 from umd.graph import Graph
 
@@ -19,10 +19,12 @@ Row = dict[str, Any]
 Key = tuple[str, ...]
 
 STALE = "stale: the kernel has changed, or no longer applies"
+SURE_TO_LOSE = f"{UNTIMED}: it is sure to lose"
+KEEPS_FAILING = f"{UNTIMED}: it keeps failing"
 
 _KEY = ("problem", "device", "kernel_id")
 _TEXTS = (*_KEY, "benchmark", "engine", "kernel", "validation", "skip_reason", "fingerprint")
-_MEASURES = (TIME, "minTimeMs", "stddevMs")
+_MEASURES = (TIME, "minTimeMs", "stddevMs", SCREENED)
 _GRAPH_FILE = re.compile(r"graphs/[0-9a-f]+\.fb")
 _LONGEST_MESSAGE = 400
 
@@ -129,12 +131,25 @@ def measured(outcome: Outcome) -> Row:
     }
 
 
+def untimed(reason: str) -> Row:
+    """The same columns for a kernel that was not tried."""
+    return measured(Outcome("refused")) | {"validation": reason, "skip_reason": reason}
+
+
 def time_us(row: Row) -> float | None:
     return row[TIME] * 1e3 if isinstance(row[TIME], int | float) and row[TIME] > 0 else None
 
 
 def is_unverified(row: Row) -> bool:
     return str(row["validation"]).startswith("unverified")
+
+
+def is_untimed(row: Row) -> bool:
+    return str(row["validation"]).startswith(UNTIMED)
+
+
+def is_failure(row: Row) -> bool:
+    return row["skip_reason"] not in ("", STALE) and not is_untimed(row)
 
 
 def mark(row: Row, is_current: bool) -> None:

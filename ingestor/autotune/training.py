@@ -24,7 +24,9 @@ def engine_info(engine: Engine) -> EngineInfo:
     members = sorted(
         ((kernel, pack) for pack in engine.packs for kernel in pack.kernels), key=lambda each: each[0].static_order_key
     )
-    kernels = [KernelInfo(kernel.name, kernel.id, kernel.metadata, pack.checker) for kernel, pack in members]
+    kernels = [
+        KernelInfo(kernel.name, kernel.id, kernel.metadata, pack.checker, pack.relaxations) for kernel, pack in members
+    ]
 
     def heuristics(arch: str) -> list[Uhd]:
         return [entry.descriptor for entry in engine.heuristics_for("sort_kernel_catalog", arch)]

@@ -15,7 +15,7 @@ from ingestor.archs import without_features
 from ingestor.autotune.folder import Folder
 from ingestor.autotune.pending import PendingMeasurements, Request
 from ingestor.autotune.scheduler import Pool, Scheduler
-from ingestor.autotune.table import STALE, Row, TimingTable, is_unverified, time_us
+from ingestor.autotune.table import STALE, Row, TimingTable, is_failure, is_unverified, time_us
 from ingestor.autotune.training import engine_info
 from ingestor.backends import find_device, list_devices
 from ingestor.backends.child import temporary_folder, usable_cores
@@ -24,7 +24,7 @@ from ingestor.trial.pool import WorkerPool
 from uhd.errors import TrainingError
 from uhd.timings.table import Timings, read_timings
 from uhd.training.report import TrainingReport
-from uhd.training.train import FEWEST_PROBLEMS, file_stem, train
+from uhd.training.train import file_stem, train
 from umd.files.diagnostics import DescriptorError
 from umd.files.errors import UkdError
 
@@ -47,11 +47,16 @@ class KernelFailure(Struct):
 
 
 class Summary(Struct, kw_only=True):
-    """What a run did. Counts are of problems, but for `kernels_measured`. `skipped` and `untrained` give reasons."""
+    """What a run did. Counts are of problems, but for those of `kernels_`. `skipped` and `untrained` give reasons.
+
+    `unscreened` says why no model could be fitted to leave kernels out, if none could.
+    """
 
     table: str
     measured: int
     kernels_measured: int
+    kernels_untimed: int
+    unscreened: str | None
     reused: int
     left: int
     unverified: int
@@ -99,7 +104,6 @@ def measure(
     request: Request,
     table: TimingTable,
     deadline: float,
-    will_train: bool,
     on_progress: Callable[[Scheduler], None],
 ) -> Summary:
     """Fills in the table, but does not save it. Ctrl-C ends the measuring, and shows in the summary."""
@@ -109,20 +113,26 @@ def measure(
             raise UkdError(f"the machines with {pool.device_kind.product} have different compilers; give them the same")
     by_product = {product: PendingMeasurements(kind, request, table) for product, kind in device_kinds.items()}
     pending, of_pools = by_product.values(), {pool: by_product[pool.device_kind.product] for pool in pools}
-    fewest = FEWEST_PROBLEMS if will_train and not table.rows else 1
-    scheduler, interrupted, unfinished = Scheduler(of_pools, table, fewest), False, 0
+    scheduler, interrupted = Scheduler(of_pools, table), False
     try:
         scheduler.execute(deadline, on_progress)
-        unfinished = sum(each.check_remaining_rows() for each in pending)
+        # The rows of the problems that were not reached may be stale too.
+        while any(each.check_ahead() for each in pending):
+            pass
     except KeyboardInterrupt:
         interrupted = True
+    finally:
+        for each in pending:
+            each.screens.close()
     rows = [row for row in table.rows_of(request.engines) if row["skip_reason"] != STALE]
     return Summary(
         table=str(table.path),
         measured=scheduler.problems_measured,
         kernels_measured=scheduler.kernels_measured,
+        kernels_untimed=scheduler.kernels_untimed,
+        unscreened=next(filter(None, (each.screens.error for each in pending)), None),
         reused=sum(each.reused for each in pending),
-        left=scheduler.problems_left + unfinished,
+        left=scheduler.problems_left,
         unverified=len({row["problem"] for row in rows if is_unverified(row)}),
         declined=[name for each in pending for name in each.declined],
         skipped=scheduler.skipped,
@@ -171,7 +181,7 @@ def _arch(cell: object) -> str:
 
 def _is_doubted(row: Row, allow_unverified: bool) -> bool:
     """Whether the row is current, and its kernel failed or was not checked."""
-    return row["skip_reason"] != STALE and bool(row["skip_reason"] or (is_unverified(row) and not allow_unverified))
+    return is_failure(row) or (row["skip_reason"] != STALE and is_unverified(row) and not allow_unverified)
 
 
 def _train(timings: Timings, engine: Engine, arch: str, folder: Path, options: TrainingOptions) -> TrainingReport:
@@ -190,8 +200,8 @@ def _train(timings: Timings, engine: Engine, arch: str, folder: Path, options: T
 def _failures(rows: Sequence[Row], folder: Path) -> list[KernelFailure]:
     failures: dict[tuple[str, ...], KernelFailure] = {}
     for row in rows:
-        if reason := row["skip_reason"]:
-            graph = str(folder / row["problem"])
+        if is_failure(row):
+            graph, reason = str(folder / row["problem"]), row["skip_reason"]
             example = KernelFailure(row["engine"], row["kernel"], 0, row["benchmark"], graph, reason)
             failures.setdefault((example.engine, example.kernel, reason.partition(":")[0]), example).problems += 1
     return list(failures.values())

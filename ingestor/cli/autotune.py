@@ -45,6 +45,7 @@ INTERRUPTED = 130
 @click.option("--engine", multiple=True, metavar="NAME", help="Tune only this engine. Default: all that apply.")
 @click.option("--budget", type=float, callback=above_zero, metavar="SECONDS", help="Stop measuring by then, and train.")
 @click.option("--no-train", is_flag=True, help="Only measure.")
+@click.option("--time-all", is_flag=True, help="Also time the kernels that are sure to lose.")
 @click.option("--retry-failed", is_flag=True, help="Try the kernels that failed again.")
 @dtype_option
 @layout_option
@@ -67,6 +68,7 @@ def command(
     engine: Sequence[str],
     budget: float | None,
     no_train: bool,
+    time_all: bool,
     retry_failed: bool,
     dtype: Sequence[str],
     layout: Sequence[str],
@@ -83,7 +85,7 @@ def command(
     no_builtin: bool,
     as_json: bool,
 ) -> None:
-    """Time every kernel on some problems, and train a drop-in heuristic. Run it again to resume."""
+    """Time kernels on some problems, and train a drop-in heuristic. Run it again to resume."""
     deadline = time.monotonic() + (math.inf if budget is None else budget)
     from fnmatch import filter as matching
 
@@ -106,12 +108,13 @@ def command(
     library = open_library(roots, no_builtin)
     engines = list(dict.fromkeys(map(library.engine, engine))) or library.engines
     files = tuple(file.resolve() for file in imports)
-    request = Request(engines, benchmarks, library.checked_relaxations(allow), retry_failed, files)
+    relaxations = library.checked_relaxations(allow)
+    request = Request(engines, benchmarks, relaxations, retry_failed, files, time_all, hold_out, allow_unverified)
 
     with Folder(output) as folder:
         table = TimingTable(folder)
         with open_pools(device, ray, jobs, timeout, folder.scratch) as pools, Display() as display:
-            summary = measure(pools, request, table, deadline, not no_train, partial(show_progress, display, deadline))
+            summary = measure(pools, request, table, deadline, partial(show_progress, display, deadline))
         table.save()
         if not (no_train or summary.interrupted):
             train_engines(engines, table, folder, summary, TrainingOptions(seed, hold_out, allow_unverified))
@@ -146,8 +149,15 @@ def _render(summary: "Summary", has_table: bool) -> None:
     say(f"Measured {counted(summary.kernels_measured, 'kernel')} on {counted(summary.measured, 'problem')}{before}.")
     if summary.includes_preparation:
         say("The times include the launches that prepare weights, which a caller with constant weights runs only once.")
+    if summary.kernels_untimed:
+        left_out = counted(summary.kernels_untimed, "kernel")
+        say(f"Neither timed nor checked {left_out} that would lose or kept failing. --time-all tries those too.")
+    if summary.unscreened:
+        say(f"More kernels were timed than is needed, since no model could be fitted: {summary.unscreened}")
     if summary.left:
         say(f"Stopped with {counted(summary.left, 'problem')} left. The same command goes on from here.")
+        if not (summary.measured or summary.interrupted):
+            say("The --budget was too short to finish a problem.")
     if summary.unverified:
         say(f"The results of {counted(summary.unverified, 'problem')} are unchecked. Give a reference with --import.")
     say_list("No kernel applies to these problems, and `ukd select` says why:", summary.declined)

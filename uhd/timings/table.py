@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from uhd.errors import TrainingError
-from uhd.models.forest import Floats, Indices
+from uhd.models.forest import Floats, Indices, Mask
 from uhd.timings.csv_files import Cell, CsvFile
 from umd.files.diagnostics import quoted
 from umd.lazy import lazy
 
 TIME = "avgTimeMs"
+# The column that is true where a forecast chose which of a problem's kernels to time, and the status of the others.
+SCREENED, UNTIMED = "screened", "untimed"
 
 # A kernel's metadata, as far as a table has it.
 Fields = dict[str, Cell]
@@ -25,7 +28,7 @@ _VERDICT_WORDS = {"yes": True, "no": False, "unknown": True}
 _FAILURES = {"wrong", "unwritten", "out_of_bounds", "input_changed", "race", "fault", "crash", "hang"}
 _SUMMARY_WORDS = ("total", "grand total", "average")
 _FEATURE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*(\[\d{1,5}\])?)+", re.ASCII)
-_IDENTITY = ("benchmark", "device", "kernel", "engine")
+_IDENTITY = ("benchmark", "device", "kernel", "engine", "fingerprint")
 
 
 class Timings:
@@ -46,6 +49,8 @@ class Timings:
         self.kernel: list[str] = self._table["kernel"]
         # Whether each row's results were compared with no reference.
         self.is_unverified: list[bool] = self._table["is_unverified"]
+        # Whether a forecast chose which kernels to time on each row's problem. A faster one may then be missing.
+        self.is_screened: Mask = np.array(self._table[SCREENED], bool)
         self.milliseconds: Floats = np.array(self._table[TIME], np.float64)
         self.columns: dict[str, list[Any]] = {name: self._table[name] for name in sorted(table) if "." in name}
         self.problem = numbered(zip(self.benchmark, self.device, strict=True))
@@ -88,7 +93,7 @@ def numbered(values: Iterable[Hashable]) -> Indices:
 
 
 def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
-    """The usable rows of some tables, less other engines'. Where a kernel was timed twice, the later row counts."""
+    """The usable rows of some tables, less other engines'. Repeated timings become one row, with their median."""
     left_out = Counter[str]()
     csv_files = [CsvFile(path, TIME) for path in paths]
     failed = _failed_kernels(csv_files, engine)
@@ -107,9 +112,16 @@ def read_timings(paths: Sequence[Path], engine: str | None = None) -> Timings:
     origins = [(file, row) for file in csv_files for row in range(len(file.lines))]
     for name in [name for name in table if "." in name]:
         table[name] = _of_one_type(name, table[name], origins)
-    latest = _latest_rows(table, origins)
-    left_out["timed again in a later row"] += len(origins) - len(latest)
-    return Timings({name: [column[row] for row in latest] for name, column in table.items()}, +left_out, failed)
+    repeats = _repeats(table, origins)
+    alike = [_alike(table, rows) for rows in repeats]
+    left_out["a later or verified row replaces it"] += len(origins) - sum(map(len, alike))
+    combined = {name: [column[rows[-1]] for rows in alike] for name, column in table.items()}
+    combined[TIME] = [statistics.median(table[TIME][row] for row in rows) for rows in alike]
+    # One run that timed every kernel makes a problem whole.
+    problems = list(zip(table["benchmark"], table["device"], strict=True))
+    whole = {problem for problem, is_screened in zip(problems, table[SCREENED], strict=True) if not is_screened}
+    combined[SCREENED] = [problems[rows[-1]] not in whole for rows in alike]
+    return Timings(combined, +left_out, failed)
 
 
 def _failed_kernels(csv_files: Sequence[CsvFile], engine: str | None) -> dict[str, Fields]:
@@ -119,8 +131,8 @@ def _failed_kernels(csv_files: Sequence[CsvFile], engine: str | None) -> dict[st
     for file in csv_files:
         columns = file.texts("skip_reason"), file.texts("engine"), file.values("numerically_valid")
         for (kernel, metadata), why, owner, is_right in zip(_kernels(file), *columns, strict=True):
-            if not engine or owner in ("", engine):
-                status = why.partition(":")[0]
+            status = why.partition(":")[0]
+            if status != UNTIMED and (not engine or owner in ("", engine)):
                 # A stale row is of code that has changed since.
                 reasons[kernel].add("wrong" if _verdict(is_right) is False and status != "stale" else status)
                 fields[kernel] = metadata
@@ -156,11 +168,14 @@ def _usable_rows(file: CsvFile, engine: str | None, left_out: Counter[str]) -> d
         raise TrainingError(f'{file.path}: the column {quoted(odd[0])} is not a reference, such as "x.dims[0]"')
     reasons = _reasons_to_leave_out(file, engine)
     left_out.update(filter(None, reasons))
+    marks = zip(file.texts("benchmark"), file.texts("device"), file.values(SCREENED), reasons, strict=True)
+    screened = {(benchmark, device) for benchmark, device, mark, why in marks if mark and why in ("", UNTIMED)}
     file.keep([row for row, reason in enumerate(reasons) if not reason])
 
     table: dict[str, list[Any]] = {name: file.texts(name) for name in _IDENTITY}
     table |= {name: file.values(name) for name in (TIME, *features)}
     table["is_unverified"] = [text.partition(":")[0] == "unverified" for text in file.texts("validation")]
+    table[SCREENED] = [problem in screened for problem in zip(table["benchmark"], table["device"], strict=True)]
     table["kernel"] = [kernel for kernel, _ in _kernels(file)]
     for name in ("benchmark", "kernel"):
         if "" in table[name]:
@@ -204,16 +219,21 @@ def _of_one_type(name: str, column: list[Cell], origins: list[tuple[CsvFile, int
     return [None if cell is None else kind(cell) for cell in column]
 
 
-def _latest_rows(table: dict[str, list[Any]], origins: list[tuple[CsvFile, int]]) -> list[int]:
+def _repeats(table: dict[str, list[Any]], origins: list[tuple[CsvFile, int]]) -> list[list[int]]:
+    """The rows of each kernel on each problem."""
     shapes = [name for name in table if "." in name and not name.startswith(("let.", "kernel.", "device."))]
-    latest: dict[tuple[str, str, str], int] = {}
+    repeats: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for row, key in enumerate(zip(table["benchmark"], table["device"], table["kernel"], strict=True)):
-        earlier, latest[key] = latest.get(key), row
-        if earlier is None:
-            continue
-        for name in shapes:
-            before, now = table[name][earlier], table[name][row]
+        repeats[key].append(row)
+        for name in shapes if len(repeats[key]) > 1 else ():
+            before, now = table[name][repeats[key][-2]], table[name][row]
             if before != now and None not in (before, now):
                 cause = f"benchmark {quoted(key[0])} had {name} = {before} in an earlier row, and here {now}"
                 raise origins[row][0].error(origins[row][1], f"{cause}; give each problem its own name")
-    return list(latest.values())
+    return list(repeats.values())
+
+
+def _alike(table: dict[str, list[Any]], rows: list[int]) -> list[int]:
+    """Those of a kernel's rows that timed the same code as the last, and the verified ones if there are any."""
+    rows = [row for row in rows if table["fingerprint"][row] == table["fingerprint"][rows[-1]]]
+    return [row for row in rows if not table["is_unverified"][row]] or rows

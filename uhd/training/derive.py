@@ -14,6 +14,7 @@ from umd.files.documents import Expression
 MOST_CATEGORIES = 32
 MOST_TILINGS = 60
 
+_MOST_PAIRS = 28
 _ABSENT = -1
 _WIDEST_ALIGNMENT = 256
 _AXIS = re.compile(r"(.+)\.dims\[(\d+)\]")
@@ -44,7 +45,7 @@ def candidates(timings: Timings, has_tilings: bool = False) -> tuple[list[Expres
 
     whole = [name for name in seen if _all(seen[name] - {None}, int)]
     tensors = _tensors(whole, seen)
-    derived = [*_sizes(tensors, "graph.flops" in seen)]
+    derived = [*_sizes(tensors, "graph.flops" in seen), *_of_named_sizes(whole, seen)]
     if not has_tilings:
         derived += _tilings(tensors, whole, seen)
     return features + [_or(feature, _ABSENT) for feature in derived], encoding
@@ -85,7 +86,7 @@ def _sizes(tensors: list[list[Expression]], has_flops: bool) -> Iterator[Express
     for dims in tensors:
         yield from _extents(dims)
         yield from ({"gcd": [extent, _WIDEST_ALIGNMENT]} for extent in (*dims[:2], *_extents(dims)[:2]))
-    for (one, count), (other, other_count) in islice(combinations(zip(tensors, counts, strict=True), 2), 28):
+    for (one, count), (other, other_count) in islice(combinations(zip(tensors, counts, strict=True), 2), _MOST_PAIRS):
         yield {"/": [count, other_count]}
         yield from ({"/": list(pair)} for pair in zip(one[1:2], other[1:2], strict=False))
     if tensors:
@@ -96,6 +97,29 @@ def _sizes(tensors: list[list[Expression]], has_flops: bool) -> Iterator[Express
             yield from ({"/": ["$graph.flops", _product(dims[:2])]} for dims in tensors)
 
 
+def _named_sizes(whole: list[str], seen: dict[str, set[Any]]) -> list[str]:
+    """The problem's columns that look like sizes, such as `m`, `n` and `k`, where no tensor has `dims`."""
+    if any(map(_AXIS.fullmatch, whole)):
+        return []
+    names = [name for name in whole if not name.startswith(("kernel.", "device.", "graph.", "let."))]
+    return [name for name in names if _is_size(seen[name])]
+
+
+def _is_size(values: set[Any]) -> bool:
+    return len(known := values - {None}) > 1 and min(known) > 0 and max(known) >= 8
+
+
+def _of_named_sizes(whole: list[str], seen: dict[str, set[Any]]) -> Iterator[Expression]:
+    """Any two may be the sides of a matrix, and all together may count the work."""
+    sizes = [_or(f"${name}", 1) if None in seen[name] else f"${name}" for name in _named_sizes(whole, seen)]
+    pairs = [*map(list, islice(combinations(sizes, 2), _MOST_PAIRS))]
+    yield from ({"gcd": [size, _WIDEST_ALIGNMENT]} for size in sizes)
+    yield from ({operator: pair} for pair in pairs for operator in "*/")
+    if len(sizes) > 2:
+        yield _product(sizes)
+        yield {"/": [_product(sizes), {"+": [*map(_product, pairs)]}]}
+
+
 def _extents(dims: list[Expression]) -> list[Expression]:
     """The products by which kernels flatten a tensor."""
     parts = (dims[2:], dims[:1] + dims[2:], dims[1:], dims[:2], dims[:-1], dims)
@@ -104,13 +128,20 @@ def _extents(dims: list[Expression]) -> list[Expression]:
 
 def _tilings(tensors: list[list[Expression]], whole: list[str], seen: dict[str, set[Any]]) -> Iterator[Expression]:
     """How many tiles each of a kernel's sizes would cut each of the problem's into, and how full they would be."""
-    sizes = [name for name in whole if len(known := seen[name] - {None}) > 1 and min(known) > 0 and max(known) >= 8]
+    sizes = [name for name in whole if _is_size(seen[name])]
     tiles = [f"${name}" for name in sizes if name.startswith("kernel.")]
     extents = [extent for dims in tensors for extent in (*dims[1:2], *_extents(dims)[1:2], dims[0], _product(dims))]
     extents = extents or [f"${name}" for name in sizes if not name.startswith(("kernel.", "device.", "graph."))]
     for extent, tile in islice(product(extents, tiles), MOST_TILINGS):
         yield (count := {"ceil_div": [extent, tile]})
         yield {"/": [extent, {"*": [count, tile]}]}
+    # Where names pair them, as in `m` and `tile_m`, two such counts may span the grid.
+    paired = [
+        {"ceil_div": [f"${name}", tile]}
+        for name, tile in product(_named_sizes(whole, seen), tiles)
+        if tile.casefold().endswith("_" + name.rpartition(".")[2].casefold())
+    ]
+    yield from ({"*": list(pair)} for pair in islice(combinations(paired, 2), _MOST_PAIRS))
 
 
 def _product(factors: list[Expression]) -> Expression:

@@ -24,6 +24,7 @@ class KernelInfo(NamedTuple):
     id: UUID
     metadata: Metadata
     pack: Checker
+    relaxations: frozenset[str]
 
 
 class EngineInfo:
@@ -69,6 +70,10 @@ class EngineInfo:
 
     def static_scores(self, timings: Timings) -> Floats:
         return -np.array(self._positions(timings), np.float64)
+
+    def relaxations(self, timings: Timings) -> list[frozenset[str]]:
+        """What each row's kernel needs to have allowed."""
+        return [frozenset() if at is None else self._kernels[at].relaxations for at in self._positions(timings)]
 
     def find(self, kernels: Mapping[str, Fields]) -> list[tuple[str, Metadata]]:
         """The engine's own name and whole metadata for those of a table's kernels that it has."""

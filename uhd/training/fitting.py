@@ -1,15 +1,17 @@
 """From a matrix of features to the smallest model that is as good, judged on problems that it has not seen."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from uhd.models.forest import Floats, Forest, Indices, Mask, Tree
 from uhd.training.boosting import grow
+from uhd.training.contests import contests
 from uhd.training.log_trees import logarithm_as_trees
 from uhd.training.objective import merit, ranking_gradient
 
@@ -45,6 +47,7 @@ class FittingJob:
 
     With `problem`, the target is each row's efficiency, and the model ranks the rows of a problem.
     `formula` is the column, if any, that holds a formula's scores. Boosting starts from those.
+    `relaxations` has what each row's kernel needs to have allowed.
     """
 
     rows: Floats
@@ -55,23 +58,24 @@ class FittingJob:
     leaves: int
     seed: int
     formula: int | None = None
+    relaxations: Sequence[frozenset[str]] | None = None
 
     def run(self, fold: Indices, is_reserved: Mask, loss: Loss) -> tuple[Fitted, Floats]:
         """The model of all folds, and held-out scores: of the reserved rows if there are any, else of the folds."""
         trees, scores = self._cross_validate(fold, loss)
-        model = self._fit(fold >= 0, trees)
+        model = self.fit(fold >= 0, trees)
         if is_reserved.any():
             scores = np.full(len(fold), np.nan)
             scores[is_reserved] = model.predict(self.rows[is_reserved])
         return model, scores
 
-    def _fit(self, rows: Mask, trees: int) -> Fitted:
+    def fit(self, rows: Mask, trees: int) -> Fitted:
         """A model of these rows, over the features that a short first fit found worth their cost."""
-        first_fit = self._grow(rows, np.arange(self.rows.shape[1]), _PILOT_ROUNDS)
+        first_fit = self.grow(rows, np.arange(self.rows.shape[1]), _PILOT_ROUNDS)
         by_worth = np.argsort(-first_fit.gains / self.cost, kind="stable")
         is_kept = (self.cost[by_worth].cumsum() <= 1) & (first_fit.gains[by_worth] > 0)
         is_kept[0] = True
-        return self._grow(rows, np.sort(by_worth[is_kept | (by_worth == self.formula)]), trees)
+        return self.grow(rows, np.sort(by_worth[is_kept | (by_worth == self.formula)]), trees)
 
     def _cross_validate(self, fold: Indices, loss: Loss) -> tuple[int, Floats]:
         """The fewest trees that are as good, and each row's score with that many from the model that did not see it."""
@@ -79,7 +83,7 @@ class FittingJob:
         scores = np.full((len(sizes), len(fold)), np.nan)
 
         def score_fold(number: int) -> None:
-            model, unseen = self._fit((fold != number) & (fold >= 0), self.most_trees), self.rows[fold == number]
+            model, unseen = self.fit((fold != number) & (fold >= 0), self.most_trees), self.rows[fold == number]
             ends = [model.given + size for size in sizes]
             steps = [model.predict(unseen, trees) for trees in map(slice, [0, *ends], ends)]
             scores[:, fold == number] = np.cumsum(steps, axis=0)
@@ -92,7 +96,7 @@ class FittingJob:
         chosen = (losses <= losses.min() * (1 + _AS_GOOD_SHARE) + _AS_GOOD_MARGIN).argmax()
         return sizes[chosen], scores[chosen]
 
-    def _grow(self, rows: Mask, features: Indices, trees: int) -> Fitted:
+    def grow(self, rows: Mask, features: Indices, trees: int) -> Fitted:
         matrix, target, given, gradient = self.rows[np.ix_(rows, features)], self.target[rows], [], None
         if self.problem is not None:
             problem, start = self.problem[rows], np.zeros(len(target))
@@ -100,7 +104,8 @@ class FittingJob:
                 position = int(features.searchsorted(self.formula))
                 given = logarithm_as_trees(position, matrix[:, position], merit(target), problem)
                 start = Forest(given, len(features)).predict(matrix)
-            gradient = ranking_gradient(target, problem, start, self.seed)
+            relaxations = self.relaxations and list(compress(self.relaxations, rows))
+            gradient = ranking_gradient(contests(target, problem, relaxations), start, self.seed)
         grown = grow(matrix, target, gradient, trees, self.leaves, self.seed)
         return Fitted(features, given + grown.trees, grown.gains, len(given))
 

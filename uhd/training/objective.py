@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from uhd.models.forest import Floats, Indices
+from uhd.models.forest import Floats
+from uhd.training.contests import Contests
 
 # From the scores so far, to each row's gradient and curvature.
 Gradient = Callable[[Floats, object], tuple[Floats, Floats]]
@@ -22,19 +23,21 @@ def merit(efficiency: Floats) -> Floats:
     return efficiency + _LOG_SHARE * logs
 
 
-def ranking_gradient(efficiency: Floats, problem: Indices, start: Floats, seed: int) -> Gradient:
-    """Weighted least squares on differences within a problem, whose rows are adjacent. Scores add to `start`."""
+def ranking_gradient(entries: Contests, start: Floats, seed: int) -> Gradient:
+    """Weighted least squares on differences within a contest. Scores add to `start`."""
+    rows, contest, efficiency = entries
     target, random = merit(efficiency), np.random.default_rng(seed)
-    _, starts, problem = np.unique(problem, return_index=True, return_inverse=True)
+    starts = np.flatnonzero(np.diff(contest, prepend=-1))
     risk = _WEIGHT_PER_SLOWDOWN / efficiency.clip(1 / _MOST_SLOWDOWN)
 
     def gradient(grown: Floats, _: object) -> tuple[Floats, Floats]:
-        scores = start + grown
-        lag = np.minimum(np.maximum.reduceat(scores, starts)[problem] - scores, 1 - target)
+        scores = (start + grown)[rows]
+        lag = np.minimum(np.maximum.reduceat(scores, starts)[contest] - scores, 1 - target)
         weight, error = np.exp(-_FOCUS * lag) + risk, scores - target
-        error -= (np.bincount(problem, weight * error) / np.bincount(problem, weight))[problem]
+        error -= (np.bincount(contest, weight * error) / np.bincount(contest, weight))[contest]
         # A feature of the problem gains exactly nothing at the root, and LightGBM would then drop it for the whole
         # tree. Two kernels that win equally often offer no first split either. A trace of noise cures both.
-        return weight * (error + random.normal(0, _NOISE, len(error))), weight
+        slope = weight * (error + random.normal(0, _NOISE, len(error)))
+        return np.bincount(rows, slope, len(start)), np.bincount(rows, weight, len(start))  # type: ignore[return-value]
 
     return gradient

@@ -30,12 +30,17 @@ class EstimateQuality(Struct, frozen=True):
 
 
 class TrainingReport(Struct, kw_only=True):
-    """The result of training. `quality` is on the `held_out` problems, for the model and each other ranking."""
+    """The result of training. `quality` is on the `held_out` problems, for the model and each other ranking.
+
+    On `screened` problems only the likely winners were timed. Those are judged on only if it `is_optimistic`.
+    """
 
     name: str
     arch: str
     problems: int
     held_out: int
+    screened: int
+    is_optimistic: bool
     kernels: int
     rows: int
     left_out: dict[str, int]
@@ -73,6 +78,11 @@ class TrainingReport(Struct, kw_only=True):
 
     def notes(self) -> list[str]:
         notes = [f"Left out {counted(count, 'row')}: {why}." for why, count in self.left_out.items()]
+        if self.is_optimistic:
+            notes.append("These figures are too good: no held-out problem had every kernel timed. Use --time-all.")
+        elif self.screened:
+            problems = counted(self.screened, "problem")
+            notes.append(f"Only the likely winners were timed on {problems}, which the figures therefore leave out.")
         if self.ranked_last:
             notes.append(f"These kernels failed, so the model ranks them last: {', '.join(self.ranked_last)}.")
         if self.unverified:

@@ -19,6 +19,7 @@ from uhd.models.tree_model import from_splits, write_trees
 from uhd.timings.columns import feature_matrix, table_checker
 from uhd.timings.table import Fields, Timings, numbered
 from uhd.training import derive, page
+from uhd.training.contests import contests
 from uhd.training.engine import EngineInfo
 from uhd.training.fitting import Fitted, FittingJob, folds
 from uhd.training.quality import Quality, best_static_order, picks, picks_of
@@ -34,7 +35,7 @@ MOST_TREES = 500
 _ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d+[a-z]?|cpu")
 # The share of a ranking's time for features that one takes, if it reads the kernel, the problem, or both.
 _COSTS = {(True, False): 1 / 400, (False, True): 1 / 64, (False, False): 1 / 64, (True, True): 1 / 24}
-_RANKER_LEAVES = 63
+RANKER_LEAVES = 63
 # Scores otherwise differ by a few units at most.
 _FAILED, _UNVERIFIED = -1000.0, -500.0
 _ESTIMATOR_TREES, _ESTIMATOR_LEAVES = 200, 15
@@ -44,7 +45,7 @@ _UNVERIFIED_HINT = "give the op a reference, or pass --allow-unverified to learn
 _Kernels = list[tuple[str, Metadata]]
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     """The features that training may choose from, and their values in each row."""
 
     written: list[Expression]
@@ -86,7 +87,7 @@ def train(
     timings = timed if allow_unverified else _verified(timed)
     arch = arch or _arch_of(timings)
     has_choice = (np.bincount(timings.problem) > 1)[timings.problem]
-    group = _groups(timings)
+    group = groups(timings)
     is_reserved = _reserved(timings, hold_out, has_choice, group)
     if len(set(group[has_choice & ~is_reserved])) < FEWEST_PROBLEMS:
         cause = (
@@ -94,7 +95,7 @@ def train(
         )
         raise TrainingError(cause if len(timings) == len(timed) else f"{cause} and verified; {_UNVERIFIED_HINT}")
     formula = engine.formula(timings, arch) if engine else None
-    inputs = _inputs(timings, engine, formula)
+    inputs = inputs_of(timings, engine, formula)
     if not inputs.reads_kernel.any():
         raise TrainingError('nothing tells the kernels apart: the table needs columns such as "kernel.block_size"')
     folder.mkdir(parents=True, exist_ok=True)
@@ -109,22 +110,34 @@ def train(
         uhd, scores = formula
         others[uhd.name] = picks(timings.problem, -scores if uhd.prefers_low else scores, tie_scores)
     others |= {uhd.name: picks_of(uhd, place, timings, tie_scores) for uhd, place in compare}
-    ranker = _train_ranker(timings, inputs, fold, has_choice & is_reserved, most_trees, seed)
+    relaxations = engine.relaxations(timings) if engine else [frozenset[str]()] * len(timings)
+    ranker = _train_ranker(timings, inputs, relaxations, fold, has_choice & is_reserved, most_trees, seed)
     estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
 
     failed, unverified = _demoted(timed, timings, engine)
     ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _FAILED
 
-    held_out = np.flatnonzero(~np.isnan(ranker.scores[timings.starts]))
-    chosen = picks(timings.problem, np.nan_to_num(ranker.scores), tie_scores if engine else None)[held_out]
-    picked = {"model": chosen} | {name: rows[held_out] for name, rows in others.items() if name != "model"}
+    is_judged = ~np.isnan(ranker.scores)
+    # Where only the likely winners were timed, any ranking would look better than it is.
+    if is_fair := (is_judged & ~timings.is_screened).any():
+        is_judged &= ~timings.is_screened
+    held_out, ties = np.flatnonzero(is_judged[timings.starts]), tie_scores if engine else np.zeros(len(timings))
+    chosen = picks(timings.problem, np.nan_to_num(ranker.scores), ties)[held_out]
+    efficiencies = {"model": timings.efficiency[chosen]}
+    exact = np.flatnonzero(is_judged & [not each for each in relaxations])
+    if 0 < len(exact) < is_judged.sum():
+        efficiencies["model_without_relaxations"] = _efficiency_among(timings, exact, ranker.scores, ties)
+    efficiencies |= {name: timings.efficiency[rows[held_out]] for name, rows in others.items() if name != "model"}
     name = engine.name if engine else "model"
-    winners = {timings.kernel[row] for row in np.flatnonzero(timings.efficiency == 1)}
+    entries = contests(timings.efficiency, timings.problem, relaxations)
+    winners = {timings.kernel[row] for row in entries.rows[entries.efficiency == 1]}
     report = TrainingReport(
         name=name,
         arch=arch,
         problems=len(timings.starts),
         held_out=len(held_out),
+        screened=int(timings.is_screened[timings.starts].sum()),
+        is_optimistic=not is_fair,
         kernels=len(set(timings.kernel)),
         rows=len(timings),
         left_out=dict(timings.left_out),
@@ -132,7 +145,7 @@ def train(
         ranked_last=[name for name, _ in failed],
         unverified=[name for name, _ in unverified],
         trees=len(ranker.model.trees),
-        quality={name: Quality.of(timings.efficiency[rows]) for name, rows in picked.items()},
+        quality={name: Quality.of(each) for name, each in efficiencies.items()},
         estimate=estimate,
         worst_picks=worst_picks(timings, chosen),
         importance=_importance(timings, ranker),
@@ -147,7 +160,7 @@ def train(
     files = _files(stem, "sort_kernel_catalog", ranker, inputs.encoding, engine, arch, seen)
     if estimator:
         files |= _files(f"{stem}_estimate", "predict_engine", estimator, inputs.encoding, engine, arch, {})
-    files[f"{stem}.html"] = page.render(report, {name: timings.efficiency[rows] for name, rows in picked.items()})
+    files[f"{stem}.html"] = page.render(report, efficiencies)
     for file, data in files.items():
         write_atomically(folder / file, data)
     report.files = [str(folder / file) for file in files]
@@ -192,14 +205,14 @@ def _reserved(timings: Timings, patterns: Sequence[str], has_choice: Mask, group
     return np.isin(group, group[is_reserved])
 
 
-def _groups(timings: Timings) -> Indices:
+def groups(timings: Timings) -> Indices:
     """Each row's group. One problem under two names, or on two devices, is held out as one."""
     names = [name for name in timings.columns if not name.startswith(("kernel.", "let.", "device."))]
     columns = [timings.columns[name] for name in names] or [timings.benchmark]
     return numbered(tuple(column[row] for column in columns) for row in timings.starts.tolist())[timings.problem]
 
 
-def _inputs(timings: Timings, engine: EngineInfo | None, formula: tuple[Uhd, Floats] | None) -> _Inputs:
+def inputs_of(timings: Timings, engine: EngineInfo | None, formula: tuple[Uhd, Floats] | None) -> Inputs:
     candidates, encoding = derive.candidates(timings, has_tilings=bool(engine and engine.has_tilings))
     if engine:
         candidates = [written for written in candidates if engine.can_compute(written, encoding)]
@@ -217,7 +230,7 @@ def _inputs(timings: Timings, engine: EngineInfo | None, formula: tuple[Uhd, Flo
     reads = [engine.reads(each, encoding) if engine else _reads(each) for each in written]
     cost = np.array([_COSTS[each] for each in reads])
     reads_kernel = np.array([kernel for kernel, _ in reads], bool)
-    return _Inputs(written, encoding, matrix[:, kept], reads_kernel, cost, 0 if start else None)
+    return Inputs(written, encoding, matrix[:, kept], reads_kernel, cost, 0 if start else None)
 
 
 def _reads(written: Expression) -> tuple[bool, bool]:
@@ -230,19 +243,38 @@ def _static_scores(timings: Timings, fold: Indices) -> Floats:
     """Each row's score by the best fixed order. Like the model's, a fold's scores come from the other folds."""
     scores = np.zeros(len(timings))
     for number in np.unique(fold):
-        order = best_static_order(timings, np.flatnonzero((fold != number) & (fold >= 0)))
+        seen = (fold != number) & (fold >= 0)
+        # A kernel that is timed only where it is likely to win would seem a good choice everywhere.
+        whole = seen & ~timings.is_screened
+        order = best_static_order(timings, np.flatnonzero(whole if whole.any() else seen))
         scores[fold == number] = order[fold == number]
     return scores
 
 
+def _efficiency_among(timings: Timings, rows: Indices, scores: Floats, ties: Floats) -> Floats:
+    """Best time / chosen time on each problem, if these rows were all that it had."""
+    problem = timings.problem[rows]
+    chosen, best = picks(problem, scores[rows], ties[rows]), picks(problem, timings.efficiency[rows])
+    return timings.milliseconds[rows[best]] / timings.milliseconds[rows[chosen]]
+
+
 def _train_ranker(
-    timings: Timings, inputs: _Inputs, fold: Indices, is_reserved: Mask, most_trees: int, seed: int
+    timings: Timings,
+    inputs: Inputs,
+    relaxations: list[frozenset[str]],
+    fold: Indices,
+    is_reserved: Mask,
+    most_trees: int,
+    seed: int,
 ) -> _Trained:
     def loss(rows: Indices, scores: Floats) -> float:
-        return float(-np.log(timings.efficiency[rows[picks(timings.problem[rows], scores)]]).mean())
+        entries = contests(timings.efficiency[rows], timings.problem[rows], [relaxations[row] for row in rows])
+        return float(-np.log(entries.efficiency[picks(entries.number, scores[entries.rows])]).mean())
 
     target, problem = timings.efficiency, timings.problem
-    job = FittingJob(inputs.matrix, target, problem, inputs.cost, most_trees, _RANKER_LEAVES, seed, inputs.formula)
+    job = FittingJob(
+        inputs.matrix, target, problem, inputs.cost, most_trees, RANKER_LEAVES, seed, inputs.formula, relaxations
+    )
     model, scores = job.run(fold, is_reserved, loss)
     return _Trained(model, [inputs.written[column] for column in model.features], scores, int((fold >= 0).sum()))
 
@@ -256,7 +288,7 @@ def _with_penalty(ranker: _Trained, feature: Expression, penalty: float) -> _Tra
 
 
 def _train_estimator(
-    timings: Timings, inputs: _Inputs, group: Indices, is_reserved: Mask, seed: int
+    timings: Timings, inputs: Inputs, group: Indices, is_reserved: Mask, seed: int
 ) -> tuple[_Trained, EstimateQuality] | tuple[None, None]:
     """The logarithm of the best TFLOPS, from the problem alone."""
     column = timings.columns.get("graph.flops", [None] * len(timings))

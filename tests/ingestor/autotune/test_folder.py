@@ -113,8 +113,7 @@ def test_kernels_with_a_relaxation_are_measured_only_if_it_is_allowed(engine, tu
     assert read_timings([tuned]).left_out == {"stale": 3}
 
 
-def test_rows_that_the_budget_did_not_reach_are_checked_all_the_same(engine, tune, tuned, monkeypatch):
-    monkeypatch.setattr("ingestor.autotune.scheduler._OVERTIME_SECONDS", 0)
+def test_rows_that_the_budget_did_not_reach_are_checked_all_the_same(engine, tune, tuned):
     engine.clauses.append({"!=": ["$y.numel", 11]})
     engine.pose(13)
     summary = tune("--no-train", "--budget", 1e-9)

@@ -71,26 +71,18 @@ def test_a_row_and_a_file_with_one_graph_are_measured_once(ukd, pool, tmp_path):
     assert "on 1 problem." in printed
 
 
-def test_the_budget_does_not_wait_for_a_kernel_that_hangs(engine, tune, monkeypatch):
-    monkeypatch.setattr(scheduler, "_OVERTIME_SECONDS", 0.1)
+def test_the_budget_does_not_wait_for_a_kernel_that_hangs(engine, tune):
     engine.offer("hangs")
     engine.pose(10)
     summary = tune("--no-train", "--budget", 1.5, "--timeout", 3600, status=1)
     assert (summary["left"], summary["failures"]) == (1, [])
 
 
-def test_the_first_problem_is_finished_though_the_budget_has_gone(engine, tune, pool):
+def test_a_budget_that_is_too_short_is_kept_all_the_same(engine, ukd, pool):
     engine.offer("right", "slow_if_odd")
     engine.pose(10, 11, 12)
-    summary = tune("--no-train", "--budget", 1e-6)
-    assert (summary["measured"], summary["kernels_measured"], summary["left"]) == (1, 2, 2)
-
-
-def test_a_short_budget_still_gives_a_model(engine, tune, pool):
-    engine.offer("right", "slow_if_odd")
-    engine.pose(10, 11, 12)
-    summary = tune("--budget", 1e-6)
-    assert (summary["measured"], summary["left"], len(summary["reports"])) == (2, 1, 1)
+    status, printed = ukd(*engine.command("--budget", 1e-6))
+    assert (status, pool.jobs, "3 problems left" in printed, "too short" in printed) == (1, [], True, True)
 
 
 @pytest.mark.parametrize("first_ending", ["wrong", "unverified", "refused", "stopped"])

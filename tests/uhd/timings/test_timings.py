@@ -89,11 +89,23 @@ def test_a_row_of_totals_is_no_problem(read):
     assert read(HEADER + "p,k,2,1\ntotal,k,3,1\nTotal,,5,2\n").benchmark == ["p", "total"]
 
 
-def test_tables_are_joined_and_the_later_timing_counts(read):
-    timings = read(HEADER + "p,a,1,5\np,b,2,5\n", "kernel;benchmark;avgTimeMs;y.n\na;p;0,5;8\n")
+def test_tables_are_joined_and_repeated_timings_give_their_median(read):
+    timings = read(HEADER + "p,a,1,5\np,a,90,5\np,b,4,5\n", "kernel;benchmark;avgTimeMs;y.n\na;p;0,5;8\n")
     assert timings.efficiency.tolist() == [1, 0.25]
     assert timings.columns == {"x.n": [None, 5], "y.n": [8, None]}
-    assert timings.left_out == {"timed again in a later row": 1}
+    assert timings.left_out == {}
+
+
+def test_timings_of_other_code_or_without_a_check_are_not_combined(read):
+    rows = "p,a,9,old,verified\np,a,1,new,verified\np,a,3,new,verified\np,a,7,new,unverified\n"
+    timings = read("benchmark,kernel,avgTimeMs,fingerprint,validation\n" + rows)
+    assert (timings.milliseconds.tolist(), sum(timings.left_out.values())) == ([2], 2)
+
+
+def test_a_problem_is_screened_unless_some_table_has_it_whole(read):
+    header = "benchmark,kernel,avgTimeMs,screened,skip_reason\n"
+    timings = read(header + "p,a,1,False,\np,b,,True,untimed: no\nq,a,1,True,\n", header + "q,a,1,False,\n")
+    assert (timings.is_screened.tolist(), timings.left_out, timings.failed) == ([True, False], {"untimed": 1}, {})
 
 
 def test_one_engine_is_read_at_a_time(read):

@@ -14,6 +14,7 @@ from uhd.models.tree_model import TreeModel
 from uhd.timings.columns import feature_matrix
 from uhd.timings.csv_files import write_csv
 from uhd.timings.table import read_timings
+from uhd.training.contests import contests
 from uhd.training.objective import merit, ranking_gradient
 from uhd.training.quality import Quality, best_static_order, picks
 from uhd.training.train import train
@@ -192,6 +193,28 @@ def test_two_kernels_that_each_win_half_of_the_problems_are_told_apart(run):
     assert run(rows)["quality"]["model"]["top1"] >= 0.9
 
 
+def test_sizes_need_not_be_dims(run):
+    """The winner depends on a product, which trees cannot build from so few problems."""
+    chance = random.Random(0)
+    sizes = [[round(2 ** chance.uniform(3, 12)) for _ in "mnk"] for _ in range(100)]
+    rows = [
+        {"benchmark": number, "avgTimeMs": 1 + ((m * n > 30_000) != (tile == 2)), "kernel.tile": tile}
+        | {"gemm.m": m, "gemm.n": n, "gemm.k": k}
+        for number, (m, n, k) in enumerate(sizes)
+        for tile in (1, 2)
+    ]
+    report = run(rows)
+    assert report["quality"]["model"]["top1"] >= 0.9
+    assert "$gemm.m * $gemm.n" in list(report["importance"])[:2]
+
+
+def test_a_report_on_screened_problems_alone_says_that_it_flatters(run):
+    rows = [row | {"screened": row["x.n"] >= 10} for row in noise("a")]
+    fair, flattering = run(rows), run(rows, "--hold-out", "a9?")
+    assert (fair["held_out"], fair["screened"], fair["is_optimistic"]) == (10, 90, False)
+    assert (flattering["held_out"], flattering["is_optimistic"]) == (10, True)
+
+
 def test_training_starts_from_the_engines_formula(engine, rows, run, tmp_path):
     """One tree is too few to learn with, so what the model knows is the formula's."""
     cost = {"*": ["$let.tiles", {"+": ["$kernel.block", 32]}, {"if": [{"==": ["$kernel.block", 8]}, 3, 1]}]}
@@ -309,7 +332,7 @@ def test_the_static_order_is_searched_for(tmp_path):
 
 def test_contenders_and_disasters_weigh_more_than_the_merely_slow():
     efficiency, problem = np.array([1, 0.95, 0.2, 0.001, 0.2, 1]), np.array([3, 3, 3, 3, 7, 7])
-    gradient = ranking_gradient(efficiency, problem, np.zeros(6), seed=0)
+    gradient = ranking_gradient(contests(efficiency, problem), np.zeros(6), seed=0)
     slope, (best, contender, slow, disaster, *_) = gradient(merit(efficiency) + problem, None)
     assert slope == pytest.approx(0, abs=0.01)
     assert disaster > best > contender > 5 * slow
