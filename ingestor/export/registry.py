@@ -58,7 +58,7 @@ def add_registry(generated: Generated) -> None:
         "Span<DataType> dataTypes": unit.array("DataType", "all", "types", types),
         "Span<ValueArm> valueArms": unit.array("ValueArm", "all", "arms", arms),
         "Span<StepSpec> stepSpecs": unit.array("StepSpec", "step", "specs", (_step(unit, x) for x in tails.STEP_EDGES)),
-        "Span<Text> stepTypes": unit.array("Text", "step", "types", (f"&{unit.word(x)}" for x in tails.FLOAT_TYPES)),
+        "Span<Text> sideTypes": unit.array("Text", "side", "types", (f"&{unit.word(x)}" for x in tails.SIDE_TYPES)),
         "Span<uint16_t> stepAttributes": unit.array("uint16_t", "step", "", (f"a_{x}" for x in tails.STEP_ATTRIBUTES)),
     }
     public = [f"constexpr {declared} = registry::{name};" for declared, name in tables.items()]

@@ -38,7 +38,9 @@ def norm(node: Node, tensors: Tensors, **edges: Estimate) -> Edges:
     dims = output_dims(node, tensors)
     if any(edge.startswith("peer_stats") for edge in edges):
         raise Uncovered("the reference does not cover statistics that are shared between devices")
-    if any(np.isinf(edge.values).any() for edge in edges.values()):
+    # With given statistics, each element of x is on its own.
+    elementwise = "x" if node.op.startswith("batchnorm_inference") else None
+    if any(np.isinf(edge.values).any() for name, edge in edges.items() if name != elementwise):
         raise Uncovered("the reference does not cover an infinity in a norm")
     x = tensors["x"].dims
     axes = norm_axes(node.op, {edge: tensors[edge].dims for edge in edges}, node.attributes)
@@ -81,7 +83,10 @@ def norm_inputs(inputs: NodeInputs) -> None:
 def _forward(edges: Edges, axes: NormAxes, is_centred: bool) -> Edges:
     normalized, results = _normalize(edges, axes.normalized, is_centred, 4 * FLOAT32_ROUNDING)
     y = times(normalized, edges["scale"])
-    results["y"] = plus(y, edges["bias"]) if "bias" in edges else y
+    if bias := edges.get("bias"):
+        # A kernel that folds the mean into the bias rounds the bias once more.
+        y = plus(y, Estimate(bias.values, bias.error + FLOAT32_ROUNDING * np.abs(bias.values)))
+    results["y"] = y
     if "prev_running_mean" in edges:
         if "momentum" not in edges:
             raise Uncovered("the reference does not cover running statistics without a momentum")

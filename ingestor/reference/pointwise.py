@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ingestor.reference.evaluation import (
     Uncovered,
     output_dims,
     reference,
+    require_range,
     scaled_size,
 )
 from umd.graph import Node
@@ -92,6 +94,7 @@ _PARAMETRIC: dict[str, tuple[str, Function]] = {
 }
 # Their results are exact, unless an operand's error carries it over a step.
 _STEPPED = ("LOGICAL_", "CEIL", "FLOOR", "BINARY_SELECT")
+_UNSETTLED = "the reference does not cover an operand whose error decides whether a pointwise result is finite"
 # Their usual float32 formulas cancel near zero, so the error there does not shrink with the result.
 _CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")
 
@@ -109,8 +112,12 @@ def pointwise(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Esti
         is_uncertain = (np.abs(a.values - b.values) <= margin) & (margin > 0)
         return {"out_0": Estimate(function(a.values, b.values), is_uncertain * 1.0 if is_uncertain.any() else 0.0)}
     if mode.startswith(_STEPPED):
-        return {"out_0": _propagate(function, operands)}
-    values, error = _propagate(function, [_rounded(x) for x in operands])
+        return {"out_0": _propagate(function, operands, tries_zero=True)}
+    if mode == "TAN" and not (x := operands[0]).is_exact and (np.abs(np.cos(x.values)) <= x.error).any():
+        raise Uncovered(_UNSETTLED)
+    values, error = _propagate(function, [_rounded(x) for x in operands], tries_zero=mode in ("DIV", "RECIPROCAL"))
+    if mode == "SIN":  # It may turn between the ends of its operand's range.
+        error = error + np.minimum(np.square(operands[0].error) / 2, 2)
     scale = np.abs(values) + (1 + np.abs(operands[0].values) if mode.endswith(_CANCELLING) else 0)
     # A result that is flushed to zero may be scaled up again by a later node.
     own_error = 8 * FLOAT32_ROUNDING * np.nan_to_num(scale, posinf=0) + FLOAT32_SMALLEST_NORMAL
@@ -182,6 +189,8 @@ def _backward(node: Node, dy: Estimate, x: Estimate) -> Estimate:
         lower, upper, slope = _relu_attributes(node)
         return times(dy, _propagate(lambda v: np.where(v <= lower, slope, v <= upper), [x]))
     slopes, error = _propagate(_function(node), [_rounded(x)])
+    if not x.is_exact:  # A slope may turn between the ends of a wide range, though only near zero.
+        error = error + np.where(np.abs(x.values) - x.error < 100, np.minimum(np.square(x.error), 1.3), 0)
     # The usual formulas take a tanh or a sigmoid from 1, and may then multiply what is left by 10 or so.
     return times(dy, Estimate(slopes, error + FLOAT32_ROUNDING * (64 + 8 * np.abs(slopes))))
 
@@ -212,17 +221,37 @@ def _attribute(node: Node, name: str, default: float) -> float:
 def _operands(node: Node, tensors: Tensors, edges: dict[str, Estimate]) -> list[Estimate]:
     """The operands in order, once the node is known to be well formed."""
     output_dims(node, tensors)
+    if node.attributes["operation"] not in ("ADD", "RELU_FWD"):
+        for edge, operand in edges.items():
+            if not operand.is_exact and tensors[edge].dtype != "DOUBLE":
+                require_range(operand.values, "FLOAT")
     return [edges[name] for name in sorted(edges)]
 
 
-def _propagate(function: Function, operands: list[Estimate]) -> Estimate:
-    """The function's values, and how far they move when each operand moves by its error."""
-    exact = [operand.values for operand in operands]
-    values = np.asarray(function(*exact), np.float64)
-    error: Array | float = 0.0
-    for index, operand in enumerate(operands):
-        if not operand.is_exact:
-            ends = (operand.values - operand.error, operand.values + operand.error)
-            down, up = (np.abs(function(*exact[:index], end, *exact[index + 1 :]) - values) for end in ends)
-            error = error + np.fmax(np.fmax(down, up), 0)
+def _propagate(function: Function, operands: list[Estimate], tries_zero: bool = False) -> Estimate:
+    """The function's values, and how far they move when the operands move by their errors.
+
+    `tries_zero` is for a function that has a step or a pole at zero.
+    """
+    values = np.asarray(function(*(operand.values for operand in operands)), np.float64)
+    if all(operand.is_exact for operand in operands):
+        return Estimate(values)
+    error = np.zeros_like(values)
+    for points in product(*(_extremes(operand, tries_zero) for operand in operands)):
+        other = function(*points)
+        moved = np.abs(other - values)
+        if not np.isfinite(moved).all():
+            are_alike = (other == values) | (np.isnan(other) & np.isnan(values))
+            if not (np.isfinite(moved) | are_alike).all():
+                raise Uncovered(_UNSETTLED)
+        error = np.fmax(error, moved)
     return Estimate(values, error)
+
+
+def _extremes(x: Estimate, tries_zero: bool) -> list[Array]:
+    if x.is_exact:
+        return [x.values]
+    error = np.where(np.isfinite(x.values), x.error, 0)
+    low, high = x.values - error, np.where(error == 0, x.values, x.values + error)
+    holds_zero = (low <= 0) & (high >= 0) & (error > 0) if tries_zero else np.False_
+    return [low, high, np.where(holds_zero, 0, low)] if holds_zero.any() else [low, high]

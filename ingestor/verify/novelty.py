@@ -12,6 +12,7 @@ from ingestor.verify.rule import PackRule
 from ingestor.verify.sizes import BULK, output_elements, widest_span
 from umd.expr.tree import FIRST_PATTERN_SLOT, GRAPH_SLOT
 from umd.graph import Node, Tensor
+from umd.matching.tails import Tail, kind_of
 from umd.testing.space import Case
 
 _MOST_WAITING = 2000
@@ -34,9 +35,11 @@ class Trial(NamedTuple):
         binding = rule.binding(case.graph)
         graph = binding[GRAPH_SLOT]
         bound = binding[FIRST_PATTERN_SLOT:] or [*graph.nodes, *graph.tensors.values()]
+        tail = bound.pop() if bound and isinstance(bound[-1], Tail) else None
         far_bits = (widest_span(graph) >> 31).bit_length()
         kinds = frozenset([*_kinds(bound), (kernel, far_bits) if far_bits else None])
         traits = kinds.union(rule.conditions_met(binding, kernel.metadata), _traits(bound))
+        traits = traits.union(_of_tail(tail) if tail else ())
         if output_elements(graph) >= BULK:
             traits |= {("in bulk", trait) for trait in traits}
         return cls(case, kernel, traits, kinds)
@@ -99,6 +102,15 @@ def _traits(bound: list[Any]) -> Iterator[Hashable]:
     for (left, a), (right, b) in combinations(tensors, 2):
         yield left, right, "types", a.dtype == b.dtype, a.element_bytes == b.element_bytes
         yield left, right, "shapes", a.rank == b.rank, a.dims == b.dims, _order(a) == _order(b), a.uid == b.uid
+
+
+def _of_tail(tail: Tail) -> Iterator[Hashable]:
+    """Steps and side inputs count wherever they stand, since one header serves them all."""
+    yield "steps", tail.step_count
+    yield from (("step", kind_of(tail.graph.nodes[index])) for index in tail.order)
+    for side in tail.sides_in(tail.graph):
+        yield from (("side", trait) for trait in _of_tensor(side))
+        yield "side", side.dims == tail.start.dims, side.element_bytes, _order(side) == _order(tail.result)
 
 
 def _of_tensor(tensor: Tensor) -> Iterator[Hashable]:

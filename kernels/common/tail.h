@@ -21,6 +21,7 @@ namespace tail {
 template <i64 Number> struct Typed { using Type = FLOAT; };
 template <> struct Typed<1> { using Type = HALF; };
 template <> struct Typed<2> { using Type = BFLOAT16; };
+template <> struct Typed<3> { using Type = BOOLEAN; };
 
 // A side input in memory, as a reader of runs sees it. A stride is 0 where it is broadcast.
 template <int I>

@@ -17,6 +17,7 @@ MAX_TAIL_STEPS = 16
 TAIL_FIELDS = {"step_count": INT, "side_count": INT, "side_bytes": INT, "side_span": INT, "code": ARRAY}
 
 FLOAT_TYPES = ("FLOAT", "HALF", "BFLOAT16")
+SIDE_TYPES = (*FLOAT_TYPES, "BOOLEAN")
 # The input edges of each step, by its pointwise operation or else its op, in the order in which its record lists them.
 STEP_EDGES = {
     **{mode: pointwise_operands(mode) for mode in ENUMS["PointwiseMode"] if mode not in ("UNSET", "GEN_INDEX")},
@@ -175,7 +176,7 @@ def _side_fault(graph: Graph, side: Tensor) -> str | None:
         return "is virtual, and so is not given"
     if side.is_runtime_pass_by_value:
         return None
-    if side.dtype not in FLOAT_TYPES:
+    if side.dtype not in SIDE_TYPES:
         return f"is {side.dtype}"
     if side.ragged:
         return "is ragged"
@@ -196,7 +197,7 @@ def _side_record(side: Tensor, edge: str, rank: int) -> tuple[str, Sequence[int]
         return "constant", (_bits(side.value_f32),)
     strides = [0 if size == 1 else stride for size, stride in zip(side.dims, side.strides, strict=True)]
     strides = (strides + [0] * rank)[:rank] if _is_by_channel(edge) else ([0] * rank + strides)[len(strides) :]
-    return "in memory", (FLOAT_TYPES.index(side.dtype), gcd(side.alignment, 16), *strides)
+    return "in memory", (SIDE_TYPES.index(side.dtype), gcd(side.alignment, 16), *strides)
 
 
 def _bits(value: float | None) -> int:

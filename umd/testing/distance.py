@@ -25,6 +25,8 @@ _TOPICS = {
     **dict.fromkeys(("virtual", "ragged", "value_f32", "is_runtime_pass_by_value"), ("kind",)),
     **dict.fromkeys(("present", "value_or_default"), ("presence",)),
     **dict.fromkeys(("ragged_offset_tensor_uid", "ragged_offset_multiplier"), ("kind",)),
+    **dict.fromkeys(("step_count", "side_count"), ("presence", "step")),
+    **dict.fromkeys(("side_bytes", "side_span", "code"), ("presence", "step", "size", "layout")),
     "node_count": ("node_count", "presence"),
     "kernel": ("kernel",),
 }
@@ -225,7 +227,7 @@ class GapMeter:
         if have is None and topics and None in bound:
             # It may be unknown because a tensor is absent.
             topics |= {"presence", "operation"}
-        return Miss(topics or _NOTHING, [each.name for each in bound if each], have, want)
+        return Miss(topics or _NOTHING, [each.name for each in bound if hasattr(each, "name")], have, want)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -19,6 +19,7 @@ from umd.matching.pattern import Link, Pattern, Step
 from umd.testing.choices import ALWAYS, OFTEN, RARELY, Chooser, Constants
 from umd.testing.generators import from_registry
 from umd.testing.sketch import GENERATORS, Sketch
+from umd.testing.tails import TailStep, present_steps, tail_steps
 from umd.testing.tensors import DTYPES, choose_dims, choose_ragged, choose_tensor
 
 _MOST_EXTRA_NODES = 64
@@ -139,9 +140,14 @@ class _Draft:
                     self._renamed[operand] = result
             else:
                 kept.append(step)
+        tail = self._tail()
         consumed = {self._name(link.slot) for step in kept for link in step.inputs}
+        consumed.update(name for step in tail for edge, name in step.names.items() if edge in OPS[step.op].inputs)
         for step in kept:
-            self._add_node(step, consumed)
+            opcodes, names = self._opcodes_and_names(step)
+            self._add_node(step.id, choose(f"{step.id}.op", "op", opcodes[0], opcodes, ALWAYS), {}, names, consumed)
+        for each in tail:
+            self._add_node(*each, consumed)
         for index in range(min(choose("graph.extra_nodes", "node_count", 0, (1, 2), 0, int, 0), _MOST_EXTRA_NODES)):
             self._add_extra_node(f"extra_{index}")
         if len(self._nodes) > 1 and choose("graph.nodes_reversed", "node_order", False, [True]):
@@ -157,6 +163,15 @@ class _Draft:
             min_required_engine_api_version=choose("graph.version", "version", None, _VERSIONS, 0),
         )
 
+    def _tail(self) -> list[TailStep]:
+        """The steps that follow the pattern's own nodes."""
+        if not (tail := self._pattern.tail):
+            return []
+        if not (ids := present_steps(self._choose, tail.id) if tail.taken else []):
+            self._renamed[self._slot(tail.operand)] = tail.result
+        values = list(dict.fromkeys(map(self._name, (tail.start, tail.operand))))
+        return list(tail_steps(self._choose, ids, values, self._name(tail.result)))
+
     def _slot(self, slot: int) -> int:
         while slot in self._renamed:
             slot = self._renamed[slot]
@@ -165,11 +180,12 @@ class _Draft:
     def _name(self, slot: int) -> str:
         return self._pattern.variable_at(self._slot(slot))
 
-    def _add_node(self, step: Step, consumed: set[str]) -> None:
-        choose = self._choose
-        opcodes, names = self._opcodes_and_names(step)
-        op = OPS[choose(f"{step.id}.op", "op", opcodes[0], opcodes, ALWAYS)]
-        sketch = Sketch(step.id, op, choose, names, self._tensors)
+    def _add_node(
+        self, id: str, opcode: str, settled: Mapping[str, Any], names: dict[str, str], consumed: set[str]
+    ) -> None:
+        choose, op = self._choose, OPS[opcode]
+        sketch = Sketch(id, op, choose, names, self._tensors)
+        sketch.attributes |= settled
         shapes = GENERATORS.get(op.opcode, from_registry)(sketch)
         usual = next(filter(None, [*shapes.values(), *map(sketch.given, names)]), (1,))
         sides: list[dict[str, int]] = []
@@ -186,10 +202,10 @@ class _Draft:
         attributes = {name: sketch.attribute(name) for name in op.attributes}
         if op.commutes and attributes[op.commutes.attribute] in op.commutes.values:
             left, right = op.commutes.edges
-            if right in inputs and choose(f"{step.id}.swapped", "operand_order", False, [True], OFTEN):
+            if right in inputs and choose(f"{id}.swapped", "operand_order", False, [True], OFTEN):
                 inputs[left], inputs[right] = inputs[right], inputs[left]
-        compute = choose(f"{step.id}.compute_type", "dtype", self._compute, DTYPES, wrong=["UNSET"])
-        self._nodes.append(Node(step.id, op.opcode, compute, inputs, outputs, attributes))
+        compute = choose(f"{id}.compute_type", "dtype", self._compute, DTYPES, wrong=["UNSET"])
+        self._nodes.append(Node(id, op.opcode, compute, inputs, outputs, attributes))
         self.scratch += sketch.scratch
 
     def _opcodes_and_names(self, step: Step) -> tuple[list[str], dict[str, str]]:

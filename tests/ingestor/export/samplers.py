@@ -28,6 +28,7 @@ from umd.graph import OPS
 from umd.graph.fields import ATTRIBUTE_TYPES, TENSOR_FIELDS
 from umd.matching.positional import RAGGED_FIELDS
 from umd.matching.scope import DEVICE_FIELDS, GRAPH_FIELDS
+from umd.matching.tails import TAIL_FIELDS
 
 HOSTILE = '"; */ #error \\ ??/ %s \0 é\u202e\n#error text became code \\'
 BUILT_FOR = "gfx942:xnack-", "gfx11-generic"
@@ -44,6 +45,7 @@ def write_samplers(folder):
         _patterns,
         _long,
         _renamed,
+        _tails,
         _dialect,
         _many,
         _hostile,
@@ -209,6 +211,19 @@ def _renamed(folder):
     engine.add_pack("other", engine.kernel("other", block=1), matchers=[umd["id"]])
     engine.ued["knobs"].append({"name": "slope", "sets": "$n0.elu_alpha", "range": [0, 2]})
     engine.ued["defines"] = {"SLOPE": "$n0.elu_alpha"}
+    return engine
+
+
+def _tails(folder):
+    """A tail with a step that a knob sets, and a pack that takes it beside one that does not."""
+    tail = {"kind": "tail", "id": "tail", "start": "$a", "operand": "$b", "result": "$y"}
+    engine = _engine(folder, [_link(0, "$x", "$a"), _link(1, "$a", "$b") | {"optional": True}, tail])
+    engine.ued["knobs"].append({"name": "tail_alpha", "sets": "$n1.elu_alpha", "range": [0, 2]})
+    engine.ued["defines"] = {name: f"$tail.{name}" for name in TAIL_FIELDS} | {"TAKEN": {"present": "$tail"}}
+    arguments = [pointer("y"), {"name": "tail", "kind": "tail"}]
+    udd = engine.add("udd", "tail", grid={"x": 1}, block={"x": 1}, args_signature=arguments)
+    engine.add_pack("tail", engine.kernel("tail", block=1), dispatch=udd["id"])
+    del engine.kernels[1]
     return engine
 
 

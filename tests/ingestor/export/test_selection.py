@@ -21,6 +21,7 @@ from tests.ingestor.authoring import negation
 from tests.ingestor.export.samplers import BUILT_FOR, HOSTILE, RANKED, write_samplers
 from tests.ingestor.export.twins import built_twins
 from tests.kernels.conv.cases import CASES
+from tests.kernels.conv.tails import TAILS
 from tests.umd.expr.generating import random_binding
 from uhd.models import flatbuffer
 from uhd.models.format import Adapter
@@ -77,6 +78,30 @@ def test_convolutions_with_the_shipped_model_and_without(twins, arch):
     graph = CASES["3x3"].graph()
     assert twins.agree(graph, arch, knobs=["family=winograd"], every=0).best.relaxations == {"winograd"}
     assert twins.agree(graph, arch, max_workspace=0, every=0).best.workspace_bytes == 0
+
+
+def test_tails_that_are_sound_and_tails_with_one_fault(twins):
+    pack = next(pack for pack in twins.library.engine("ukd:conv_fwd").packs if pack.name == "direct")
+    space, random, verdicts = PackRule(pack, find_target("gfx942")).space, Random(0), []
+    graphs = [*TAILS.values()]
+    for _ in range(80):
+        case = space.make({"tail_1.present": True, "tail_2.present": True, "graph.dtype": "HALF"}, random)
+        if not case:
+            continue
+        choice = random.choice([each for each in case.choices.values() if each.name.startswith(("tail_", "y."))])
+        changed = space.make(case.values | {choice.name: random.choice(space.constants.edges(choice))})
+        graphs += [changed.graph] if changed else []
+    for graph in graphs:
+        verdicts.append(bool(twins.agree(graph, knobs=["family=direct", "block_size=64"])))
+    assert all(verdicts[: len(TAILS)]) and 0.5 < np.mean(verdicts) < 0.9
+
+
+def test_a_tail_follows_a_run_time_knob_and_is_skipped_by_a_pack_that_takes_none(twins):
+    for count, kernels in ((1, 2), (2, 2), (3, 1), (17, 1), (18, 0)):
+        graph = chain("NEG", *["ELU_FWD"] * (count - 1))
+        for knobs in [()] + [["tail_alpha=0.5"]] * (count > 1):
+            offered = twins.agree(graph, knobs=knobs, allow=["tails"]).candidates
+            assert [each.engine for each in offered].count("test:tails") == kernels
 
 
 def test_random_expressions(twins):

@@ -55,7 +55,8 @@ def odd_sides(builder, y):
     y = builder.pointwise("SUB", builder.pointwise("MUL", by_channel, by_value), builder.pointwise("MUL", y, by_image))
     is_low = builder.tensor("is low", y.dims, "BOOLEAN", virtual=True)
     builder.node("pointwise", {"in_0": y, "in_1": by_column}, {"out_0": is_low}, operation="CMP_LT")
-    return builder.pointwise("BINARY_SELECT", builder.tensor("whole", y.dims, "FLOAT"), y, is_low)
+    keeps = builder.pointwise("LOGICAL_OR", is_low, builder.tensor("mask", y.dims, "BOOLEAN", layout=y.stride_order))
+    return builder.pointwise("BINARY_SELECT", builder.tensor("whole", y.dims, "FLOAT"), y, keeps)
 
 
 TAILS = {

@@ -137,7 +137,7 @@ struct StepSpec {
     bool isTest;
 };
 extern const Span<StepSpec> stepSpecs;
-extern const Span<Text> stepTypes;
+extern const Span<Text> sideTypes;  // The floats, and then BOOLEAN.
 extern const Span<uint16_t> stepAttributes;
 
 // The nodes that have these bits as the tail that follows `start`, or null if they are none.

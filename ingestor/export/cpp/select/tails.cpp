@@ -16,8 +16,9 @@ const StepSpec* specOf(const NodeData& node) {
     return nullptr;
 }
 
-int64_t typeNumber(Text type) { return std::find(stepTypes.begin(), stepTypes.end(), type) - stepTypes.begin(); }
-bool isStepType(Text type) { return size_t(typeNumber(type)) < stepTypes.size(); }
+int64_t typeNumber(Text type) { return std::find(sideTypes.begin(), sideTypes.end(), type) - sideTypes.begin(); }
+bool isFloatType(Text type) { return size_t(typeNumber(type)) < sideTypes.size() - 1; }
+bool isSideType(Text type) { return size_t(typeNumber(type)) < sideTypes.size(); }
 bool isPointwise(const NodeData& node) { return node.places[a_operation]; }
 bool isByChannel(const NodeData& node, uint64_t edge) {
     return !isPointwise(node) && edge != Edge::keyOf(e_x) && edge != Edge::keyOf(e_epsilon);
@@ -25,7 +26,9 @@ bool isByChannel(const NodeData& node, uint64_t edge) {
 bool isConstant(TensorRef side) { return isKnown(side->value) && !isTrue(side->is_runtime_pass_by_value); }
 
 bool fitsStep(const NodeData& node, uint64_t edge, Array dims, Array full, bool isValue) {
-    const auto areOnes = [&](size_t from) { return std::all_of(dims.begin() + from, dims.end(), [](auto x) { return x == 1; }); };
+    const auto areOnes = [&](int64_t from) {
+        return std::count(dims.begin() + from, dims.end(), 1) == dims.size - from;
+    };
     if (isByChannel(node, edge)) {
         if (full.size < 2 || dims.size < 2 || (isValue && dims.size != full.size)) return false;
         return dims[0] == 1 && dims[1] == full[1] && areOnes(2);
@@ -40,7 +43,7 @@ bool isSoundSide(TensorRef side) {
     if (isConstant(side)) return side->value_f32.known;
     if (isTrue(side->is_virtual)) return false;
     if (isTrue(side->is_runtime_pass_by_value)) return true;
-    return isStepType(side->dtype) && !isTrue(side->ragged) && !(leastOf(side->strides).value < 0);
+    return isSideType(side->dtype) && !isTrue(side->ragged) && !(leastOf(side->strides).value < 0);
 }
 
 // Whether the result has the dims that the operands broadcast to. They are known to broadcast.
@@ -69,7 +72,9 @@ int64_t floatBits(Float value) {
 const TailData* readTail(const GraphData& graph, TensorRef start, uint64_t nodes, Arena& arena) {
     const size_t count = __builtin_popcountll(nodes);
     if (count > limits::tailSteps) return nullptr;
-    const auto producerBit = [&](TensorRef x) { return x->producer ? uint64_t{1} << (x->producer - graph.nodes.data()) : 0; };
+    const auto producerBit = [&](TensorRef x) {
+        return x->producer ? uint64_t{1} << (x->producer - graph.nodes.data()) : 0;
+    };
     uint8_t* order = arena.allocate<uint8_t>(count);
     TensorRef *passed = arena.allocate<TensorRef>(count * limits::stepOperands), result = start;
     size_t steps = 0, sides = 0;
@@ -83,7 +88,7 @@ const TailData* readTail(const GraphData& graph, TensorRef start, uint64_t nodes
         while (std::any_of(first().inputs().begin(), first().inputs().end(), waits)) left &= left - 1;
         const NodeData& node = first();
         const StepSpec* spec = specOf(node);
-        if (!spec || node.inputCount != spec->edges.size() || !isStepType(node.compute_data_type)) return nullptr;
+        if (!spec || node.inputCount != spec->edges.size() || !isFloatType(node.compute_data_type)) return nullptr;
         for (uint64_t edge : spec->edges) {
             const TensorRef operand = node.on(edge);
             const bool isValue = operand == start || producerBit(operand) & nodes;
@@ -97,13 +102,15 @@ const TailData* readTail(const GraphData& graph, TensorRef start, uint64_t nodes
         }
         order[steps++] = __builtin_ctzll(left), pending ^= left & -left;
         result = node.outputs()[0].tensor;
-        if (isPointwise(node) ? !isBroadcast(node, result->dims) : !isTrue(equal(result->dims, start->dims))) return nullptr;
-        const bool isFloat = isStepType(result->dtype) || (spec->isTest && result->dtype->text == "BOOLEAN");
-        if (pending && !(isFloat && isTrue(result->is_virtual))) return nullptr;
+        if (isPointwise(node) ? !isBroadcast(node, result->dims) : !isTrue(equal(result->dims, start->dims)))
+            return nullptr;
+        const bool staysFloat = spec->isTest ? isSideType(result->dtype) : isFloatType(result->dtype);
+        if (pending && !(staysFloat && isTrue(result->is_virtual))) return nullptr;
         if (pending) unread |= left & -left;
     }
     if (unread || !readsStart) return nullptr;
-    return arena.keep(TailData{noNode, Int(steps), Int(sides), bytes, span, start, result, {order, steps}, {passed, sides}});
+    return arena.keep(
+        TailData{noNode, Int(steps), Int(sides), bytes, span, start, result, {order, steps}, {passed, sides}});
 }
 
 const TailData* tailOf(NodeRef node) {
