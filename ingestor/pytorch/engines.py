@@ -14,8 +14,7 @@ from ingestor.loading.pack import Pack
 from ingestor.pytorch.settings import Settings
 from umd.files.disk import walk_files
 
-# hipDNN's ops that any pattern may have any number of, for all that is asked here.
-_TAIL_OPS = ("pointwise", "batchnorm_inference_variance_ext")
+_TAIL_OPS = ("pointwise", "batchnorm_inference", "batchnorm_inference_variance_ext")
 _SOURCES = (".hip", ".h", ".hpp", ".cu", ".cuh", ".cpp", ".inc", ".bin", ".hsaco", ".co", ".so")
 _MAX_LIBRARIES = 8
 
@@ -54,9 +53,9 @@ def have_room(engines: Sequence[Engine], ops: Iterable[str]) -> bool:
 
 
 def _has_room(pack: Pack, counts: Counter[str]) -> bool:
-    steps = pack.pattern.steps
+    steps, tail = pack.pattern.steps, pack.pattern.tail
     return not steps or all(
-        sum(step.opcodes is None or op in step.opcodes for step in steps) >= (1 if op in _TAIL_OPS else count)
+        (tail and op in _TAIL_OPS) or sum(step.opcodes is None or op in step.opcodes for step in steps) >= count
         for op, count in counts.items()
     )
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Sequence
 from functools import reduce
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -173,7 +173,7 @@ def register_lowering(op: Any, placement_of: Callable[[str], Placement]) -> None
         if V.graph.cpp_wrapper:
             return lowering.fallback_handler(op, add_to_fallback_set=False)(inputs, key)
         (orders, dtypes), node = placement_of(key), V.graph.current_node
-        operands = [_in_order(each, order) for each, order in zip(inputs, orders, strict=False)]
+        operands = [*map(_in_order, map(_in_memory, inputs, node.args[0]), orders)]
         layouts = [
             _layout(fake, dtype, order, _goes_only_to_cat(node) and len(dtypes) == 1)
             for fake, dtype, order in zip(node.meta["val"], dtypes, orders[len(inputs) :], strict=True)
@@ -236,6 +236,13 @@ def _goes_only_to_cat(node: Node) -> bool:
 
 def _allocated(layout: Any) -> Any:
     return lowering.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device)
+
+
+def _in_memory(operand: Any, node: Node) -> Any:
+    """Inductor writes a short constant into its kernels, and would launch one at each call to fill a buffer with it."""
+    if node.op == "get_attr" and V.graph.can_inline_constant(node.meta["val"]):
+        return V.graph.add_tensor_constant(attrgetter(node.target)(V.graph.module), node.target)
+    return operand
 
 
 def _in_order(operand: Any, order: Ints | None) -> Any:

@@ -107,6 +107,8 @@ class Launcher:
         return self._run_pytorch
 
     def _run_plan(self, plan: Plan, places: dict[int, int], tensors: Sequence[Any], frozen: Sequence[int]) -> Run:
+        if constants := {uid: tensors[place] for uid, place in places.items() if place in frozen}:
+            plan = plan.with_constants(constants)
         order, ordinal = [places[uid] for uid in plan.operands.uids], tensors[0].get_device()
         enqueue, stream_of, scalars = plan.enqueue, stream_getter(ordinal), {}  # type: ignore[var-annotated]
         if not plan.workspace_bytes:
