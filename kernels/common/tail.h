@@ -80,7 +80,7 @@ struct RunAt {
     i64 coordinates[RANK ? RANK : 1];
 
     template <class Side, int N>
-    UKD_TAIL_INLINE auto read(const typename Side::Type* side) const {
+    UKD_TAIL_INLINE auto read(const typename Side::Type* __restrict__ side) const {
         constexpr i64 STEP = Side::template stride<Along>, BYTES = sizeof *side;
         constexpr i64 BITS = STEP == 1 ? N | (Side::alignment + BYTES - 1) / BYTES | other_strides<Side>() : 1;
         return gather<N, int(BITS & -BITS)>(side + offset<Side>(), STEP);

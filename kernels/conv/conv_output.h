@@ -54,8 +54,9 @@ struct RunAt {
         else return (Index(channel) + along) * Strides::c + pixel_offset<Strides>(pixel);
     }
 
+    // Without __restrict__, each store to y would make `finish` load and prepare the same channels again.
     template <class Side, int N, class T>
-    CONV_INLINE Pack<T, N> read(const T* side) const {
+    CONV_INLINE Pack<T, N> read(const T* __restrict__ side) const {
         constexpr int RUN = output_run<Axis, SideStrides<Side>, T>(N, Side::alignment);
         Pack<Pack<T, RUN>, N / RUN> runs;
 #pragma unroll
