@@ -96,8 +96,10 @@ class Ranker:
         return self._first_to_rank(self.chain(_SORT, target.arch), matches, target.arch)
 
     def estimate(self, matches: Sequence[PackMatch], target: Target) -> float | None:
-        """The engine's best TFLOPS, by `predict_engine`."""
-        return self._tflops(_PREDICT, matches, 0, target.arch)
+        """The engine's best TFLOPS, by `predict_engine`, which is asked about one kernel of each set of relaxations."""
+        firsts = {match.pack.relaxations: match for match in reversed(matches)}
+        speeds = [self._tflops(_PREDICT, [match], 0, target.arch) for match in firsts.values()]
+        return max(filter(None, speeds), default=None)
 
     def top_speed(self, ranking: Ranking, target: Target) -> float | None:
         """The top kernel's TFLOPS by a calibrated score, or failing that the engine's estimate."""

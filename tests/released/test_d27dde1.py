@@ -9,12 +9,15 @@ from uuid import uuid4
 import pytest
 
 from ingestor import Library
+from ingestor.autotune.training import engine_info
 from ingestor.checking import check
 from tests.ingestor.authoring import pointer
+from uhd.timings.table import read_timings
 from umd import Graph
 
 STORED = Path(__file__).with_name("d27dde1")
 SCORES = json.loads((STORED / "scores.json").read_text())
+RELEASED_LETS = json.loads((STORED / "lets.json").read_text())
 
 
 def ranked(graph, arch, *folders):
@@ -48,6 +51,28 @@ def test_a_model_of_a_built_in_engine_ranks_the_kernels_that_it_knows_as_it_did(
     known = [(kernel, score) for kernel, score in scores.items() if kernel in SCORES[graph]]
     assert known == [(kernel, score) for kernel, score in SCORES[graph].items() if kernel in scores]
     assert len(known) > len(SCORES[graph]) / 2
+
+
+@pytest.mark.parametrize("graph", ["conv/graph.json", "conv/half.json"])
+def test_later_kernels_keep_the_places_that_they_have_without_that_model(graph):
+    graph = Graph.load(STORED / graph)
+    tuned, shipped = (
+        Library(*own).select(graph, "sm_90", allow=["tf32"]).candidates for own in ([STORED / "conv"], [])
+    )
+    assert sorted(each.id for each in tuned) == sorted(each.id for each in shipped)
+    seen = json.loads((STORED / "conv" / "ukd_conv_fwd-sm_90.uhd.json").read_text())["categorical_encoding"]
+    for ours, theirs in zip(tuned, shipped, strict=True):
+        is_new = ours.metadata["family"] not in seen["$kernel.family"]
+        assert (ours.score is None) == is_new
+        assert not is_new or ours.id == theirs.id
+    assert graph.inputs[0].dtype != "FLOAT" or any(each.relaxations for each in tuned)
+
+
+def test_every_column_that_such_a_model_could_read_still_has_a_meaning():
+    timings = read_timings([STORED / "conv" / "timings.csv.gz"])
+    engine = engine_info(Library().engine("ukd:conv_fwd"))
+    assert engine.unknown_columns(timings) == []
+    assert [name for name in RELEASED_LETS if not engine.can_compute({"present": f"$let.{name}"}, {})] == []
 
 
 def test_that_model_outlives_a_new_family(tmp_path):

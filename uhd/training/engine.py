@@ -9,7 +9,7 @@ from uuid import UUID
 import numpy as np
 
 from uhd.errors import TrainingError
-from uhd.models.features import check_feature
+from uhd.models.features import check_feature, is_one_of
 from uhd.models.forest import Floats
 from uhd.models.format import Encoding, TrainedAgainst, Uhd
 from uhd.timings.columns import feature_matrix, with_lets
@@ -74,6 +74,18 @@ class EngineInfo:
     def relaxations(self, timings: Timings) -> list[frozenset[str]]:
         """What each row's kernel needs to have allowed."""
         return [frozenset() if at is None else self._kernels[at].relaxations for at in self._positions(timings)]
+
+    def needs(self, relaxations: frozenset[str]) -> Expression:
+        """A feature that is true for the kernels with just these relaxations. It reads one field if that is enough."""
+        own = [kernel.metadata for kernel in self._kernels if kernel.relaxations == relaxations]
+        others = [kernel.metadata for kernel in self._kernels if kernel.relaxations != relaxations]
+        choices = [
+            [{field: value} for value in values]
+            for field in sorted(self._fields)
+            if (values := dict.fromkeys(each.get(field) for each in own))
+            and not any(each.get(field) in values for each in others)
+        ]
+        return is_one_of(min(choices, key=len) if choices else own)
 
     def find(self, kernels: Mapping[str, Fields]) -> list[tuple[str, Metadata]]:
         """The engine's own name and whole metadata for those of a table's kernels that it has."""

@@ -112,7 +112,7 @@ def train(
     others |= {uhd.name: picks_of(uhd, place, timings, tie_scores) for uhd, place in compare}
     relaxations = engine.relaxations(timings) if engine else [frozenset[str]()] * len(timings)
     ranker = _train_ranker(timings, inputs, relaxations, fold, has_choice & is_reserved, most_trees, seed)
-    estimator, estimate = _train_estimator(timings, inputs, group, is_reserved, seed)
+    estimator, estimate = _train_estimator(timings, inputs, engine, relaxations, group, is_reserved, seed)
 
     failed, unverified = _demoted(timed, timings, engine)
     ranker.scores[np.isin(timings.kernel, list(timings.failed))] += _FAILED
@@ -154,6 +154,9 @@ def train(
 
     stem = file_stem(name, arch)
     seen = derive.training_range(timings, timings.starts[~is_reserved[timings.starts]].tolist())
+    # Even where no tree reads a kernel's category, it tells which later kernels the model has never seen the like of.
+    unread = [reference for reference in inputs.encoding if reference not in ranker.signature]
+    ranker = ranker._replace(signature=[*ranker.signature, *unread])
     for kernels, penalty in ((unverified, _UNVERIFIED), (failed, _FAILED)):
         if kernels:
             ranker = _with_penalty(ranker, is_one_of([metadata for _, metadata in kernels]), penalty)
@@ -288,23 +291,44 @@ def _with_penalty(ranker: _Trained, feature: Expression, penalty: float) -> _Tra
 
 
 def _train_estimator(
-    timings: Timings, inputs: Inputs, group: Indices, is_reserved: Mask, seed: int
+    timings: Timings,
+    inputs: Inputs,
+    engine: EngineInfo | None,
+    relaxations: list[frozenset[str]],
+    group: Indices,
+    is_reserved: Mask,
+    seed: int,
 ) -> tuple[_Trained, EstimateQuality] | tuple[None, None]:
-    """The logarithm of the best TFLOPS, from the problem alone."""
+    """The logarithm of the best TFLOPS, from the problem and the relaxations that are allowed.
+
+    It is shown one kernel, which stands for all that need no more relaxations than that one does.
+    """
     column = timings.columns.get("graph.flops", [None] * len(timings))
     flops = np.array([0 if isinstance(cell, str) else cell for cell in column], np.float64)
-    rows = timings.starts[((flops > 0) & (flops < np.inf))[timings.starts]]
-    features = np.flatnonzero(~inputs.reads_kernel)
+    rows = np.unique(numbered(zip(timings.problem.tolist(), relaxations, strict=True)), return_index=True)[1]
+    rows = rows[((flops > 0) & (flops < np.inf))[rows]]
+    # A `let` that differs between packs would depend on which kernel it is shown.
+    is_shared = (inputs.matrix == inputs.matrix[timings.starts[timings.problem]]).all(0)
+    features = np.flatnonzero(~inputs.reads_kernel & is_shared)
     if len(set(group[rows][~is_reserved[rows]])) < 2 or not len(features):
         return None, None
-    target = np.log(flops[rows] / (timings.milliseconds * timings.efficiency)[rows] * 1e-9)
+    written, columns = [inputs.written[column] for column in features], [inputs.matrix[np.ix_(rows, features)]]
+    best = np.zeros(len(rows))
+    for needed in sorted(set(relaxations), key=sorted):
+        times = np.where([own <= needed for own in relaxations], timings.milliseconds, np.inf)
+        needs = np.array([relaxations[row] == needed for row in rows])
+        best[needs] = np.minimum.reduceat(times, timings.starts)[timings.problem[rows[needs]]]
+        if engine and needed:
+            written.append(engine.needs(needed))
+            columns.append(needs[:, None])
+    target = np.log(flops[rows] / best * 1e-9)
     # A quarter of the ranker's features, as every engine that applies is asked for its estimate.
-    matrix, cost = inputs.matrix[np.ix_(rows, features)], inputs.cost[features] * 4
-    job = FittingJob(matrix, target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed)
+    cost = np.pad(inputs.cost[features] * 4, (0, len(columns) - 1), constant_values=inputs.cost.min())
+    job = FittingJob(np.hstack(columns), target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed)
     fold = folds(group[rows], ~is_reserved[rows], seed)
     model, scores = job.run(fold, is_reserved[rows], lambda rows, scores: np.abs(scores - target[rows]).mean())
     median, high = np.nanpercentile(np.abs(np.expm1(scores - target)), [50, 95]).tolist()
-    signature = [inputs.written[column] for column in features[model.features]]
+    signature = [written[column] for column in model.features]
     return _Trained(model, signature, scores, int((fold >= 0).sum())), EstimateQuality(len(model.trees), median, high)
 
 

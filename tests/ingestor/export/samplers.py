@@ -50,13 +50,14 @@ def write_samplers(folder):
         _many,
         _hostile,
         _bare,
+        _relaxed,
         *optional,
         *RANKED,
     ):
         engine = make(folder / make.__name__)
         engine.ued["sdk_version"] = "1.4"
         for pack in (engine.kdp, *(each for name, each in engine.extra.items() if name.endswith("kdp.json"))):
-            pack["relaxations"] = [engine.name.partition(":")[2]]
+            pack["relaxations"] = [engine.name.partition(":")[2], *pack.get("relaxations", ())]
         engine.write()
     Authored(folder / "no packs", "test:no_packs").write().joinpath("neg.kdp.json").unlink()
     _tutorial(folder)
@@ -345,6 +346,15 @@ def _unseen(folder):
     estimate = {"metric": "time", "calibrated": True}
     engine.rank_by("formula", {"score": {"/": [1e-7, "$x.dims[0]"]}}, "predict_engine", score=estimate)
     return _then_by_size(engine)
+
+
+def _relaxed(folder):
+    """Its estimate is the highest of all only where its second pack is allowed."""
+    engine = _ranked(folder)
+    engine.extra["more.kdp.json"]["relaxations"] = ["faster"]
+    speed = {"score": "= 1e30 if $kernel.block < 64 else 1e-30"}
+    engine.rank_by("formula", speed, "predict_engine", score={"metric": "tflops", "calibrated": True})
+    return engine
 
 
 def _grouped(folder):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from random import Random
 from typing import get_args
 
@@ -35,10 +36,16 @@ from umd.graph import OPS
 from umd.graph.numbers import ARRAY_DTYPES, DTYPE_BITS
 from umd.testing.explorer import Explorer
 
+RELEASED = REPOSITORY / "tests" / "released" / "d27dde1" / "conv"
+
 
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
-    library = Library(write_samplers(tmp_path_factory.mktemp("engines")), cache_size=0)
+    # The released model is moved to another arch, so that it does not hide the shipped one.
+    released = shutil.copytree(RELEASED, tmp_path_factory.mktemp("released"), dirs_exist_ok=True)
+    for file in released.glob("*.uhd.json"):
+        file.write_text(file.read_text().replace('"arch": "sm_90"', '"arch": "sm_89"'))
+    library = Library(write_samplers(tmp_path_factory.mktemp("engines")), released, cache_size=0)
     assert not has_errors(library.diagnostics), "\n".join(map(str, library.diagnostics))
     with built_twins(library, tmp_path_factory.mktemp("twins")) as twins:
         yield twins
@@ -263,6 +270,18 @@ def test_the_order_of_engines(twins):
         leaders.add(twins.agree(negation(dims), allow=allow, every=0, **options).best.engine)
     graph = replace(negation(), preferred_engine_id=twins.library.engine("test:merged").id)
     assert leaders | {twins.agree(graph, allow=allow, every=0).best.engine} == {f"test:{name}" for name in allow}
+
+
+def test_an_estimate_follows_the_relaxations_that_are_allowed(twins):
+    for more, leader in ([], "test:unseen"), (["faster"], "test:relaxed"):
+        assert twins.agree(negation(), allow=["unseen", "relaxed", *more], every=0).best.engine == leader
+
+
+def test_a_released_model_among_later_kernels(twins):
+    for name, allow in ("graph.json", ["tf32"]), ("half.json", []):
+        selection = twins.agree(Graph.load(RELEASED / name), "sm_89", allow=allow, every=0)
+        assert selection.catalogs[0].ranking.heuristic == "ukd_conv_fwd-sm_90, trained"
+        assert any(each.score is None for each in selection.candidates) or not allow
 
 
 def test_damaged_graphs_are_refused_or_read_as_python_reads_them(twins):

@@ -337,3 +337,45 @@ def test_contenders_and_disasters_weigh_more_than_the_merely_slow():
     assert slope == pytest.approx(0, abs=0.01)
     assert disaster > best > contender > 5 * slow
     assert gradient(merit(efficiency) + 2 * (efficiency == 0.2), None)[1][2] > 5 * slow
+
+
+@pytest.mark.parametrize("by_one_field", [True, False])
+def test_the_estimate_is_that_of_the_kernels_that_are_allowed(tmp_path, by_one_field):
+    engine = Authored(tmp_path / "engine")
+    engine.kmd["fields"].append({"name": "mode", "type": "string", "default_value": "exact", "tuning": True})
+    engine.add_pack("rough", engine.kernel("rough", block=64, mode="rough"), relaxations=["rough"])
+    if not by_one_field:
+        engine.kernels.append(engine.kernel("b512", block=512, mode="rough"))
+
+    def time(graph, candidate):
+        return milliseconds(graph.inputs[0].numel, candidate.metadata["block"]) / (4 if candidate.relaxations else 1)
+
+    library = engine.library(allow=["rough"])
+    rows = [
+        {"benchmark": str(number), "device": "here", "avgTimeMs": time(graph, each)} | table_row(each)
+        for number, graph in enumerate(problems(0, 100))
+        for each in library.select(graph).candidates
+    ]
+    write_csv(table := tmp_path / "timings.csv", rows)
+    train(read_timings([table]), tmp_path / "out", engine_info(library.engines[0]), most_trees=5)
+    library = Library(tmp_path / "out", engine.folder, builtin=False)
+    for allow in [], ["rough"]:
+        errors = []
+        for graph in problems(1, 30):
+            selection = library.select(graph, allow=allow)
+            best = min(time(graph, each) for each in selection.candidates)
+            errors.append(selection.catalogs[0].tflops("estimate") * best * 1e9 / graph.flops)
+        assert np.median(errors) == pytest.approx(1, abs=0.1)
+
+
+def test_a_model_knows_that_a_category_is_new_although_no_tree_reads_it(tmp_path):
+    engine = Authored(tmp_path / "engine")
+    engine.kmd["fields"].append({"name": "family", "type": "string", "default_value": "a", "tuning": True})
+    # The block then says all that the family would.
+    engine.kernels[1]["metadata"]["family"] = "b"
+    write_csv(table := tmp_path / "timings.csv", timed(engine.library(), problems(0, 12)))
+    report = train(read_timings([table]), tmp_path / "out", engine_info(engine.library().engines[0]), most_trees=5)
+    assert "$kernel.family" not in report.importance
+    engine.kernels.append(engine.kernel("new", block=64, family="c"))
+    candidates = Library(tmp_path / "out", engine.write(), builtin=False).select(negation()).candidates
+    assert [each.kernel for each in candidates if each.score is None] == ["new"]

@@ -73,7 +73,17 @@ struct Catalog::Impl {
         std::optional<double> top;
         if (order == EngineOrder::score)
             top = tflops(query.profile.calibratedRanking, ranked(other, true).items[0].kernel);
-        return top ? top : tflops(query.profile.estimate, offers[0].kernels[0]);
+        if (top) return top;
+        // The estimate is asked about one kernel of each set of relaxations.
+        for (const Offer& offer : offers) {
+            const auto isAlike = [own = offer.pack->relaxations](const Offer& other) {
+                const auto theirs = other.pack->relaxations;
+                return std::equal(own.begin(), own.end(), theirs.begin(), theirs.end());
+            };
+            if (std::none_of(offers.data(), &offer, isAlike))
+                top = std::max(top, tflops(query.profile.estimate, offer.kernels[0]));
+        }
+        return top;
     }
 
     const Engine& engine;
