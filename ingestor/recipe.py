@@ -115,6 +115,8 @@ class Launch(Struct, frozen=True):
     block: tuple[int, int, int]
     shared_mem_bytes: int = 0
     arguments: tuple[Argument, ...] = ()
+    # Whether the kernel itself waits for earlier launches, so that the device may start it before they end.
+    starts_early: bool = False
 
 
 class Recipe(Struct, frozen=True):

@@ -190,6 +190,30 @@ class CudaDevice(GpuDevice):
 
         return launch
 
+    def early_launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
+        """Uses programmatic dependent launch, which came with sm_90, and which graphs capture since CUDA 12.3."""
+        in_turn = self.launcher(kernel, grid, block, shared, arguments)
+        if self._attribute("COMPUTE_CAPABILITY_MAJOR") < 9 or self.call("DriverGetVersion") < 12030:
+            return in_turn
+        driver, function, timed_streams = self._driver, kernel.function, self.timed_streams
+        early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = block
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared, [early], 1
+        launch_kernel, last_stream = driver.cuLaunchKernelEx, None
+
+        def launch(stream: int) -> None:
+            nonlocal last_stream
+            if stream != last_stream:
+                config.hStream = last_stream = stream
+            # The ordinary launch also deals with a context that is not current, and reports any other error.
+            if stream in timed_streams or launch_kernel(config, function, arguments, 0)[0]:
+                in_turn(stream)
+
+        return launch
+
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.call("DeviceGetAttribute", attribute, self._handle))

@@ -49,6 +49,10 @@ class LoadedKernel(ABC):
         keeps that array and this kernel alive.
         """
 
+    def early_launcher(self, grid: Dim3, block: Dim3, shared_mem_bytes: int, arguments: int) -> Enqueue:
+        """A `launcher` for a kernel that waits for earlier launches by itself. Only some devices make use of that."""
+        return self.launcher(grid, block, shared_mem_bytes, arguments)
+
 
 class Device(ABC):
     """A device that runs kernels. Copies and fills are ordered with the default stream."""

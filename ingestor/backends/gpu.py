@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends.captures import Captures
@@ -36,6 +36,14 @@ class GpuDevice(Device):
 
     @abstractmethod
     def launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue: ...
+
+    def early_launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
+        return self.launcher(kernel, grid, block, shared, arguments)
+
+    @cached_property
+    def timed_streams(self) -> set[int]:
+        """The streams that `time` is using. Nothing starts early on them, or a kernel would overlap its own repeats."""
+        return set()
 
     @abstractmethod
     def call_at_graph_end(self, stream: int, function: int, argument: int) -> None:
@@ -74,6 +82,8 @@ class GpuDevice(Device):
                 return handle
 
             stream = owned(self.call("StreamCreate", self.NON_BLOCKING_STREAM), "StreamDestroy")
+            self.timed_streams.add(int(stream))
+            cleanup.callback(self.timed_streams.discard, int(stream))
             start, stop = (owned(self.call("EventCreate", 0), "EventDestroy") for _ in range(2))
             timed = enqueue
             # A graph's first replay also sets it up. Where nothing else can, a single call is timed as it is.
@@ -140,3 +150,6 @@ class GpuKernel(LoadedKernel):
 
     def launcher(self, grid: Dim3, block: Dim3, shared_mem_bytes: int, arguments: int) -> Enqueue:
         return self._device.launcher(self, grid, block, shared_mem_bytes, arguments)
+
+    def early_launcher(self, grid: Dim3, block: Dim3, shared_mem_bytes: int, arguments: int) -> Enqueue:
+        return self._device.early_launcher(self, grid, block, shared_mem_bytes, arguments)

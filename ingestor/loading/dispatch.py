@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ingestor import recipe
 from ingestor.loading.formats import (
+    SOLE_LAUNCH_KEYS,
     Argument,
     Extent,
     FromExpr,
@@ -53,6 +54,7 @@ class LaunchFormulas(NamedTuple):
     shared_mem_bytes: Expr
     arguments: list[ArgumentFormula]
     prepares: bool
+    starts_early: bool
 
 
 class Dispatch:
@@ -74,7 +76,7 @@ class Dispatch:
             self._append_prepared_memory()
         written = [(launch, place / "launches" / index) for index, launch in enumerate(udd.launches or ())]
         if udd.grid and udd.block and udd.args_signature is not None:
-            keys = {key: getattr(udd, key) for key in ("grid", "block", "shared_mem_bytes", "args_signature")}
+            keys = {key: getattr(udd, key) for key in SOLE_LAUNCH_KEYS}
             written.append((NamedLaunch(name=SOLE_LAUNCH, **keys), place))
         self.formulas = [self._launch(*each) for each in written]
 
@@ -89,7 +91,8 @@ class Dispatch:
             if evaluate(launch.when):
                 grid, block = tuple(map(evaluate, launch.grid)), tuple(map(evaluate, launch.block))
                 arguments = tuple(_argument(each, evaluate) for each in launch.arguments)
-                yield recipe.Launch(code[launch.name], grid, block, evaluate(launch.shared_mem_bytes), arguments)
+                shared = evaluate(launch.shared_mem_bytes)
+                yield recipe.Launch(code[launch.name], grid, block, shared, arguments, launch.starts_early)
 
     def in_place(self, evaluate: Interpreter) -> frozenset[tuple[int, int]]:
         pairs = ((evaluate(output), evaluate(other)) for output, other in self.in_place_uids)
@@ -120,7 +123,7 @@ class Dispatch:
             self.prepared_from.append((tensor, place / "args_signature"))
             is_input = make("!", BOOL, make("value_or_default", BOOL, is_output(tensor), constant(False)))
             self.limits.add(is_input, "a launch that prepares takes an output", (), place / "args_signature")
-        return LaunchFormulas(launch.name, when, grid, block, shared, arguments, launch.prepares)
+        return LaunchFormulas(launch.name, when, grid, block, shared, arguments, launch.prepares, launch.starts_early)
 
     def _extent(self, extent: Extent, place: Place) -> tuple[Expr, ...]:
         return tuple(self._whole(getattr(extent, axis), place / axis) for axis in "xyz")

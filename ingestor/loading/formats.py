@@ -242,6 +242,7 @@ class NamedLaunch(Strict, kw_only=True):
     name: str
     when: Expression = True
     prepares: bool = False
+    starts_early: bool = False
     grid: Extent
     block: Extent
     shared_mem_bytes: Expression = 0
@@ -258,6 +259,10 @@ class NamedLaunch(Strict, kw_only=True):
             faults.append((place / "prepares").error('a launch that prepares needs an argument of the kind "prepared"'))
 
 
+# What a UDD with one launch may state of it directly.
+SOLE_LAUNCH_KEYS = ("grid", "block", "args_signature", "shared_mem_bytes", "starts_early")
+
+
 class Udd(Header, kw_only=True):
     """How a pack's kernels are launched: by formulas, or by a plan builder that is registered from Python."""
 
@@ -267,6 +272,7 @@ class Udd(Header, kw_only=True):
     grid: Extent | None = None
     block: Extent | None = None
     shared_mem_bytes: Expression = 0
+    starts_early: bool = False
     workspace_bytes: Expression = 0
     prepared_bytes: Expression = 0
     args_signature: Signature | None = None
@@ -284,7 +290,7 @@ class Udd(Header, kw_only=True):
         if form is None:
             faults += [place.error(f'"{key}" is required') for key in needed if getattr(self, key) is None]
             return
-        others = (*needed, "shared_mem_bytes", *(("launches", "workspace_bytes") if form != "launches" else ()))
+        others = (*SOLE_LAUNCH_KEYS, *(("launches", "workspace_bytes") if form != "launches" else ()))
         faults += [
             place.key(key).error(f'"{key}" cannot stand beside "{form}"') for key in others if getattr(self, key)
         ]

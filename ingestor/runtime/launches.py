@@ -95,7 +95,8 @@ class LoadedLaunches:
         places = [self._place(argument) for argument in launch.arguments]
         pointers = (ctypes.c_void_p * (len(places) + 1))(*places)
         self._held += [kernel, pointers]
-        launcher = kernel.launcher(launch.grid, launch.block, launch.shared_mem_bytes, ctypes.addressof(pointers))
+        make_launcher = kernel.early_launcher if launch.starts_early else kernel.launcher
+        launcher = make_launcher(launch.grid, launch.block, launch.shared_mem_bytes, ctypes.addressof(pointers))
         for argument, place in zip(launch.arguments, places, strict=True):
             if isinstance(argument, TensorMap) and argument.uid is not None:
                 launcher = self._encoding(device.map_encoder(argument.layout, place), argument.uid, launcher)

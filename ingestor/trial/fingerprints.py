@@ -65,7 +65,10 @@ class Fingerprints:
         code.pop("flags", None)
         if isinstance(launch.code, Source) and (flags := flags_for(launch.code, self._device_kind.target.backend)):
             code["flags"] = flags
-        return asdict(launch) | {"code": code}
+        described = asdict(launch) | {"code": code}
+        # No launch starts early while it is timed.
+        del described["starts_early"]
+        return described
 
     def _digest(self, code: Source | CodeObject) -> str:
         if code.path not in self._digests:

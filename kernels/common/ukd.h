@@ -76,4 +76,22 @@ __device__ __forceinline__ BFLOAT16 from_float<BFLOAT16>(float value) {
 #endif
 }
 
+// A launch whose UDD says "starts_early" may begin while earlier ones still run. Each of its threads calls this before
+// it reads or writes any global memory. Its inputs must not be __restrict__, which would let their reads move up.
+__device__ __forceinline__ void await_earlier_launches() {
+#if defined(UKD_CUDA) && __CUDA_ARCH__ >= 900
+    // The loop runs once. It keeps the assembler from putting the wait ahead of arithmetic that need not wait.
+    asm volatile("{.reg .pred p; again: griddepcontrol.wait; setp.eq.u32 p, %0, 0; @p bra.uni again;}"
+                 :: "r"(gridDim.z) : "memory");
+#endif
+}
+
+// Lets the next launch begin, if it starts early, once every block has got this far. The best place is after the main
+// loop: any sooner, and the next launch's blocks crowd onto whichever compute units are idle.
+__device__ __forceinline__ void admit_next_launch() {
+#if defined(UKD_CUDA) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 }  // namespace ukd

@@ -46,4 +46,23 @@ CONV_INLINE void await_batches() {}
 
 #endif
 
+// Has the grid ask for all of w in the second-level cache, since a network's weights come from memory. This reads no
+// value, so it may come before `await_earlier_launches`. Small filters gain less than it costs.
+CONV_INLINE void prefetch_filters([[maybe_unused]] const Element* w) {
+#ifdef UKD_CUDA
+    constexpr i64 SPAN = 1 + i64(WDims::n - 1) * WStrides::n + i64(WDims::c - 1) * WStrides::c +
+                         i64(WDims::d - 1) * WStrides::d + i64(WDims::h - 1) * WStrides::h +
+                         i64(WDims::w - 1) * WStrides::w;
+    constexpr i64 BYTES = SPAN * sizeof(Element);
+    if constexpr (SPAN == i64(WDims::n) * TERMS && BYTES >= 64 << 10 && BYTES <= 16 << 20) {
+        const unsigned blocks = min(gridDim.x, 4096u);
+        if (blockIdx.x >= blocks) return;
+        const unsigned thread = (blockIdx.y * blocks + blockIdx.x) * blockDim.x + threadIdx.x;
+#pragma unroll 1
+        for (unsigned line = thread; line < BYTES / 128; line += blocks * gridDim.y * blockDim.x)
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(reinterpret_cast<const char*>(w) + 128 * line));
+    }
+#endif
+}
+
 }  // namespace conv

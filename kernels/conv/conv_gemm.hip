@@ -38,7 +38,7 @@ using FilterTile = Tile<TILE_M, Filters::ADJACENT>;
 using WindowTile = Tile<TILE_N, Windows::ADJACENT>;
 
 extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
-conv_gemm(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
+conv_gemm(const Element* x, const Element* w, ukd::Tail tail,
           Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ float4 shared[];
     constexpr bool BY_CHANNEL = Y_INNER == Along::channels;

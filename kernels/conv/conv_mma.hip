@@ -14,7 +14,7 @@ using WindowTile = MatrixTile<TILE_N, false>;
 
 // On AMD, room for two waves on a SIMD also keeps the compiler from moving the sums between its two kinds of register.
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY)
-conv_mma(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
+conv_mma(const Element* x, const Element* w, ukd::Tail tail,
          Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ float4 shared[];
     const Work work;

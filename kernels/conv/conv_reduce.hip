@@ -6,10 +6,11 @@ using namespace conv;
 constexpr int THREADS = 64, THREAD_OUTPUTS = 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-conv_reduce(const float* __restrict__ partial, ukd::Tail tail, Result* __restrict__ y) {
+conv_reduce(const float* partial, ukd::Tail tail, Result* __restrict__ y) {
     constexpr int RUNS = THREAD_OUTPUTS / PARTIAL_RUN;
     const Count first = (Count(blockIdx.x) * RUNS * THREADS + threadIdx.x) * PARTIAL_RUN;
     Pack<float, PARTIAL_RUN> sums[RUNS] = {};
+    ukd::await_earlier_launches();
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split) {
 #pragma unroll
@@ -20,6 +21,7 @@ conv_reduce(const float* __restrict__ partial, ukd::Tail tail, Result* __restric
             for (int j = 0; j < PARTIAL_RUN; ++j) sums[run][j] += share[j];
         }
     }
+    ukd::admit_next_launch();
     const Output output = {tail, y, nullptr};
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {

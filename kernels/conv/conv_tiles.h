@@ -202,10 +202,12 @@ private:
 // Runs `multiply(filters, windows, prefetch)` on each of the block's steps, while later ones are being loaded. It must
 // call `prefetch()` once, which starts to load another. `Lag` steps may still be in use after it has returned.
 // `FilterTile::publish()` is whatever a thread must do, beyond the barrier, before `multiply` can see its writes.
+// The kernel's launch starts early, so it touches no global memory before this.
 template <class FilterTile, class WindowTile, int Threads, int Lag = 0, class Multiply>
 CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element* w, void* shared, Multiply multiply) {
     constexpr int STAGE_SIZE = FilterTile::SIZE + WindowTile::SIZE, AHEAD = STAGES - 1 - Lag;
     auto* const stages = static_cast<typename FilterTile::Stored*>(shared);
+    prefetch_filters(w);
     const Loader<Filters, FilterTile, Threads> filters(w, work.group, work.channel);
     const Loader<Windows, WindowTile, Threads> windows(x, work.group, work.column);
     const auto load = [&](Count step, int stage) {
@@ -216,6 +218,7 @@ CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element
         }
         end_batch();
     };
+    ukd::await_earlier_launches();
 #pragma unroll 1
     for (int step = 0; step < AHEAD; ++step) load(step, step);
     int ready = 0, vacant = AHEAD;
@@ -251,6 +254,7 @@ CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element
             if constexpr (!HELD) load(step + AHEAD, vacant);
         });
     }
+    ukd::admit_next_launch();
 }
 
 // A block is `Slices` teams of threads, each with its own part of every step's terms. This adds the teams' sums in

@@ -17,7 +17,7 @@ struct FilterTile : MatrixTile<TILE_M, true> {
 using WindowTile = MatrixTile<TILE_N, false>;
 
 extern "C" __global__ void CONV_LAUNCH_BOUNDS(THREADS)
-conv_wgmma(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
+conv_wgmma(const Element* x, const Element* w, ukd::Tail tail,
            Result* __restrict__ y, float* __restrict__ partial) {
     extern __shared__ __align__(1024) float4 shared[];
     const Work work;
