@@ -21,7 +21,7 @@ from rocm.bindings import hip
 
 from ingestor import Library
 from ingestor.backends import find_target
-from ingestor.recipe import Pointer, Scalar, Sides
+from ingestor.recipe import Pointer, Prepared, Scalar, Sides
 from ingestor.runtime.arrays import numpy_dtype
 from ingestor.runtime.launches import pack_scalar
 from tests.ingestor.authoring import negation
@@ -297,6 +297,8 @@ def launched(recipe, addresses, stream):
             return b"".join(map(value, argument.parts)) or bytes(8)
         if isinstance(argument, Scalar):
             return pack_scalar(argument.type, np.atleast_1d(argument.value).tolist(), argument.name)
+        if isinstance(argument, Prepared):
+            return words(SCRATCH + recipe.workspace_bytes - recipe.prepared_bytes)[0]
         return words(addresses.get(argument.uid, 0) if isinstance(argument, Pointer) else SCRATCH)[0]
 
     return [
@@ -323,7 +325,7 @@ def assert_launches_as_python_does(handle, runtime, library, graph, knobs, pytho
 
 def test_a_fused_convolution_is_launched_as_python_launches_it(handle, runtime, library):
     recipe = assert_launches_as_python_does(handle, runtime, library, CASES["3x3"].graph(), {"family": "winograd"})
-    assert len(recipe.launches) > 1 and recipe.workspace_bytes
+    assert len(recipe.launches) > 1 and recipe.workspace_bytes >= recipe.prepared_bytes > 0
 
 
 def test_the_side_inputs_of_a_tail_arrive_as_one_argument(handle, runtime, library):

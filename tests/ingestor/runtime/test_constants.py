@@ -122,6 +122,12 @@ def test_a_kernel_that_is_right_only_in_one_call_fails(engine, old, new, status)
     assert outcome.status == status and ("prepared once" in outcome.message) == (not outcome)
 
 
+def test_autotune_says_that_its_times_include_preparing(engine, ukd, tmp_path):
+    addition().save(graph := tmp_path / "graph.json")
+    status, printed = ukd("autotune", graph, "-d", engine.write(), "--no-builtin", "-o", tmp_path / "out", "--no-train")
+    assert status == 0 and "The times include the launches that prepare" in printed
+
+
 def test_copies_work_after_use_and_need_no_files(engine):
     library, w = engine.library(cache_size=7), full(1)
     plan = library.plan(addition()).with_constants({"w": w})
