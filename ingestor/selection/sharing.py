@@ -67,9 +67,15 @@ def _reads_uids(pack: Pack) -> bool:
     """Whether a uid's value can matter. Comparing two of them only asks whether two tensors are the same one."""
     launch = [*(limit.test for limit in pack.dispatch.limits), *(use.tensor for use in pack.dispatch.tensors)]
     return any(
-        any(map(_is_uid, expr.args)) and not (expr.op in ("==", "!=") and all(map(_is_uid, expr.args)))
+        any(map(_is_uid, expr.args)) and not _compares_uids(expr)
         for expr in walk([*pack.clauses, *pack.lets.values(), *launch])
     )
+
+
+def _compares_uids(expr: Expr) -> bool:
+    if expr.op == "in":
+        return (expr.args[1].op, expr.args[1].value) == ("field", "output_uids")
+    return expr.op in ("==", "!=") and all(map(_is_uid, expr.args))
 
 
 def _is_uid(expr: Expr) -> bool:
