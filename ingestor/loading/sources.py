@@ -1,7 +1,7 @@
 """Finding a kernel's code without leaving its root, and checking its defines and flags."""
 
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, lru_cache
 from os.path import dirname
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class SourceFinder:
     def __init__(self, checker: Checker) -> None:
         self._checker = checker
         self._find = cache(_find)
+        self._folder_of: Callable[[str], str] = cache(dirname)
         self._checked: dict[tuple[bool, str], Expr] = {}
 
     def code(
@@ -51,8 +52,9 @@ class SourceFinder:
             key, name, symbol, build = "file", source.file, source.symbol, None
         else:
             return Code(kind, None, "", {})
-        folder = dirname(entry.place.document.file)  # noqa: PTH120 - a Path for each kernel would slow loading
-        path = self._find(name, kind == "embedded_source", folder, entry.root.folder)
+        path = self._find(
+            name, kind == "embedded_source", self._folder_of(entry.place.document.file), entry.root.folder
+        )
         defines, written_flags = (build.defines, build.flags) if build else ({}, [])
         unchecked = [value for value in defines.values() if type(value) is not int and not _is_plain(value)]
         if path and not unchecked and not written_flags:
@@ -103,7 +105,12 @@ def _flags(written: Flags | FlagsByBackend, place: Place, faults: list[Diagnosti
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in (int, bool) or (type(value) is str and bool(is_safe_text(value)) and not is_infix(value))
+    return _is_plain_text(value) if type(value) is str else type(value) in (int, bool)
+
+
+@lru_cache(256)
+def _is_plain_text(text: str) -> bool:
+    return bool(is_safe_text(text)) and not is_infix(text)
 
 
 def _is_graph_text(expr: Expr) -> bool:

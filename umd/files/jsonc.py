@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import rapidjson
 
 from umd.files.disk import as_text
@@ -67,10 +68,11 @@ def parse(data: bytes) -> Any:
         raise JsonError(f"the file has more than the limit of {MAX_CONTAINERS:,} lists and objects")
     too_deep = f"values are nested deeper than the limit of {MAX_DEPTH}"
     try:
-        text = as_text(data)
-        if "\0" in text:  # rapidjson would stop there, and drop the rest unseen
-            raise JsonError("not JSON: it holds a NUL character", text.count("\n", 0, text.index("\0")) + 1)
-        value = _decode(text)
+        if (value := _generated(data)) is None:
+            text = as_text(data)
+            if "\0" in text:  # rapidjson would stop there, and drop the rest unseen
+                raise JsonError("not JSON: it holds a NUL character", text.count("\n", 0, text.index("\0")) + 1)
+            value = _decode(text)
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise JsonError("the text is not valid Unicode; save the file as UTF-8", line) from None
@@ -107,6 +109,17 @@ def spans(text: str) -> Iterator[Span]:
             if token in ("[", "{"):
                 expects_key = token == "{"
                 path.append("" if expects_key else 0)
+
+
+def _generated(data: bytes) -> Any:
+    """The value of plain JSON with no repeated key, as generators write it, or else None. This takes half the time."""
+    try:
+        value = msgspec.json.decode(data)
+        # A repeated key is dropped along with its colon. An escape could put another colon in its place.
+        is_whole = b"\\u003" not in data and msgspec.json.encode(value).count(b":") == data.count(b":")
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        return None
+    return value if is_whole else None
 
 
 def _is_too_deep(value: Any) -> bool:

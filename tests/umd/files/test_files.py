@@ -45,6 +45,7 @@ def test_a_file_reads_the_same_however_it_was_saved(data, tmp_path):
         (b"[1]", 1, "expected an object, found [1]"),
         ('{"é": "éééééééé"\n"b": 2}'.encode(), 2, "not JSON: missing a comma or '}' after an object member"),
         (b'{"a": 1,\n "b": {"a": 1, "c": 2,\n"\\u0063": 3}}', 3, 'the key "\\u0063" is repeated'),
+        (b'{"a": 1, "a": "\\u003a"}', 1, 'the key "a" is repeated'),
         (b"{}\n{}", 2, "not JSON: the document root must not be followed by other values"),
         (b'{"a": 1}\n\0{', 2, "not JSON: it holds a NUL character"),
         (b'{\n"name": "Gr\xf6\xdfe"}', 2, "the text is not valid Unicode; save the file as UTF-8"),
