@@ -36,6 +36,7 @@ class KernelClasses:
         keys = zip(*columns, strict=True) if columns else [()] * len(metadata)
         seen: dict[tuple[Any, ...], int] = {}
         numbers = [seen.setdefault(key, len(seen)) for key in keys]
+        self.count = len(seen)
         size = _BLOCK if len(seen) > _BLOCK else len(metadata)
         # Each block is under the position of its first kernel.
         self.blocks = {

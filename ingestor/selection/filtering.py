@@ -20,11 +20,14 @@ from ingestor.selection.sharing import structure_key
 from ingestor.selection.specialising import built_natively
 from umd.expr import Binding, Expr, lower_predicate, lower_rows
 from umd.expr.lowering import Predicate
-from umd.expr.tree import GRAPH_SLOT, SYMBOLS_SLOT
-from umd.graph import Graph
+from umd.expr.tree import FIRST_PATTERN_SLOT, GRAPH_SLOT, SYMBOLS_SLOT, walk
+from umd.graph import OPS, Graph
 from umd.lazy import lazy
 from umd.matching.conditions import Condition
+from umd.matching.pattern import Pattern
 from umd.matching.search import Search
+
+_KERNELS_IN_A_CLASS = 3
 
 
 class Query(Struct, eq=False, dict=True):
@@ -72,7 +75,7 @@ class KernelFilter:
 
     @property
     def is_usable(self) -> bool:
-        return bool(self.usable) and all(map(natives.is_registered, self.pack.symbols))
+        return self.usable != 0 and (not self.pack.symbols or all(map(natives.is_registered, self.pack.symbols)))
 
     def apply(self, query: Query) -> Verdict:
         """Takes the steps that `Pack` lists. Whether its relaxations are allowed is left to the caller."""
@@ -123,16 +126,24 @@ class KernelFilter:
             (shared[key],) = tee(self.assignments(query, self.search(query)), 1)
         bindings: Iterator[Binding] = copy(shared[key])
         for binding in bindings:
-            for predicate in self._predicates:
+            for predicate, is_settled in self._predicates:
                 verdict = predicate, id(binding)
                 if verdict not in shared:
                     shared[verdict] = predicate(binding, {})
                 if not shared[verdict]:
+                    if is_settled and not query.knobs and self._has_one_root(query.graph):
+                        return None
                     break
             else:
                 if not self.pack.native_matchers or not self.native_refusal(binding, None):
                     return binding
         return None
+
+    def _has_one_root(self, graph: Graph) -> bool:
+        """Whether every assignment gives the pattern's first node the same node and tensors."""
+        root = self.pack.pattern.steps[0]
+        found = [OPS[node.op] for node in graph.nodes if node.op in (root.opcodes or ())]
+        return len(found) == 1 and not found[0].commutes
 
     def search(self, query: Query) -> Search:
         pack = self.pack
@@ -175,9 +186,12 @@ class KernelFilter:
         return [size for (size,) in sizes(binding, [kernel.metadata for kernel in kernels])]
 
     @lazy
-    def _predicates(self) -> list[Predicate]:
+    def _predicates(self) -> list[tuple[Predicate, bool]]:
+        """Each matcher's test of the graph, and whether the pattern's first node settles all that it reads."""
         by_matcher = ([each for each in clauses if not each.kernel_fields] for clauses in self.pack.clauses_by_matcher)
-        return [self.pack.engine.lowered(lower_predicate, clauses) for clauses in by_matcher if clauses]
+        lowered = partial(self.pack.engine.lowered, lower_predicate)
+        settled = _settled_by_root(self.pack.pattern)
+        return [(lowered(each), bool(settled) and _slots_in(each) <= settled) for each in by_matcher if each]
 
     @lazy
     def _takes_tensors(self) -> Predicate:
@@ -186,6 +200,15 @@ class KernelFilter:
     def _lowered_filter(self, writes_nothing: bool) -> BitsetFilter:
         clauses, limits = self.kernel_tests(writes_nothing)
         groups = [*_by_fields(clauses), *_by_fields(limit.test for limit in limits)]
+        # Where most kernels differ in a group's fields, sharing its `let` values with other groups saves more.
+        shared: list[tuple[frozenset[str], list[Expr]]] = []
+        fields_of_rest, rest = frozenset[str](), list[Expr]()
+        for fields, tests in groups:
+            if self.classes(fields).count * _KERNELS_IN_A_CLASS <= len(self.pack.kernels) or not fields:
+                shared.append((fields, tests))
+            else:
+                fields_of_rest, rest = fields_of_rest | fields, rest + tests
+        groups = [*shared, (fields_of_rest, rest)] if rest else shared
         return bitset_filter([(tests, self.classes(fields)) for fields, tests in groups])
 
     def _set_knobs(self, binding: Binding, knobs: Mapping[str, Any]) -> bool:
@@ -200,6 +223,19 @@ class KernelFilter:
             if (tail := self.pack.pattern.tail) and tail.taken:
                 binding[tail.slot] = replace(binding[tail.slot], graph=binding[GRAPH_SLOT])
         return True
+
+
+def _settled_by_root(pattern: Pattern) -> set[int]:
+    """The slots that are the same in all assignments which agree on the pattern's first node."""
+    slots = {root.slot for root in pattern.steps[:1]}
+    slots |= {link.slot for root in pattern.steps[:1] for link in root.inputs + root.outputs}
+    if (tail := pattern.tail) and tail.taken and slots.issuperset([tail.start, *tail.outside]):
+        slots |= {tail.slot, tail.result}
+    return slots
+
+
+def _slots_in(clauses: Sequence[Expr]) -> set[int]:
+    return {each.value for each in walk(clauses) if each.op == "slot" and each.value >= FIRST_PATTERN_SLOT}
 
 
 def _by_fields(clauses: Iterable[Expr]) -> list[tuple[frozenset[str], list[Expr]]]:

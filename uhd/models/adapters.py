@@ -11,7 +11,7 @@ import numpy as np
 
 from uhd.errors import MissingModel, ModelError
 from uhd.models.features import Features, Row
-from uhd.models.forest import Floats, Forest, Scorer
+from uhd.models.forest import Floats, Forest, Scorer, Words
 from uhd.models.format import CustomLibrary, Uhd
 from uhd.models.linear_model import LinearModel
 from uhd.models.mlp_model import MlpModel
@@ -61,21 +61,25 @@ class _Trees(Model):
 
     def __init__(self, forest: Forest) -> None:
         self._forest = forest
+        # The binding that was scored last, the keys of its features, and its leaves. The next pack may have the same.
+        self._last: tuple[Binding, object, Words] = [], None, forest.all_leaves
 
     def for_kernels(self, features: Features, kernels: Sequence[Metadata]) -> Callable[[Binding], list[Any]]:
         of_kernel, of_both = features.of_kernel, features.of_both
         of_graph, of_pack = features.of_graph, features.of_pack
-        rows, of_problem = _matrix(of_kernel.rows([], kernels)), of_graph.positions + of_pack.positions
-        scorer = Scorer(self._forest, of_kernel.positions, rows, of_problem, of_both.positions)
+        rows = _matrix(of_kernel.rows([], kernels))
+        scorer = Scorer(self._forest, of_kernel.positions, rows, of_pack.positions, of_both.positions)
         examples, numbers = of_both.distinct(kernels)
-        example_of = np.array(numbers)
+        example_of, leaves_at = np.array(numbers), self._forest.leaves_at(of_graph.positions)
+        keys = of_graph.positions, [expr.key for expr in of_graph.exprs]
 
         def score(binding: Binding) -> list[Any]:
-            problem = of_graph.values(binding)
-            if of_pack.positions:
-                problem += of_pack.values(binding)
+            last_binding, last_keys, possible = self._last
+            if binding is not last_binding or keys != last_keys:
+                self._last = _, _, possible = binding, keys, leaves_at(of_graph.values(binding))
+            problem = of_pack.values(binding) if of_pack.positions else ()
             mixed = _matrix(of_both.rows(binding, examples)).take(example_of, 0) if of_both.positions else None
-            scores: list[float] = scorer.score(problem, mixed).tolist()
+            scores: list[float] = scorer.score(problem, mixed, possible).tolist()
             return scores
 
         return score

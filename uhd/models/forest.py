@@ -6,7 +6,7 @@ and the order of the ANDs is free: so a kernel's features are applied once, and 
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import repeat
 from operator import iand
@@ -33,6 +33,7 @@ _TOP_SIX_BITS = np.array(58, np.uint64)
 _LEAVES_PER_WORD = 63
 # Candidates are scored in blocks that stay in the processor's cache.
 _BLOCK_WORDS = 1 << 15
+_FEW_KERNELS = 32
 
 
 class Tree(NamedTuple):
@@ -68,17 +69,24 @@ class Forest:
         splits_of = np.split(by_feature, np.searchsorted(nodes.feature[by_feature], range(1, feature_count)))
         self.bounds = [_distinct_then_infinity(nodes.threshold[own]) for own in splits_of]
         self.starts: list[int] = np.cumsum([0, *map(len, self.bounds)]).tolist()
-        self.all_bounds: list[float] = np.concatenate(self.bounds).tolist()
+        # Complex numbers sort by their real part first, so one search finds the rows of many features.
+        self.keys = np.arange(feature_count, dtype=np.complex128).repeat(np.diff(self.starts))
+        self.keys.imag = np.concatenate(self.bounds)
+        self.all_bounds: list[float] = self.keys.imag.tolist()
         if 8 * self.starts[-1] * self.words > most_bytes:
             raise ModelError(f"the trees need more than {most_bytes >> 20} MiB of look-up tables")
 
         self.table: Words = np.zeros((self.starts[-1], self.words), np.uint64)
         self.tables = np.split(self.table, self.starts[1:-1])
+        scratch = np.empty_like(max(self.tables, key=len))
         for own, bounds, ruled_out in zip(splits_of, self.bounds, self.tables, strict=True):
             row, left, right = bounds.searchsorted(nodes.threshold[own]), nodes.left[own], nodes.right[own]
-            ruled_out |= _from_row_on(row + 1, first[left], count[left], ruled_out.shape)
-            ruled_out[::-1] |= _from_row_on(len(bounds) - 1 - row, first[right], count[right], ruled_out.shape)
-        np.invert(self.table, out=self.table)
+            backwards = scratch[: len(bounds)]
+            backwards.fill(0)
+            _set_from_row_on(backwards, len(bounds) - 1 - row, first[right], count[right])
+            _set_from_row_on(ruled_out, row + 1, first[left], count[left])
+            ruled_out |= backwards[::-1]
+            np.invert(ruled_out, out=ruled_out)
 
     def possible_leaves(self, features: Sequence[int], rows: Floats) -> Words:
         """For each row of values of those features, a row of words. Unused bits may be set."""
@@ -87,6 +95,12 @@ class Forest:
             for feature, values in zip(features, rows.T, strict=True)
         )
         return reduce(iand, found) if features else np.full((len(rows), self.words), ~np.uint64())
+
+    def leaves_at(self, features: Sequence[int]) -> Callable[[Sequence[float]], Words]:
+        """A function that gives the possible leaves for one row of values of those features."""
+        starts, ends = [self.starts[each] for each in features], [self.starts[each + 1] for each in features]
+        bounds, take, all_of = repeat(self.all_bounds), self.table.take, np.bitwise_and.reduce
+        return lambda row: all_of(take([*map(bisect_left, bounds, row, starts, ends)], 0))
 
     def predict(self, rows: Floats) -> Floats:
         features = range(self.feature_count)
@@ -109,10 +123,12 @@ class Scorer:
         of_both: Sequence[int] = (),
     ) -> None:
         self._forest = forest
+        # With few kernels, the time goes on calls of NumPy and not on their work.
+        is_small = 0 < len(kernels) * len(of_both) * forest.words <= 2 * _BLOCK_WORDS and len(kernels) <= _FEW_KERNELS
+        self._keys = np.array([of_both] * len(kernels), np.complex128).T.copy() if is_small else None
         self._mixed_bounds = [forest.bounds[feature] for feature in of_both]
         self._mixed_tables = [forest.tables[feature] for feature in of_both]
-        self._starts = [forest.starts[feature] for feature in of_problem]
-        self._ends = [forest.starts[feature + 1] for feature in of_problem]
+        self._leaves_at = forest.leaves_at(of_problem)
         width = max(120, _BLOCK_WORDS // forest.words)
         spans = [slice(start, start + width) for start in range(0, len(kernels), width)]
         blocks = [(forest.possible_leaves(of_kernel, kernels[span]) & forest.all_leaves).T.copy() for span in spans]
@@ -121,13 +137,18 @@ class Scorer:
         offsets = {count: column.repeat(count, 1) for count in {block.shape[1] for block in blocks}}
         self._blocks = [(span, block, offsets[block.shape[1]]) for span, block in zip(spans, blocks, strict=True)]
 
-    def score(self, problem: Sequence[float], mixed: Floats | None = None) -> Floats:
-        """Each kernel's score. `mixed` has a row for each kernel, of the features that both decide."""
+    def score(self, problem: Sequence[float], mixed: Floats | None = None, possible: Words | None = None) -> Floats:
+        """Each kernel's score. `mixed` has a row for each kernel, of the features that both decide.
+
+        `possible` has the leaves that any further features of the problem leave.
+        """
         forest = self._forest
-        rows = [*map(bisect_left, repeat(forest.all_bounds), problem, self._starts, self._ends)]
-        possible = np.bitwise_and.reduce(forest.table.take(rows, 0))
+        if possible is None:
+            possible = self._leaves_at(problem)
+        elif problem:
+            possible = possible & self._leaves_at(problem)
         tables, sums = self._mixed_tables, []
-        if mixed is not None:
+        if mixed is not None and self._keys is None:
             bins: list[Any] = [*map(np.ndarray.searchsorted, self._mixed_bounds, mixed.T)]
             # The problem's leaves go into whichever is smaller: one feature's table, or the candidates' masks.
             if is_folded := len(tables[0]) < len(mixed):
@@ -135,6 +156,12 @@ class Scorer:
         for span, block, offsets in self._blocks:
             if mixed is None:
                 masks = possible.repeat(block.shape[1]).reshape(block.shape)
+            elif self._keys is not None:
+                keys = self._keys.copy()
+                keys.imag = mixed.T
+                masks = np.bitwise_and.reduce(forest.table.take(forest.keys.searchsorted(keys), 0))
+                masks &= possible
+                masks = masks.T.copy()
             else:
                 own_bins = bins if len(self._blocks) == 1 else [each[span] for each in bins]
                 masks = reduce(iand, map(np.ndarray.take, tables, own_bins, repeat(0)))
@@ -214,14 +241,13 @@ def _leaf_ranges(nodes: Tree, roots: Indices) -> tuple[Indices, Indices]:
     return first, count
 
 
-def _from_row_on(row: Indices, first: Indices, count: Indices, shape: tuple[int, ...]) -> Words:
-    """A table in which each range of leaves is set in its row, and in every row after it."""
-    table = np.zeros(shape, np.uint64)
+def _set_from_row_on(table: Words, row: Indices, first: Indices, count: Indices) -> None:
+    """Sets each range of leaves in its row of an empty table, and in every row after it."""
     while len(row):
         word, place = np.divmod(first, _LEAVES_PER_WORD)
         fits = np.minimum(count, _LEAVES_PER_WORD - place)
         bits = ((np.uint64(1) << fits.astype(np.uint64)) - np.uint64(1)) << (place + 1).astype(np.uint64)
-        np.bitwise_or.at(table.reshape(-1), row * shape[1] + word, bits)
+        np.bitwise_or.at(table.reshape(-1), row * table.shape[1] + word, bits)
         rest = count > fits
         row, first, count = row[rest], (first + fits)[rest], (count - fits)[rest]
-    return np.bitwise_or.accumulate(table, out=table)
+    np.bitwise_or.accumulate(table, out=table)

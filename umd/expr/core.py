@@ -23,8 +23,8 @@ MIN_INT, MAX_INT = -(2**63), 2**63 - 1
 MAX_LOOP_LENGTH = 64
 
 # A strict meaning says "unknown" by raising one of these, as Python itself does for a zero divisor, an index out of
-# range, a logarithm of zero or a field of an absent tensor.
-UNKNOWN = (ArithmeticError, AttributeError, LookupError, ValueError)
+# range, a logarithm of zero, a field of an absent tensor or arithmetic on None.
+UNKNOWN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def unknown() -> NoReturn:
@@ -70,6 +70,10 @@ def _multiply(*numbers: float) -> float:
         if type(product) is int and product.bit_length() > 1024:  # or each further step would take longer
             unknown()
     return product
+
+
+def _product(items: tuple[int, ...]) -> float:
+    return math.prod(items) if len(items) <= 16 else _multiply(*items)
 
 
 def _remainder(dividend: int, divisor: int) -> int:
@@ -141,7 +145,7 @@ STRICT: dict[str, Callable[..., Any]] = {
     "as_whole": lambda number: int(number) if number == int(number) else unknown(),
     # These make or take an array. "at" also reads a constant map from strings to codes, and a graph's tensors by uid.
     "list": lambda *items: items, "at": operator.getitem, "tail": lambda items, start: items[start:], "length": len,
-    "reduce_+": sum, "reduce_*": lambda items: _multiply(*items), "reduce_min": min, "reduce_max": max,
+    "reduce_+": sum, "reduce_*": _product, "reduce_min": min, "reduce_max": max,
     # Here and in "tail", a negative bound counts from the end, and a bound past either end stops there.
     "slice": lambda items, start, stop: items[start:stop],
     # These take a string, a tensor and the map of native symbols.

@@ -41,6 +41,8 @@ _INLINE = {
     "tail": "a[b:]",
     "has_layout": "a.has_layout(b)",
 }
+# These raise by themselves if an argument is None, so it needs no test.
+_RAISE_AT_NONE = {"+", "-", "*", "/", "%", "floor_div", "ceil_div", "min", "max", "gcd", "at", "length"}
 # Longer sums and `if` chains are not written as nested nodes, since compile() recurses on those.
 _LONGEST_NESTED = 6
 _NEVER_NONE = {"dims", "strides", "dtype", "packed", "virtual", "stride_order", "numel", "span", "attributes"}
@@ -163,7 +165,7 @@ class _Lowering:
 
     def require(self, clauses: Sequence[Expr], otherwise: list[ast.stmt]) -> None:
         self._levels[-1] = self._levels[-1]._replace(statements=self._statements)
-        for clause in clauses:
+        for clause in {clause.key: clause for clause in clauses}.values():
             self._require(clause, otherwise)
             if len(self._levels) == 1:
                 self._proven.add(clause.key)
@@ -195,14 +197,14 @@ class _Lowering:
         """Code that is truthy just when the clause is true."""
         op, args = "" if self._is_invariant(clause) else clause.op, clause.args
         if op == "==" and args[0].op == "%" and args[1].op == "constant" and args[1].value == 0:
-            return expression("a % b == 0", a=self._known(args[0].args[0]), b=self._known(args[0].args[1]))
+            return expression("a % b == 0", a=self._emit(args[0].args[0]).node, b=self._emit(args[0].args[1]).node)
         if op in ("==", "in") and is_closed(args[0].type):
             # None equals no known value, so one side need not be tested for it.
             left, right = self._emit(args[0]), self._emit(args[1])
             b = self._raising(right) if left.may_be_none or op == "in" else right.node
             return expression(f"a {op} b", a=left.node, b=b)
         if op in ("<", "<=") and len(args) == 3:
-            a, b, c = map(self._known, args)
+            a, b, c = (self._emit(arg).node for arg in args)
             return expression(f"a {op} b {op} c", a=a, b=b, c=c)
         return self._emit(clause).node
 
@@ -292,7 +294,8 @@ class _Lowering:
         return load(name)
 
     def _operation(self, expr: Expr) -> ast.expr:
-        python, args = _INLINE.get(expr.op), [*map(self._known, expr.args)]
+        raises = expr.op in _RAISE_AT_NONE or (expr.op in ("<", "<=") and len(expr.args) == 2)
+        python, args = _INLINE.get(expr.op), [self._emit(arg).node if raises else self._known(arg) for arg in expr.args]
         if expr.op == "as_whole" and expr.args[0].type == INT:
             return args[0]
         if expr.op in ("==", "in") and not is_closed(expr.args[0].type):
@@ -306,8 +309,13 @@ class _Lowering:
         return ast.Call(self._constant(STRICT[expr.op]), args, [], **POSITION)
 
     def _in_range(self, node: ast.expr, expr: Expr) -> ast.expr:
-        if expr.op not in MAY_OVERFLOW:
+        if expr.op not in MAY_OVERFLOW or (expr.op == "/" and expr.args[0].type == expr.args[1].type == INT):
             return node
+        if expr.op in ("floor_div", "ceil_div"):  # Only the least Int overflows, when it is divided by -1.
+            if expr.args[1].op == "constant" and expr.args[1].value != -1:
+                return node
+            checked = "x if (x := value) <= high else unknown()"
+            return expression(checked, x=next(self._names), value=node, high=literal(MAX_INT))
         if expr.type not in _LIMITS:
             return expression("in_range(value)", value=node)
         low, high = map(literal, _LIMITS[expr.type])

@@ -384,3 +384,18 @@ def test_memory_grows_in_step_with_kernels_that_all_differ(engine):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 5 * peaks[0]
+
+
+@pytest.mark.parametrize("rows", [(2, 3), (3, 2)])
+def test_a_clause_about_the_first_node_is_tried_on_each_node_that_could_be_it(engine, rows):
+    engine.umd["nodes"] = [
+        {"kind": "op", "id": f"m{y}", "op": "matmul", "operands": {"a": f"${x}", "b": "$w"}, "results": {"c": f"${y}"}}
+        for x, y in ("xy", "uv")
+    ]
+    engine.clauses[:2] = [{"==": ["$graph.node_count", 2]}, {"==": ["$x.dims[0]", 3]}]
+    engine.udd["args_signature"] = list(map(pointer, "xywuv"))
+    builder = GraphBuilder()
+    w = builder.tensor("w", (4, 4))
+    for count in rows:
+        builder.output(builder.matmul(builder.tensor(f"x{count}", (count, 4)), w), f"y{count}")
+    assert engine.selected(builder.build()) == BOTH
