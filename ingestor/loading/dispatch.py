@@ -122,7 +122,8 @@ class Dispatch:
         for tensor, _ in self.tensors[known:] if launch.prepares else ():
             self.prepared_from.append((tensor, place / "args_signature"))
             is_input = make("!", BOOL, make("value_or_default", BOOL, is_output(tensor), constant(False)))
-            self.limits.add(is_input, "a launch that prepares takes an output", (), place / "args_signature")
+            cause, uid = "a launch that prepares takes uid {}, which is an output", read_tensor_field(tensor, "uid")
+            self.limits.add(is_input, cause, (uid,), place / "args_signature")
         return LaunchFormulas(launch.name, when, grid, block, shared, arguments, launch.prepares, launch.starts_early)
 
     def _extent(self, extent: Extent, place: Place) -> tuple[Expr, ...]:
