@@ -149,7 +149,7 @@ class Library:
             graph if isinstance(graph, Graph) else Graph.from_bytes(graph), target, knobs, max_workspace, allow
         )
         selection = self._select(query, None if engine is None else self.engine(engine).name, order or "estimate")
-        return remember(cache, key, selection, self._cache_size)
+        return remember(cache, key, selection, self._cache_size) if self._cache_size else selection
 
     def plan(
         self,

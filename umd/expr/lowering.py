@@ -109,6 +109,10 @@ class LoweredFunctions:
         return cast(Function, self._functions[key])
 
 
+def _is_whole_constant(expr: Expr) -> bool:
+    return expr.op == "constant" and type(expr.value) is int
+
+
 class _Lowered(NamedTuple):
     """The Python expression for a core node."""
 
@@ -206,6 +210,10 @@ class _Lowering:
         if op in ("<", "<=") and len(args) == 3:
             a, b, c = (self._emit(arg).node for arg in args)
             return expression(f"a {op} b {op} c", a=a, b=b, c=c)
+        if op in ("<", "<=") and args[0].op in MAY_OVERFLOW and args[0].type == INT and _is_whole_constant(args[1]):
+            # The limit is also the test against overflow.
+            a, b = self._operation(args[0]), literal(args[1].value)
+            return expression(f"low <= a {op} b", low=literal(MIN_INT), a=a, b=b)
         return self._emit(clause).node
 
     def _known(self, expr: Expr) -> ast.expr:
@@ -262,9 +270,12 @@ class _Lowering:
             case "list":
                 return _Lowered(ast.Tuple([self._known(arg) for arg in args], LOAD, **POSITION))
             case "narrowed":  # None is of no type, and so needs no test of its own
-                test = "x if classify(x := value) in types else unknown()"
+                test = f"x if classify(x := value) {'is' if len(expr.type) == 1 else 'in'} types else unknown()"
                 classify = self._constant(type if expr.type <= VALUE else class_of)
-                value, types = self._emit(args[0]).node, self._constant(expr.type)
+                value, types = (
+                    self._emit(args[0]).node,
+                    self._constant(next(iter(expr.type)) if len(expr.type) == 1 else expr.type),
+                )
                 return _Lowered(expression(test, x=next(self._names), classify=classify, value=value, types=types))
             case "and" | "or":
                 return self._kleene(expr.op, args)
