@@ -27,5 +27,5 @@ def sum_of_products(product: Callable[[Array, Array], Array], a: Estimate, b: Es
         reach_b = size_b + b.error
         error = product(size_a * rounding + a.error, reach_b) + product(size_a, reach_b - size_b)
     if is_tf32_allowed.get():
-        error = error + tf32_error(product, a, b, values, terms)
+        error = error + tf32_error(product, a, b, values, error / rounding, terms)
     return Estimate(values, error)

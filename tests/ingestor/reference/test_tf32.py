@@ -72,6 +72,18 @@ def test_the_ends_of_the_range():
     assert "overflows TF32" in problem.tf32.uncovered
 
 
+def test_attention_may_round_its_scores_operands_and_its_probabilities():
+    graph = one_node("sdpa_fwd", {"q o": (1, 2, 9, 32), "k v": (1, 2, 70, 32)})
+
+    def flash(q, k, v):
+        scores = narrowed(q) @ narrowed(k).swapaxes(2, 3)
+        weights = np.exp(scores - scores.max(3, keepdims=True))
+        return narrowed(weights) @ narrowed(v) / weights.sum(3, keepdims=True)
+
+    assert not passes(graph, flash)
+    assert fails_on(graph, flash, **TF32) == []
+
+
 SOURCE = """
 __device__ float tf32(float x) { return __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu); }
 extern "C" __global__ void negate(const float* a, const float* b, float* c, int terms) {
