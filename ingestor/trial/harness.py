@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 
 import numpy as np
+from msgspec.structs import replace
 
 from ingestor.backends import Device, DeviceError
 from ingestor.backends.device import Memory
@@ -23,6 +24,8 @@ from ingestor.trial.probes import Expectation, Probes, Tally
 from ingestor.trial.problem import TrialProblem, coordinates, label, logical
 from umd.files.errors import UkdError
 from umd.graph import Graph, Tensor
+from umd.graph.tensor import DEFAULT_ALIGNMENT
+from umd.lazy import lazy
 
 # A kernel is hopeless when its first launch takes this many times the best, and a cold start's worth more.
 _HOPELESS_RATIO = 10
@@ -34,6 +37,8 @@ _MOST_WARM_UPS = 3
 _SLOW_LAUNCH_US = 500
 # A launch this long is steady enough to be its own measurement.
 _LONG_LAUNCH_US = 200_000
+# What allocators give.
+_USUAL_ALIGNMENT = 256
 
 
 class Harness:
@@ -131,7 +136,11 @@ class Harness:
 
     def time(self, recipe: Recipe, *, best_us: float | None = None) -> Timing:
         """Times the kernel. Call `check` first: its launch shows a hopeless kernel, which is not launched again."""
-        enqueue = self._enqueue(recipe)
+        launch = self.plan(recipe).launch
+        addresses = {uid: buffer.address for uid, buffer in self._as_allocated.items()}
+        # A workspace holds nothing yet, so it may begin in its guard band.
+        workspace = self._workspace.address // _USUAL_ALIGNMENT * _USUAL_ALIGNMENT if self._workspace else 0
+        enqueue = partial(launch, self._arguments | addresses, workspace)
         latest = self._first_launch_us
         if not latest or self._is_slowed_by_checking(recipe):
             latest = self.device.time(enqueue, 1)
@@ -160,6 +169,23 @@ class Harness:
             }
             self._standards[key] = problem, expectations
         return self._standards[key]
+
+    @lazy
+    def _as_allocated(self) -> dict[int, GuardedBuffer]:
+        """The buffers that kernels are timed on, where the device has room for them.
+
+        Those that they are checked on straddle cache lines, which slows some kernels far more than others.
+        A tensor that promises less than the default alignment is taken at its word.
+        """
+        if 4 * _bytes_spanned(self.problem.graph) > _memory_of(self.device):
+            return {}
+        copies = {}
+        for uid, buffer in (self._inputs | self._outputs).items():
+            if buffer.alignment >= DEFAULT_ALIGNMENT and buffer.address % _USUAL_ALIGNMENT:
+                aligned = replace(buffer.tensor, alignment=math.lcm(buffer.alignment, _USUAL_ALIGNMENT))
+                copies[uid] = GuardedBuffer(self._probes, aligned, buffer.poison)
+                self._probes.copy(copies[uid].elements, buffer.elements)
+        return copies
 
     def _is_slowed_by_checking(self, recipe: Recipe) -> bool:
         """Whether `check` watched the kernel's shared memory for races."""
@@ -264,8 +290,15 @@ def _workspace_tensor(nbytes: int, name: str = "workspace") -> Tensor:
     return Tensor(-1, name, dtype, (count,), (1,), alignment=WORKSPACE_ALIGNMENT)
 
 
-def _check_fits(graph: Graph, device: Device) -> None:
+def _bytes_spanned(graph: Graph) -> int:
     tensors = (*graph.inputs, *graph.outputs)
-    needed = sum(tensor.span * (tensor.element_bytes or 1) + 2 * tensor.alignment for tensor in tensors)
-    if needed > (available := (CPU if device.is_imitation else device.target).total_global_mem or math.inf):
+    return sum(tensor.span * (tensor.element_bytes or 1) + 2 * tensor.alignment for tensor in tensors)
+
+
+def _memory_of(device: Device) -> float:
+    return (CPU if device.is_imitation else device.target).total_global_mem or math.inf
+
+
+def _check_fits(graph: Graph, device: Device) -> None:
+    if (needed := _bytes_spanned(graph)) > (available := _memory_of(device)):
         raise DeviceError(f"the graph's tensors span {needed:,} bytes, and {device.host} has {available:,}")

@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -149,6 +151,18 @@ def test_a_cold_start_is_left_out_of_the_time(monkeypatch):
     timing = Harness(TrialProblem.prepare(graph), CPU).time(recipe(graph))
     assert (timing.time_us, timing.min_us, timing.iterations) == (10, 9, 100)
     assert timing.stddev_us == pytest.approx(0.5**0.5)
+
+
+@pytest.mark.parametrize(("alignment", "remainder"), [(16, 0), (8, 8)])
+def test_a_kernel_is_timed_on_the_same_data_where_an_allocator_would_put_it(monkeypatch, alignment, remainder):
+    graph, launches = copy_graph(alignment=alignment), []
+    harness, (x,) = Harness(TrialProblem.prepare(graph), CPU), graph.inputs
+    assert harness.check(recipe(graph))
+    monkeypatch.setattr(harness.plan(recipe(graph)), "launch", lambda addresses, *_: launches.append(addresses))
+    harness.time(recipe(graph))
+    (address,) = {addresses[x.uid] for addresses in launches}
+    assert address % (2 * remainder or 256) == remainder
+    assert ctypes.c_float.from_address(address).value == harness.problem.inputs[x.uid][0]
 
 
 def relu_graph(dims, dtype="FLOAT", **options):
