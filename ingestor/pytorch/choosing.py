@@ -1,6 +1,7 @@
 """Which kernel runs a region's graph on a device, if any should."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class Chooser:
     def select(self, graph: Graph) -> Selection:
         return self._engines.library.select(graph, self.device, allow=self.allow)
 
-    def catalog(self, graph: Graph, among: list[Engine]) -> Catalog | None:
+    def catalog(self, graph: Graph, among: Sequence[Engine]) -> Catalog | None:
         """The kernels of the first of these engines that accepts the graph."""
         if not have_room(among, (node.op for node in graph.nodes)):
             return None

@@ -13,6 +13,14 @@ from ingestor.pytorch.editing import Editor, value_of
 aten = torch.ops.aten
 
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+SQUARE = aten.pow.Tensor_Scalar
+# For each norm, the place among its arguments of the scale, and of any bias that hipDNN insists on.
+_AFFINE = {
+    BATCH_NORM: (1, 2),
+    aten._native_batch_norm_legit_functional.default: (1, 2),
+    aten.native_layer_norm.default: (2, 3),
+    aten._fused_rms_norm.default: (2,),
+}
 
 
 class Head(NamedTuple):
@@ -38,12 +46,46 @@ def heads(editor: Editor, anchor: Node, folds_first: bool) -> Iterator[Head]:
             bare = call(anchor.target, *anchor.args[:2], None, *anchor.args[3:])
             yield Head(bare, bare, (anchor,), call(aten.view.default, bias, [-1] + [1] * (value_of(bare).ndim - 2)))
         return
-    if anchor.target is aten.pow.Tensor_Scalar:
+    if anchor.target is SQUARE:
         yield from _rms_norm(editor, anchor)
-    yield plain
+    yield _with_affine(editor, anchor) or plain
     if anchor.target is aten.addmm.default and not anchor.kwargs:
         bare = editor.call(anchor, aten.mm.default, *anchor.args[1:])
         yield Head(bare, bare, (anchor,), anchor.args[0])
+
+
+def split_gradients(editor: Editor, node: Node) -> list[Node]:
+    """Replaces a convolution's backward op that gives several gradients by one for each, as hipDNN has them."""
+    if node.target is not aten.convolution_backward.default or sum(node.args[-1]) < 2:
+        return []
+    call, parts, items = partial(editor.call, node), [], list(node.users)
+    for item in items:
+        if (index := item.args[1]) == 2:
+            result = call(aten.sum.dim_IntList, node.args[0], [0, *range(2, value_of(node.args[0]).ndim)])
+        else:
+            parts.append(call(node.target, *node.args[:-1], [index == 0, index == 1, False]))
+            result = call(getitem, parts[-1], index)
+        item.replace_all_uses_with(result)
+    editor.settle([node, *items])
+    return [part for part in parts if part.users]
+
+
+def _with_affine(editor: Editor, norm: Node) -> Head | None:
+    """A norm that lacks a scale or a bias, with ones or zeros in its place."""
+    places, args = _AFFINE.get(norm.target, ()), list(norm.args)
+    if all(args[place] is not None for place in places):
+        return None
+    # A batch norm has its running mean to go by.
+    like = value_of(args[3] if places[0] == 1 else args[places[0]] or args[0])
+    shape = list(like.shape if places[0] == 1 else args[1])
+    if any(isinstance(size, torch.SymInt) for size in shape):
+        return None
+    for place, value in zip(places, (1, 0), strict=False):
+        args[place] = args[place] or editor.call(
+            norm, aten.full.default, shape, value, dtype=like.dtype, device=like.device
+        )
+    whole = editor.call(norm, norm.target, *args)
+    return Head(whole, whole, (norm,))
 
 
 def _only_user(editor: Editor, node: Node | None, *ops: Any) -> Node | None:

@@ -12,7 +12,7 @@ from torch._dynamo.source import AttrSource, ImportSource
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config, ir, lowering
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
@@ -59,29 +59,31 @@ def compile_with_inductor(
     if not inductor_option(options, "use_joint_graph_passes"):
         return compile_fx(module, inputs, config_patches=options)
     table = {op: function for op, function in select_decomp_table().items() if op not in kept}
-    step = _Rewriting(rewrite, table, inductor_option(options, "joint_custom_pre_pass"))
+    step = _Rewriting(
+        rewrite, select_decomp_table().keys() - table.keys(), inductor_option(options, "joint_custom_pre_pass")
+    )
     # The pass may change the layout setting, which is named here so that it is put back afterwards.
     forces_layout = inductor_option(options, "force_layout_optimization")
     # A hit in this cache would skip the pass. Inductor's own cache, which comes after the pass, still serves.
     with autograd_config.patch(enable_autograd_cache=False), config.patch(force_layout_optimization=forces_layout):
-        return compile_fx(
-            module, inputs, config_patches=options | {"joint_custom_pre_pass": step}, decompositions=table
-        )
+        return compile_fx(module, inputs, _generate, options | {"joint_custom_pre_pass": step}, table)
+
+
+def _generate(*args: Any, get_decomp_fn: Any = None, **kwargs: Any) -> Any:
+    """Inductor's last stage, with its own decompositions. With ours it would not use its cache."""
+    return compile_fx_inner(*args, **kwargs)
 
 
 class _Rewriting(CustomGraphPass):  # type: ignore[misc]
-    def __init__(self, rewrite: Callable[[Graph], bool], table: dict[Any, Any], users_own: Any) -> None:
-        self._rewrite, self._table = rewrite, table
+    def __init__(self, rewrite: Callable[[Graph], bool], held_back: Collection[Any], users_own: Any) -> None:
+        self._rewrite, self._held_back = rewrite, held_back
         self._users_own = [*users_own] if isinstance(users_own, list | tuple) else [*filter(None, [users_own])]
-        self._held_back = {op: function for op, function in select_decomp_table().items() if op not in table}
 
     def __call__(self, graph: Graph) -> None:
         # The bodies of control flow and of flex attention come here too. Only the whole graph describes its outputs.
-        if "desc" in graph.output_node().meta:
-            self._table.update(self._held_back)
-            if self._rewrite(graph):
-                # Inductor decides this by the convolutions that it sees, and some of them have gone.
-                config.force_layout_optimization = True
+        if "desc" in graph.output_node().meta and self._rewrite(graph):
+            # Inductor decides this by the convolutions that it sees, and some of them have gone.
+            config.force_layout_optimization = True
         whole = select_decomp_table()
         for node in [node for node in graph.nodes if node.op == "call_function" and node.target in self._held_back]:
             _decompose(node, whole)
@@ -140,8 +142,13 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
 
 
-def example_size(size: Any) -> int | None:
-    """The value that a size has in the call that is being compiled, unless it depends on data."""
+def example_size(size: Any, free_size: int | None = None) -> int | None:
+    """The value that a size has in the call that is being compiled, unless it depends on data.
+
+    With `free_size`, it is the value for a call in which every free size is that.
+    """
+    if free_size and not isinstance(size, int):
+        return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, free_size)))
     return size if isinstance(size, int) else size.node.hint
 
 

@@ -34,6 +34,7 @@ class Taken(NamedTuple):
 
     `results` has the shape and strides that PyTorch gives each output, unless they are symbolic.
     `winner` has the operands' dims and the id of the fastest kernel, if kernels were timed.
+    `choices` notes for the report which kernel ran for each set of input shapes.
     """
 
     program: Program
@@ -43,6 +44,7 @@ class Taken(NamedTuple):
     dtypes: tuple[Any, ...]
     results: tuple[tuple[Ints, Ints], ...] | None
     winner: tuple[list[Ints], UUID] | None
+    choices: dict[tuple[Ints, ...], str | None]
 
     def find(self, forms: Sequence[Form]) -> tuple[Candidate, dict[int, int]] | None:
         """The kernel for operands of these forms, and each uid's place among the operands."""
@@ -62,11 +64,10 @@ _taken: dict[str, Taken] = {}
 _launchers: dict[str, "Launcher"] = {}
 
 
-def register(region: Taken) -> str:
-    """The region's key, which is the same in any process that has the same descriptors."""
+def register(region: Taken) -> tuple[str, Taken]:
+    """The region's key, which is the same in any process that has the same descriptors, and its equal in use."""
     key = hashlib.sha256(repr(region._replace(chooser=region.chooser.identity)).encode()).hexdigest()[:24]  # type: ignore[arg-type]
-    _taken.setdefault(key, region)
-    return key
+    return key, _taken.setdefault(key, region)
 
 
 class Launcher:
@@ -98,13 +99,15 @@ class Launcher:
 
     def _choose(self, tensors: Sequence[Any]) -> Run:
         region, forms = self._region, [*map(Form.of, tensors)]
-        if found := region.find(forms):
-            return self._run_plan(region.chooser.plan(found[0]), found[1], tensors, self._frozen)
         dense = [form.dense(order) if order else form for form, order in zip(forms, region.orders, strict=True)]
-        if dense != forms and (found := region.find(dense)):
-            changed = {place: form for place, form in enumerate(dense) if form != forms[place]}
-            return self._staged(self._run_plan(region.chooser.plan(found[0]), found[1], tensors, ()), changed)
-        return self._run_pytorch
+        direct = region.find(forms)
+        kernel, places = direct or region.find(dense) or (None, {})
+        shapes = tuple(form.dims for form in forms[: -len(region.dtypes)])
+        remember(region.choices, shapes, f"{kernel.engine} / {kernel.kernel}" if kernel else None, MAX_SHAPES)
+        if kernel is None:
+            return self._run_pytorch
+        run = self._run_plan(region.chooser.plan(kernel), places, tensors, self._frozen if direct else ())
+        return run if direct else self._staged(run, {i: form for i, form in enumerate(dense) if form != forms[i]})
 
     def _run_plan(self, plan: Plan, places: dict[int, int], tensors: Sequence[Any], frozen: Sequence[int]) -> Run:
         if constants := {uid: tensors[place] for uid, place in places.items() if place in frozen}:

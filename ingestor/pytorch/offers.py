@@ -1,20 +1,27 @@
 """A candidate region in one layout, as the graph that the library is asked about."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from copy import copy
+from functools import partial
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch.fx import Node
 
-from ingestor.pytorch.editing import value_of
+from ingestor.pytorch.editing import Editor, value_of
 from ingestor.pytorch.forms import AS_IT_IS, CHANNELS_LAST, CONTIGUOUS, Form
+from ingestor.pytorch.heads import BATCH_NORM
 from ingestor.pytorch.internals import example_size
-from ingestor.pytorch.mappings import translate
-from ingestor.pytorch.program import Program
+from ingestor.pytorch.mappings import main_ops, translate
+from ingestor.pytorch.mappings.norms import WITH_INVERSE_VARIANCE
+from ingestor.pytorch.program import Call, Program
 from ingestor.pytorch.regions import Candidate
 from umd.files.errors import GraphError
 from umd.graph import Graph
 from umd.graph.layout import Ints, channels_last
 from umd.lazy import lazy
+
+aten = torch.ops.aten
 
 # These ops have a batch axis, then channels, then space.
 _SPATIAL = ("convolution", "pool", "batch_norm")
@@ -42,6 +49,10 @@ class Offers:
         self.candidate, self._prefers_channels_last = candidate, prefers_channels_last
         self.results = [each.result for each in candidate.exits]
         self.program, self.inputs = Program.of(candidate.steps, self.results)
+        self.main_ops = main_ops(candidate.steps)
+        fakes = [*map(value_of, (*self.inputs, *self.results))]
+        self.is_dynamic = not all(isinstance(size, int) for fake in fakes for size in (*fake.shape, *fake.stride()))
+        self._free_size: int | None = None
         # Why there is no graph, once that has been found.
         self.fault: str | None = None
         self._made: dict[int, Offer] = {}
@@ -57,9 +68,38 @@ class Offers:
             if number in self._made:
                 yield self._made[number]
 
+    def at_size(self, free_size: int) -> Self:
+        """The same region, in a call where every free size is this."""
+        other = self._copy()
+        other._free_size = free_size
+        return other
+
+    def with_inverse_variance(self, editor: Editor) -> Iterator[Self]:
+        """The same region with hipDNN's other form of any batch norm. The graph then takes the square roots."""
+        other, calls = self._copy(), list(self.program.calls)
+        for number, (step, (op, args, _)) in enumerate(zip(self.candidate.steps, self.program.calls, strict=True)):
+            if op is BATCH_NORM and args[4].call is None and len(editor.users(step.args[4])) == 1:
+                call, variance = partial(editor.call, step), step.args[4]
+                wide = call(
+                    aten._to_copy.default, variance, dtype=torch.promote_types(value_of(variance).dtype, torch.float32)
+                )
+                other.inputs[args[4].index] = call(aten.rsqrt.default, call(aten.add.Tensor, wide, args[6]))
+                calls[number] = Call(WITH_INVERSE_VARIANCE, args[:5], {})
+        if other.inputs != self.inputs:
+            other.program = self.program._replace(calls=tuple(calls))
+            other.main_ops = [op.removesuffix("_variance_ext") for op in self.main_ops]
+            yield other
+
+    def _copy(self) -> Self:
+        other = copy(self)
+        vars(other).pop("_layouts", None)
+        other.inputs, other.fault, other._made = list(self.inputs), None, {}
+        return other
+
     @lazy
     def _layouts(self) -> list[tuple[list[Form], bool]]:
-        forms = [*map(form_of, self.inputs), *(_dense(form_of(each)) for each in self.results)]
+        sized = partial(form_of, free_size=self._free_size)
+        forms = [*map(sized, self.inputs), *map(_dense, map(sized, self.results))]
         main = next((step for step in self.candidate.steps if any(name in str(step.target) for name in _SPATIAL)), None)
         layouts, rank, has_channels_last = [AS_IT_IS, CONTIGUOUS], 0, False
         if main:
@@ -77,10 +117,10 @@ class Offers:
         return found
 
 
-def form_of(node: Node) -> Form:
+def form_of(node: Node, free_size: int | None = None) -> Form:
     """The node's form in the call that is being compiled."""
     fake = value_of(node)
-    dims, strides = ([example_size(each) or 0 for each in sizes] for sizes in (fake.shape, fake.stride()))
+    dims, strides = ([example_size(each, free_size) or 0 for each in sizes] for sizes in (fake.shape, fake.stride()))
     return Form.make(fake.dtype, dims, strides)
 
 
@@ -94,6 +134,5 @@ def _is_plainly_channels_last(form: Form) -> bool:
 
 
 def _order(form: Form, is_last: bool) -> Ints | None:
-    strides = form.full_strides(is_last)
-    usual = [tuple(range(len(strides))), channels_last(len(strides))]
+    usual = [tuple(range(len(form.dims))), channels_last(len(form.dims))]
     return None if form.is_broadcast else next(filter(form.follows, usual[::-1] if is_last else usual), form.order)

@@ -9,6 +9,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from ingestor.pytorch.views import is_view
+
 
 @dataclass(frozen=True)
 class Value:
@@ -33,14 +35,18 @@ class Program(NamedTuple):
         """The program of some nodes, and its inputs. A result is one of the nodes, or an item of one."""
         numbers = {node: number for number, node in enumerate(steps)}
         inputs: dict[Node, int] = {}
+        views: dict[str, Node] = {}
 
         def value(node: Node) -> Any:
             if node in numbers:
                 return Value(numbers[node], 0)
             if node.target is getitem and node.args[0] in numbers:
                 return Value(numbers[node.args[0]], node.args[1])
-            if not isinstance(node.meta["val"], torch.Tensor):
-                return int(node.meta["val"])
+            if not isinstance(node.meta.get("val"), torch.Tensor):
+                return None if node.meta.get("val") is None else int(node.meta.get("val"))
+            if is_view(node):
+                # Each linear layer takes a view of its own, and a pattern may need to see that two read one tensor.
+                node = views.setdefault(str((node.target, node.args, node.kwargs)), node)
             return Value(None, inputs.setdefault(node, len(inputs)))
 
         calls = [Call(node.target, map_arg(node.args, value), dict(map_arg(node.kwargs, value))) for node in steps]

@@ -11,8 +11,8 @@ from torch.fx.node import map_arg
 from ingestor.pytorch.editing import Editor, value_of
 from ingestor.pytorch.heads import BATCH_NORM, Head
 from ingestor.pytorch.internals import example_size
-from ingestor.pytorch.mappings import ELEMENTWISE, MAPPERS
-from ingestor.pytorch.views import is_view, pull_back, replay, same_sizes
+from ingestor.pytorch.mappings import ELEMENTWISE, MAPPERS, main_op
+from ingestor.pytorch.views import is_view, pull_back, replay, same_sizes, same_views
 
 MAX_STEPS = 16
 
@@ -27,11 +27,15 @@ class Exit(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """`steps` are ATen calls with no views between them. They compute what the model's `members` do."""
+    """`steps` are ATen calls with no views between them. They compute what the model's `members` do.
+
+    `unread` are results that only PyTorch's backward attention is given, and that it ignores when there is no dropout.
+    """
 
     steps: tuple[Node, ...]
     exits: tuple[Exit, ...]
     members: tuple[Node, ...]
+    unread: tuple[Node, ...] = ()
 
 
 def can_be_step(node: Node) -> bool:
@@ -41,9 +45,9 @@ def can_be_step(node: Node) -> bool:
     result = value_of(node)
     results = [each for each in (result if isinstance(result, tuple | list) else [result]) if each is not None]
     operands = [*map(value_of, node.all_input_nodes)]
-    tensors = [each for each in operands if isinstance(each, torch.Tensor)] + results[:1]
+    tensors = [each for each in operands if isinstance(each, torch.Tensor) and not _is_seed(node, each)] + results[:1]
     return (
-        all(isinstance(each, torch.Tensor) or str(each).isdigit() for each in operands)
+        all(each is None or isinstance(each, torch.Tensor) or str(each).isdigit() for each in operands)
         and len({each.device for each in tensors}) == 1
         and all(map(_is_plain, tensors))
         and any(each.dtype.is_floating_point for each in tensors)
@@ -63,7 +67,10 @@ def candidates(editor: Editor, head: Head, may_join: Callable[[Sequence[Node]], 
             growth.add_view(node)
             continue
         joins = can_be_step(node) and (node.target in ELEMENTWISE or may_join([*growth.steps, node]))
-        if not (joins and growth.add_step(node)):
+        if not joins:
+            return
+        growth.add_branches(node, may_join)
+        if not growth.add_step(node):
             return
         yield from growth.candidate()
 
@@ -79,6 +86,7 @@ class _Growth:
         self.values: dict[Node, tuple[Node, tuple[Node, ...]]] = {}
         # Results such as a norm's statistics, which may leave the region wherever it ends.
         self._extras: list[Exit] = []
+        self._unread: list[Node] = []
         self._last = self._first = head.members[-1]
         self._enter(self._last, head.result, ())
 
@@ -93,13 +101,35 @@ class _Growth:
         self.values[node] = step, (*views, node)
         self.members.append(node)
 
+    def add_branches(self, node: Node, may_join: Callable[[Sequence[Node]], bool]) -> None:
+        """Takes in each main op that feeds only this node, such as the second product of a gated linear unit."""
+        for operand in node.all_input_nodes:
+            path = [operand]
+            while self._editor.users(path[-1]) == (path[-2:-1] or [node]) and is_view(path[-1]):
+                path.append(path[-1].args[0])
+            *views, branch = path
+            if (
+                self.values.keys().isdisjoint([*path, *branch.all_input_nodes])
+                and len(self._editor.users(branch)) == 1
+                and isinstance(value_of(branch), torch.Tensor)
+                and can_be_step(branch)
+                and branch.target not in ELEMENTWISE
+                and branch > self.members[0]
+                and may_join([*self.steps, branch, node])
+            ):
+                self.steps.append(branch)
+                self.members.append(branch)
+                self.values[branch] = branch, ()
+                for view in reversed(views):
+                    self.add_view(view)
+
     def add_step(self, node: Node) -> bool:
         inside = [each for each in node.all_input_nodes if each in self.values]
         views = self.values[inside[0]][1]
         operands = {each: self.values[each][0] for each in inside}
         if node.target in ELEMENTWISE and node.target is not BATCH_NORM:
             shapes = [value_of(each).shape for each in inside]
-            if any(self.values[each][1] != views for each in inside):
+            if not all(same_views(self.values[each][1], views) for each in inside):
                 return False
             if views and not same_sizes(shapes[0], value_of(node).shape):
                 return False
@@ -134,7 +164,7 @@ class _Growth:
         for old, new, views, _ in exits:
             if new is not old and not _same_form(value_of(replay(self._editor, old, new, views)), value_of(old)):
                 return
-        yield Candidate(tuple(self.steps), (*exits, *self._extras), tuple(self.members))
+        yield Candidate(tuple(self.steps), (*exits, *self._extras), tuple(self.members), tuple(self._unread))
 
     def _enter(self, node: Node, step: Node, views: tuple[Node, ...]) -> None:
         self._last = node
@@ -146,6 +176,8 @@ class _Growth:
             result = item if step is node else self._editor.call(item, getitem, step, item.args[1])
             if item.args[1] == 0 and self._last is node:
                 self.values[item], self._last = (result, ()), item
+            elif main_op(step) == "sdpa_fwd" and item.args[1] > 1 and _is_fixed(value_of(item)):
+                self._unread.append(item)
             elif item.users:
                 self._extras.append(Exit(item, result))
 
@@ -161,6 +193,10 @@ class _Growth:
         return not any(self.members[0] < mutation < node for mutation in self._editor.mutations)
 
 
+def _is_seed(node: Node, tensor: Any) -> bool:
+    return main_op(node) == "sdpa_bwd" and not tensor.dtype.is_floating_point
+
+
 def _is_plain(tensor: Any) -> bool:
     return (
         tensor.layout is torch.strided
@@ -170,6 +206,10 @@ def _is_plain(tensor: Any) -> bool:
         and all(example_size(size) for size in tensor.shape)
         and all(example_size(stride) is not None for stride in tensor.stride())
     )
+
+
+def _is_fixed(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in value.shape)
 
 
 def _same_form(one: Any, other: Any) -> bool:

@@ -12,7 +12,8 @@ MAX_REGIONS = 100_000
 class Region:
     """Some ops of a model, by their ATen names. `engine` and `kernel` are None unless it is `taken`.
 
-    `graph` is the hipDNN graph that was offered, if the ops have one.
+    `graph` is the hipDNN graph that was offered, if the ops have one. `choices` grows as a taken region runs: by the
+    shapes of its inputs, the engine and kernel that ran, or None where no pack accepted them and PyTorch's own did.
     """
 
     def __init__(
@@ -25,6 +26,7 @@ class Region:
     ) -> None:
         self.ops, self.graph, self.engine, self.kernel, self._reason = tuple(ops), graph, engine, kernel, reason
         self.taken = engine is not None
+        self.choices: dict[tuple[tuple[int, ...], ...], str | None] = {}
 
     @lazy
     def reason(self) -> str:
@@ -34,7 +36,11 @@ class Region:
     def __repr__(self) -> str:
         shapes = " ".join(f"{each.dtype} {list(each.dims)}" for each in self.graph.outputs[:1]) if self.graph else ""
         kernel = f"{self.engine} / {self.kernel}: " if self.taken else ""
-        return f"{', '.join(self.ops)}{shapes and ' -> '}{shapes}\n      {kernel}{self.reason}"
+        lines = [f"{', '.join(self.ops)}{shapes and ' -> '}{shapes}", f"{kernel}{self.reason}"]
+        for dims, choice in list(self.choices.items()):
+            if choice != f"{self.engine} / {self.kernel}":
+                lines.append(f"for {list(dims[0])}: {choice or 'no pack accepts it, so PyTorch runs it'}")
+        return "\n      ".join(lines)
 
 
 class Report:

@@ -34,7 +34,8 @@ class Settings(msgspec.Struct, frozen=True):
         # A backward graph or a new shape may be compiled after the working folder has changed.
         descriptors = tuple(str(Path(each).absolute()) for each in settings.descriptors)
         rest = {name: value for name, value in options.items() if name not in own}
-        return msgspec.structs.replace(settings, descriptors=descriptors), rest
+        dump = None if settings.dump is None else str(Path(settings.dump).absolute())
+        return msgspec.structs.replace(settings, descriptors=descriptors, dump=dump), rest
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """A hipDNN graph under construction, as the functions in `mappings` see it."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +43,8 @@ class Sketch:
     """`used` holds the results of the current call that something reads."""
 
     def __init__(self, forms: Sequence[Form], channels_last: bool) -> None:
-        wide = "DOUBLE" if any(form.dtype == "float64" for form in forms) else "FLOAT"
+        self.is_double = any(form.dtype == "float64" for form in forms)
+        wide = "DOUBLE" if self.is_double else "FLOAT"
         dtype = next((form.dtype for form in forms if form.dtype in FLOATS), wide)
         self.builder = GraphBuilder(dtype=dtype, compute=wide, intermediate=wide)
         self.used: set[int] = set()
@@ -64,6 +64,8 @@ class Sketch:
             if value.dims != dims:
                 raise Unmapped("a value inside the region would change its rank")
             return value
+        if value.form.dtype not in (*FLOATS, "bool"):
+            raise Unmapped(f"{name} has the type {value.form.dtype}, and only floating-point operands are offered")
         if (value.place, dims) not in self._inputs:
             form, strides = value.form, self._strides(value.form, dims)
             tensor = self.builder.tensor(self._name(name), dims, form.dtype, strides=strides, alignment=form.alignment)
@@ -80,7 +82,9 @@ class Sketch:
     def pointwise(self, operation: str, *operands: Any, **attributes: Any) -> Tensor:
         """A pointwise node. An input of lower rank gets leading axes of size 1."""
         rank = max(len(getattr(each, "dims", ())) for each in operands)
-        tensors = [self.read(each, "in", _padded(getattr(each, "dims", ()), rank)) for each in operands]
+        tensors = [
+            self.read(each, "in", _padded(each.dims, rank) if isinstance(each, Input) else None) for each in operands
+        ]
         return self.builder.pointwise(operation, *tensors, **attributes)
 
     def finish(self, results: Sequence[Any], forms: Sequence[Form]) -> Translation:
@@ -95,7 +99,7 @@ class Sketch:
         return Translation(self.builder.build(), self._places)
 
     def _strides(self, form: Form, dims: Ints) -> Ints:
-        if [size for size in dims if size != 1] != [size for size in form.dims if size != 1] or not math.prod(dims):
+        if [size for size in dims if size != 1] != [size for size in form.dims if size != 1] or min(dims) < 1:
             raise Unmapped(f"a tensor of shape {list(form.dims)} cannot stand for dims {list(dims)}")
         steps = (stride for size, stride in zip(form.dims, form.strides, strict=True) if size != 1)
         reshaped = form._replace(dims=dims, strides=tuple(0 if size == 1 else next(steps) for size in dims))

@@ -33,6 +33,14 @@ def same_sizes(some: Sequence[object], others: Sequence[object]) -> bool:
     return [*map(str, some)] == [*map(str, others)]
 
 
+def same_views(some: Sequence[Node], others: Sequence[Node]) -> bool:
+    def effect(view: Node) -> str:
+        return str((value_of(view).shape,) if view.target in RESHAPES else (view.target, view.args[1:]))
+
+    sources = [str(value_of(views[0].args[0]).shape) for views in (some, others) if views]
+    return len(set(sources)) < 2 and [*map(effect, some)] == [*map(effect, others)]
+
+
 def replay(editor: Editor, before: Node, node: Node, views: Sequence[Node]) -> Node:
     for view in views:
         op = aten.reshape.default if view.target in RESHAPES[:2] else view.target

@@ -9,7 +9,7 @@ from ingestor.pytorch.mappings.table import ELEMENTWISE, MAIN_OPS, MAPPERS
 from ingestor.pytorch.program import Call, Program
 from ingestor.pytorch.sketch import Input, Sketch, Squeezed, Translation, Unmapped
 
-__all__ = ["ELEMENTWISE", "MAPPERS", "main_op", "translate"]
+__all__ = ["ELEMENTWISE", "MAPPERS", "main_op", "main_ops", "translate"]
 
 
 def main_op(node: Any) -> str | None:
@@ -18,6 +18,10 @@ def main_op(node: Any) -> str | None:
     if op == "convolution_fwd" and node.args[6]:
         return "convolution_bwd_data"
     return "convolution_bwd_filter" if op == "convolution_bwd_data" and not node.args[-1][0] else op
+
+
+def main_ops(nodes: Sequence[Any]) -> list[str]:
+    return [*filter(None, map(main_op, nodes))]
 
 
 def translate(program: Program, forms: Sequence[Form], channels_last: bool) -> Translation:

@@ -19,8 +19,7 @@ def attention(
 
 @maps("_scaled_dot_product_flash_attention", "sdpa_fwd")
 def flash(sketch: Sketch, q: Any, k: Any, v: Any, *settings: Any, **options: Any) -> Any:
-    # This kernel alone puts the diagonal of its mask at the bottom right.
-    require(not any(settings[1:2]) or q.dims[2] == k.dims[2], "counterpart of this causal mask")
+    _require_square(q, k, any(settings[1:2]))
     return attention(sketch, q, k, v, *settings[:2], **options)
 
 
@@ -40,6 +39,28 @@ def backward(
     gradients = {f"d{edge}": sketch.result(inputs[edge].dims, inputs[edge]) for edge in "qkv"}
     sketch.node("sdpa_bwd", inputs, gradients, **attributes)
     return tuple(gradients.values())
+
+
+@maps("_scaled_dot_product_flash_attention_backward", "sdpa_bwd")
+def flash_backward(sketch: Sketch, *args: Any, **options: Any) -> Any:
+    (_, q, k, *_), (dropout, is_causal) = args, args[10:12]
+    _require_square(q, k, is_causal)
+    return backward(sketch, *args[:6], dropout, is_causal, **options)
+
+
+@maps("_scaled_dot_product_efficient_attention_backward", "sdpa_bwd")
+def efficient_backward(sketch: Sketch, *args: Any, **options: Any) -> Any:
+    return backward(sketch, *args[:4], *args[5:7], args[9], any(args[11:]), attn_mask=args[4], **options)
+
+
+@maps("_scaled_dot_product_cudnn_attention_backward", "sdpa_bwd")
+def cudnn_backward(sketch: Sketch, *args: Any, **options: Any) -> Any:
+    return backward(sketch, *args[:6], *args[13:15], attn_mask=args[8], **options)
+
+
+def _require_square(q: Any, k: Any, is_causal: bool) -> None:
+    """The flash kernel alone puts the diagonal of its mask at the bottom right."""
+    require(not is_causal or q.dims[2] == k.dims[2], "counterpart of this causal mask")
 
 
 def _common(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ingestor.pytorch.mappings.products import per_channel
-from ingestor.pytorch.mappings.table import maps, require
+from ingestor.pytorch.mappings.table import MAPPERS, maps, require
 from ingestor.pytorch.sketch import Sketch, Squeezed
 from umd.graph import Tensor
 from umd.graph.layout import Ints
@@ -19,6 +19,31 @@ def batch_norm_inference(
     y = sketch.result(x.dims, x)
     sketch.node("batchnorm_inference_variance_ext", {"x": x, **inputs}, {"y": y})
     return y, None, None
+
+
+class _WithInverseVariance:
+    """Batch norm in the form of hipDNN's `batchnorm_inference`, for which ATen has no operator."""
+
+    def __call__(self, x: Any, scale: Any, bias: Any, mean: Any, inv_variance: Any) -> Any:
+        scale, bias, mean, inv_variance = (
+            each.view(-1, *[1] * (x.ndim - 2)) for each in (scale, bias, mean, inv_variance)
+        )
+        return ((x - mean) * inv_variance * scale + bias).to(x.dtype)
+
+    def __repr__(self) -> str:
+        return "batchnorm_inference"
+
+
+def batch_norm_inverse(sketch: Sketch, x: Any, scale: Any, bias: Any, mean: Any, inv_variance: Any) -> Any:
+    x = sketch.read(x, "x")
+    inputs = _read(sketch, per_channel(x.dims), mean=mean, inv_variance=inv_variance, scale=scale, bias=bias)
+    y = sketch.result(x.dims, x)
+    sketch.node("batchnorm_inference", {"x": x, **inputs}, {"y": y})
+    return y
+
+
+WITH_INVERSE_VARIANCE = _WithInverseVariance()
+MAPPERS[WITH_INVERSE_VARIANCE] = batch_norm_inverse
 
 
 @maps("_native_batch_norm_legit_functional", "batchnorm")

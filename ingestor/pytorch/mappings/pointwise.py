@@ -89,6 +89,7 @@ def where(sketch: Sketch, mask: Any, a: Any, b: Any) -> Any:
 def cast(sketch: Sketch, x: Any, dtype: Any = None, **_: Any) -> Any:
     """No step at all. As in Inductor's own kernels, values stay wide until they are stored."""
     require(dtype is None or dtype.is_floating_point, "cast to a type that is not floating-point")
+    require(sketch.is_double or dtype is None or dtype.itemsize < 8, "double values in a graph that computes in float")
     return x
 
 
@@ -100,8 +101,8 @@ def clone(sketch: Sketch, x: Any, memory_format: Any = None) -> Any:
 
 @maps("clamp clamp_min")
 def clamp(sketch: Sketch, x: Any, min: float | None = None, max: float | None = None) -> Any:
-    if min is None:
-        return clamp_max(sketch, x, max)
+    if min is None or min == float("-inf"):
+        return x if max is None else clamp_max(sketch, x, max)
     require(min == min and (max is None or min <= max), "clamp with bounds that are out of order")
     return sketch.pointwise("RELU_FWD", x, relu_lower_clip=min or None, relu_upper_clip=max)
 
