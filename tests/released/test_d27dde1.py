@@ -12,6 +12,7 @@ from ingestor import Library
 from ingestor.autotune.training import engine_info
 from ingestor.checking import check
 from tests.ingestor.authoring import pointer
+from tests.kernels.conv.tails import TAILS
 from uhd.timings.table import read_timings
 from umd import Graph
 
@@ -99,6 +100,10 @@ def test_that_model_outlives_a_new_family(tmp_path):
     assert next(iter(after.items())) == ("new", None)
     known = [(kernel, score) for kernel, score in before.items() if score is not None]
     assert [(kernel, score) for kernel, score in after.items() if score is not None] == known
+    # It knows of a bias and a ReLU alone, so it must not be given the tails that the engine has since learnt.
+    for graph in TAILS.values():
+        families = {each.metadata["family"] for each in Library(tmp_path).select(graph, "sm_90").candidates}
+        assert "direct" in families and "new" not in families
 
 
 def document(printed):

@@ -24,6 +24,7 @@ STEP_EDGES = {
     "batchnorm_inference": ("x", "mean", "inv_variance", "scale", "bias"),
     "batchnorm_inference_variance_ext": ("x", "mean", "variance", "scale", "bias", "epsilon"),
 }
+_BY_CHANNEL = ("mean", "variance", "inv_variance", "scale", "bias")
 # These steps give only 0 and 1, so their results may be BOOLEAN.
 TESTS = ("CMP_", "LOGICAL_")
 # The number that starts each kind of record in `Tail.code`. Those of pointwise operations are hipDNN's own.
@@ -96,7 +97,11 @@ def read_tail(graph: Graph, start: Tensor, indices: list[int]) -> Tail:
         for edge in _edges_of(node):
             operand = tensors[node.inputs[edge]]
             is_value = operand.uid in is_read
-            if not _fits(operand.dims, edge, full, is_value):
+            if not (
+                _broadcasts(operand.dims, full)
+                if node.op == "pointwise"
+                else _fits_norm(operand.dims, edge, full, is_value)
+            ):
                 raise NotATail(f"{show(node)} reads {show(operand)}, whose dims do not fit {list(full)}")
             shapes.append(operand.dims)
             if is_value:
@@ -139,31 +144,30 @@ def _in_order(graph: Graph, indices: list[int]) -> Iterator[int]:
 def _edges_of(node: Node) -> tuple[str, ...]:
     if (edges := STEP_EDGES.get(kind := kind_of(node))) is None:
         raise NotATail(f"{show(node)} is {kind}, which cannot be a step")
-    if node.inputs.keys() != set(edges):
+    if tuple(node.inputs) != edges and node.inputs.keys() != set(edges):
         raise NotATail(f"{show(node)} is {kind}, which takes {', '.join(edges)}")
     if node.compute_data_type not in FLOAT_TYPES:
         raise NotATail(f"{show(node)} computes in {node.compute_data_type}")
     return edges
 
 
-def _is_by_channel(edge: str) -> bool:
-    return edge in ("mean", "variance", "inv_variance", "scale", "bias")
-
-
-def _fits(dims: Ints, edge: str, full: Ints, is_value: bool) -> bool:
+def _fits_norm(dims: Ints, edge: str, full: Ints, is_value: bool) -> bool:
     if edge == "x":
         return dims == full
     if edge == "epsilon":
         return dims.count(1) == len(dims)
-    if _is_by_channel(edge):
-        # A side input may have any number of trailing axes. A step's result is broadcast as any other is.
-        rank = len(full) if is_value else len(dims)
-        return len(full) > 1 and dims == (1, full[1], *(1,) * (rank - 2))
-    if len(dims) > len(full):
-        return False
-    for size, whole in zip(dims[::-1], full[::-1], strict=False):  # noqa: SIM110 - every selection pays for this
-        if size != 1 and size != whole:
+    # A side input may have any number of trailing axes. A step's result is broadcast as any other is.
+    rank = len(full) if is_value else len(dims)
+    return len(full) > 1 and dims == (1, full[1]) + (1,) * (rank - 2)
+
+
+def _broadcasts(dims: Ints, full: Ints) -> bool:
+    if dims == full or (axis := len(full) - len(dims)) < 0:
+        return dims == full
+    for size in dims:
+        if size != 1 and size != full[axis]:
             return False
+        axis += 1
     return True
 
 
@@ -196,7 +200,7 @@ def _side_record(side: Tensor, edge: str, rank: int) -> tuple[str, Sequence[int]
     if side.value is not None:
         return "constant", (_bits(side.value_f32),)
     strides = [0 if size == 1 else stride for size, stride in zip(side.dims, side.strides, strict=True)]
-    strides = (strides + [0] * rank)[:rank] if _is_by_channel(edge) else ([0] * rank + strides)[len(strides) :]
+    strides = (strides + [0] * rank)[:rank] if edge in _BY_CHANNEL else ([0] * rank + strides)[len(strides) :]
     return "in memory", (SIDE_TYPES.index(side.dtype), gcd(side.alignment, 16), *strides)
 
 
