@@ -32,7 +32,7 @@ class PackRule(Rule):
 
         codes = {id(code): code for kernel in self.kernels for code in kernel.code.values()}.values()
         defines = [*pack.defines.values(), *(value for code in codes for value in code.defines.values())]
-        formulas = [limit.shown[0] for limit in pack.dispatch.limits]
+        formulas = [limit.shown[0] for limit in pack.dispatch.limits if limit.shown]
         formulas += [define for define in defines if isinstance(define, Expr)]
         super().__init__(pack.pattern, pack.clauses, pack.graph_conditions, formulas)
 

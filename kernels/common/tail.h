@@ -42,27 +42,41 @@ constexpr bool IS_HELD = P == PREPARED ? IS_PREPARED<I, Axis>
                                              IS_SHARED<I, Axis> == (P == SHARED_SIDES);
 
 // One value for a run. A side input stays in its own type until it is used, so that nothing waits for its load.
-template <int I, int N, bool IsHeld, bool AsStored>
-struct Held {};
-template <int I, int N>
-struct Held<I, N, true, false> {
+template <int I, int N, bool AsStored>
+struct Held {
     Pack<float, N> run;
 };
 template <int I, int N>
-struct Held<I, N, true, true> {
+struct Held<I, N, true> {
     Pack<typename Side<I>::Type, N> run;
 };
 
-// What one phase gives: each of the values up to I that it holds.
-template <int Axis, Phase P, int N, int I = VALUES - 1>
-struct Runs : Runs<Axis, P, N, I - 1>, Held<I, N, IS_HELD<I, Axis, P>, P != PREPARED && KIND<I> == IN_MEMORY> {
-    using Last = Held<I, N, IS_HELD<I, Axis, P>, P != PREPARED && KIND<I> == IN_MEMORY>;
+// One flat list of bases. Through a chain of them, NVRTC's time doubles with each value.
+template <int Axis, Phase P, int N, int I, bool IsHeld, class... Bases>
+struct Gathered {
+    using Type = typename Gathered<Axis, P, N, I - 1, IS_HELD<I - 1, Axis, P>, Bases...>::Type;
 };
+template <int Axis, Phase P, int N, int I, class... Bases>
+struct Gathered<Axis, P, N, I, true, Bases...> {
+    using Own = Held<I, N, P != PREPARED && KIND<I> == IN_MEMORY>;
+    using Type = typename Gathered<Axis, P, N, I, false, Own, Bases...>::Type;
+};
+template <int Axis, Phase P, int N, class... Bases>
+struct Gathered<Axis, P, N, 0, false, Bases...> {
+    struct Type : Bases... {};
+};
+
+// What one phase gives: a run of each value that it holds.
 template <int Axis, Phase P, int N>
-struct Runs<Axis, P, N, 0> {};
+struct Runs : Gathered<Axis, P, N, VALUES, false>::Type {};
 
 template <int I, int N, bool AsStored>
-UKD_TAIL_INLINE float element(const Held<I, N, true, AsStored>& held, int i) {
+UKD_TAIL_INLINE auto& run_of(Held<I, N, AsStored>& held) {
+    return held.run;
+}
+
+template <int I, int N, bool AsStored>
+UKD_TAIL_INLINE float element(const Held<I, N, AsStored>& held, int i) {
     return to_float(held.run[i % N]);
 }
 
@@ -172,12 +186,11 @@ struct TailSteps {
     }
 
 private:
-    template <tail::Phase P, int N, int I, class Where>
-    static UKD_TAIL_INLINE void load(tail::Runs<Axis, P, N, I>& runs, const Tail& from, const Where& where) {
-        if constexpr (I > 0) {
-            load(static_cast<tail::Runs<Axis, P, N, I - 1>&>(runs), from, where);
+    template <int I = 1, tail::Phase P, int N, class Where>
+    static UKD_TAIL_INLINE void load(tail::Runs<Axis, P, N>& runs, const Tail& from, const Where& where) {
+        if constexpr (I < tail::VALUES) {
             if constexpr (tail::IS_HELD<I, Axis, P>) {
-                auto& run = static_cast<typename tail::Runs<Axis, P, N, I>::Last&>(runs).run;
+                auto& run = tail::run_of<I>(runs);
                 const void* slot = from.slots[tail::SLOT<I>];
                 if constexpr (tail::KIND<I> == tail::IN_MEMORY) {
                     using Side = tail::Side<I>;
@@ -187,6 +200,7 @@ private:
                     for (int i = 0; i < N; ++i) run[i] = __uint_as_float(unsigned(reinterpret_cast<i64>(slot)));
                 }
             }
+            load<I + 1>(runs, from, where);
         }
     }
 
@@ -196,8 +210,7 @@ private:
         if constexpr (I < tail::VALUES) {
             if constexpr (tail::IS_HELD<I, Axis, tail::SHARED_SIDES>) values[I] = tail::element<I>(fetched, i);
             else if constexpr (tail::IS_SHARED<I, Axis>) values[I] = tail::compute<I>(values);
-            if constexpr (tail::IS_PREPARED<I, Axis>)
-                static_cast<tail::Held<I, N, true, false>&>(shared).run[i] = values[I];
+            if constexpr (tail::IS_PREPARED<I, Axis>) tail::run_of<I>(shared)[i] = values[I];
             prepare_one<I + 1>(shared, values, fetched, i);
         }
     }

@@ -78,14 +78,14 @@ def changed(graph, name, **changes):
     return Graph("", tensors, graph.nodes)
 
 
-def test_a_convolution_is_not_its_own_bias():
+def test_a_sum_that_is_an_output_too_is_declined():
     builder = GraphBuilder()
     total = builder.conv(builder.tensor("x", (1, 1, 1)), builder.tensor("w", (1, 1, 1)))
     builder.output(total, "sum")
     builder.output(builder.add(total, total), "y")
     selection = LIBRARY.select(builder.build())
     assert not selection
-    assert any("$bias.uid != $sum.uid" in each.reason for each in selection.declined)
+    assert any("is not virtual, and no launch takes it" in each.reason for each in selection.declined)
 
 
 def test_a_virtual_number_that_nobody_gives_is_declined():

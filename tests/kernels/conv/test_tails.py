@@ -1,11 +1,14 @@
 """Tails on the cpu back end, and through the real compilers."""
 
+from functools import reduce
+
 import pytest
 
 from ingestor.backends import find_device, find_target
 from ingestor.runtime.launches import compile_launch
 from tests.kernels.conv.tails import *  # noqa: F403
-from tests.kernels.conv.tails import LIBRARY, TAILS
+from tests.kernels.conv.tails import LIBRARY, TAILS, batch_norm, with_tail
+from umd.matching.tails import MAX_TAIL_STEPS
 
 
 @pytest.fixture
@@ -19,3 +22,11 @@ def test_a_tail_stays_in_registers(request, compiler, arch):
     for name in ("residual block", "odd sides"):
         for launch in LIBRARY.select(TAILS[name], arch).best.recipe().launches:
             assert compile_launch(launch, find_target(arch)).scratch_bytes == 0
+
+
+@pytest.mark.usefixtures("nvrtc")
+def test_the_longest_tail_compiles():
+    """Its 200 values would never finish if the compiler's work doubled with each."""
+    graph = with_tail(lambda builder, y: reduce(lambda x, _: batch_norm(builder, x), range(MAX_TAIL_STEPS), y))
+    (launch,) = LIBRARY.select(graph, "sm_90", {"family": "direct"}).best.recipe().launches
+    assert compile_launch(launch, find_target("sm_90")).registers
