@@ -1,6 +1,7 @@
 """The cuda back end: NVRTC and the CUDA driver, through cuda-bindings."""
 
 import ctypes
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ _SPELLINGS = {
     "-ffp-contract=off": ["--fmad=false"],
     **{f"-O{level}": [] for level in "123"},
 }
+# A block that takes less shared memory than this is over too soon for crowding to matter.
+_HEAVY_SHARED_BYTES = 16 << 10
 _INSTALL = install_hint("cuda")
 
 
@@ -201,7 +204,8 @@ class CudaDevice(GpuDevice):
         early.value.programmaticStreamSerializationAllowed = 1
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = block
-        config.sharedMemBytes, config.attrs, config.numAttrs = shared, [early], 1
+        config.sharedMemBytes = self._uncrowded(kernel, math.prod(grid), shared)
+        config.attrs, config.numAttrs = [early], 1
         launch_kernel, last_stream = driver.cuLaunchKernelEx, None
 
         def launch(stream: int) -> None:
@@ -213,6 +217,20 @@ class CudaDevice(GpuDevice):
                 in_turn(stream)
 
         return launch
+
+    def _uncrowded(self, kernel: GpuKernel, blocks: int, shared: int) -> int:
+        """Dynamic shared memory, padded so that no multiprocessor has room for more than its share of the blocks.
+
+        Blocks that start early go wherever there is room first, and two on one multiprocessor take twice as long.
+        """
+        names = (f"CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_{side}" for side in ("WIDTH", "HEIGHT", "DEPTH"))
+        cluster = (self.call("FuncGetAttribute", self._driver.CUfunction_attribute[n], kernel.function) for n in names)
+        # Clusters do not fit evenly, so with no room to spare some would wait for others to end.
+        if shared < _HEAVY_SHARED_BYTES or max(cluster) > 1:
+            return shared
+        share = math.ceil(blocks / self._attribute("MULTIPROCESSOR_COUNT"))
+        padded = self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR") // (share + 1)
+        return max(shared, padded - kernel.binary.shared_mem_bytes)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
