@@ -150,7 +150,7 @@ class CudaDevice(GpuDevice):
             # The address is a placeholder.
             first = self.call(
                 "TensorMapEncodeIm2col" if layout.im2col else "TensorMapEncodeTiled",
-                driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{kind}"],
+                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
                 *(len(dims), 256, dims, strides),
                 *([[*layout.lower_corner], [*layout.upper_corner], *layout.box] if layout.im2col else [box]),
                 steps,
@@ -224,7 +224,8 @@ class CudaDevice(GpuDevice):
         Blocks that start early go wherever there is room first, and two on one multiprocessor take twice as long.
         """
         names = (f"CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_{side}" for side in ("WIDTH", "HEIGHT", "DEPTH"))
-        cluster = (self.call("FuncGetAttribute", self._driver.CUfunction_attribute[n], kernel.function) for n in names)
+        sides = (getattr(self._driver.CUfunction_attribute, name) for name in names)
+        cluster = (self.call("FuncGetAttribute", side, kernel.function) for side in sides)
         # Clusters do not fit evenly, so with no room to spare some would wait for others to end.
         if shared < _HEAVY_SHARED_BYTES or max(cluster) > 1:
             return shared
