@@ -182,14 +182,17 @@ class CudaDevice(GpuDevice):
             dynamic_bytes = (self.target.lds_size or 0) - kernel.binary.shared_mem_bytes
             with self.beside_captures():
                 self.call("FuncSetAttribute", kernel.function, attribute, dynamic_bytes)
-        launch_kernel = self._driver.cuLaunchKernel
-        function, (gx, gy, gz), (bx, by, bz) = kernel.function, grid, block
+        config, function = self._config(grid, block, shared), kernel.function
+        launch_kernel, last_stream = self._driver.cuLaunchKernelEx, None
 
         def launch(stream: int) -> None:
+            nonlocal last_stream
+            if stream != last_stream:
+                config.hStream = last_stream = stream
             # The context is nearly always current already. The driver refuses the launch when it is not.
-            if launch_kernel(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, 0)[0]:
+            if launch_kernel(config, function, arguments, 0)[0]:
                 with self.current():
-                    self.call("LaunchKernel", function, *grid, *block, shared, stream, arguments, 0)
+                    self.call("LaunchKernelEx", config, function, arguments, 0)
 
         return launch
 
@@ -199,12 +202,10 @@ class CudaDevice(GpuDevice):
         if self._attribute("COMPUTE_CAPABILITY_MAJOR") < 9 or self.call("DriverGetVersion") < 12030:
             return in_turn
         driver, function, timed_streams = self._driver, kernel.function, self.timed_streams
-        early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        early = driver.CUlaunchAttribute()
+        config = self._config(grid, block, self._uncrowded(kernel, math.prod(grid), shared))
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = block
-        config.sharedMemBytes = self._uncrowded(kernel, math.prod(grid), shared)
         config.attrs, config.numAttrs = [early], 1
         launch_kernel, last_stream = driver.cuLaunchKernelEx, None
 
@@ -232,6 +233,14 @@ class CudaDevice(GpuDevice):
         share = math.ceil(blocks / self._attribute("MULTIPROCESSOR_COUNT"))
         padded = self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR") // (share + 1)
         return max(shared, padded - kernel.binary.shared_mem_bytes)
+
+    def _config(self, grid: Dim3, block: Dim3, shared: int) -> Any:
+        """A launch's shape, which the bindings then need not convert at each call."""
+        config = self._driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = block
+        config.sharedMemBytes = shared
+        return config
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

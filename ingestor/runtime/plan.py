@@ -53,6 +53,7 @@ class Plan:
         self._torch_stream: Callable[[int], int] = lambda ordinal: 0
         # PyTorch tensors that are like those of the last call skip most of the checks.
         self._familiar: tuple[Callable[[Buffers], Any], Recognizer, Callable[[Any], None]] | None = None
+        self._well_placed: list[int] = []
         self._familiar_workspace: Recognizer | None = None
 
     def __repr__(self) -> str:
@@ -81,9 +82,8 @@ class Plan:
             each.tensor.uid: each.check(array, self.device.host, handle).address for each, array in arrays.items()
         }
         memory = self.device.allocate(self.recipe.prepared_bytes)
-        Plan(self.recipe.stages()[0], self.device, self._loaded.binaries[: len(launches)], memory).launch(
-            addresses, 0, handle
-        )
+        preparation = Plan(self.recipe.stages()[0], self.device, self._loaded.binaries[: len(launches)], memory)
+        preparation.launch(addresses, 0, handle)
         self.device.finish(handle)
         return _PreparedPlan(self, memory, arrays, addresses)
 
@@ -103,8 +103,9 @@ class Plan:
         except (LookupError, TypeError):
             return self._check_and_run(buffers, stream, workspace)
         addresses, operands, scratch = addresses_of(tensors), self.operands, None
-        if addresses is None or not operands.well_placed(addresses):
+        if addresses is None or (addresses != self._well_placed and not operands.well_placed(addresses)):
             return self._check_and_run(buffers, stream, workspace)
+        self._well_placed = addresses
         written = tensors[: operands.output_count]
         if workspace is not None and self.workspace_bytes:
             found = self._familiar_workspace and self._familiar_workspace((workspace,))
