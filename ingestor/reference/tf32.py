@@ -43,7 +43,7 @@ def tf32_error(
     The worst case, with every rounding the same way, would hide a dropped term in a sum of a thousand. So the bound is
     what rounding these very operands does, plus a random walk for a kernel that rounds only some, or ties to even.
     """
-    left, right = _Operand(a), _Operand(b)
+    left, right = _Factor(a), _Factor(b)
     spread = np.ldexp(np.sqrt(product(left.squares, right.squares)), left.exponent + right.exponent)
     # Matrix cores truncate as they add, so that error does not average out.
     error = scaled_size(sums, terms * FLOAT32_ROUNDING)
@@ -59,7 +59,7 @@ def tf32_error(
     return error
 
 
-class _Operand:
+class _Factor:
     """What the bound needs of one operand. It is all float32, which is enough for a bound and twice as fast."""
 
     def __init__(self, x: Estimate) -> None:
