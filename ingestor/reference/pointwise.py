@@ -112,10 +112,11 @@ def pointwise(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Esti
         is_uncertain = (np.abs(a.values - b.values) <= margin) & (margin > 0)
         return {"out_0": Estimate(function(a.values, b.values), is_uncertain * 1.0 if is_uncertain.any() else 0.0)}
     if mode.startswith(_STEPPED):
-        return {"out_0": _propagate(function, operands, tries_zero=True)}
+        return {"out_0": _propagate(function, operands, breaks_at=0.0)}
     if mode == "TAN" and not (x := operands[0]).is_exact and (np.abs(np.cos(x.values)) <= x.error).any():
         raise Uncovered(_UNSETTLED)
-    values, error = _propagate(function, [_rounded(x) for x in operands], tries_zero=mode in ("DIV", "RECIPROCAL"))
+    pole = 0.0 if mode in ("DIV", "RECIPROCAL") else None
+    values, error = _propagate(function, [_rounded(x) for x in operands], pole)
     if mode == "SIN":  # It may turn between the ends of its operand's range.
         error = error + np.minimum(np.square(operands[0].error) / 2, 2)
     scale = np.abs(values) + (1 + np.abs(operands[0].values) if mode.endswith(_CANCELLING) else 0)
@@ -140,11 +141,15 @@ def multiply(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estim
     """The bound that `pointwise` would find, in a fifth of the time."""
     a, b = _operands(node, tensors, edges)
     values = a.values * b.values
+    if not (a.is_exact and b.is_exact) and not np.isfinite(values).all():
+        return pointwise(node, tensors, **edges)
     error = scaled_size(values, 16 * FLOAT32_ROUNDING)
     error += FLOAT32_SMALLEST_NORMAL
     for operand, other in ((a, b), (b, a)):
         if not operand.is_exact:
             error += np.fmax(operand.error * np.abs(other.values), 0)
+    if not (a.is_exact or b.is_exact):
+        error += a.error * b.error
     return {"out_0": Estimate(values, error)}
 
 
@@ -158,7 +163,7 @@ def relu(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]
     def activate(v: Array) -> Array:
         return np.where(v <= lower, slope * (v - lower) + lower if slope else lower, np.minimum(v, upper))
 
-    values, error = _propagate(activate, [x])
+    values, error = _propagate(activate, [x], breaks_at=lower)
     terms = np.where(x.values <= lower, np.abs(slope * (x.values - lower)) + abs(lower), 0) if slope else 0.0
     return {"out_0": Estimate(values, error + 4 * FLOAT32_ROUNDING * terms)}
 
@@ -187,7 +192,7 @@ def _backward(node: Node, dy: Estimate, x: Estimate) -> Estimate:
         raise Uncovered("the reference does not cover NaN or an infinity in a backward pointwise mode")
     if node.attributes["operation"] == "RELU_BWD":
         lower, upper, slope = _relu_attributes(node)
-        return times(dy, _propagate(lambda v: np.where(v <= lower, slope, v <= upper), [x]))
+        return times(dy, _propagate(lambda v: np.where(v <= lower, slope, v <= upper), [x], breaks_at=upper))
     slopes, error = _propagate(_function(node), [_rounded(x)])
     if not x.is_exact:  # A slope may turn between the ends of a wide range, though only near zero.
         error = error + np.where(np.abs(x.values) - x.error < 100, np.minimum(np.square(x.error), 1.3), 0)
@@ -228,16 +233,16 @@ def _operands(node: Node, tensors: Tensors, edges: dict[str, Estimate]) -> list[
     return [edges[name] for name in sorted(edges)]
 
 
-def _propagate(function: Function, operands: list[Estimate], tries_zero: bool = False) -> Estimate:
+def _propagate(function: Function, operands: list[Estimate], breaks_at: float | None = None) -> Estimate:
     """The function's values, and how far they move when the operands move by their errors.
 
-    `tries_zero` is for a function that has a step or a pole at zero.
+    `breaks_at` is where the function has a step or a pole, which the ends of a range may not show.
     """
     values = np.asarray(function(*(operand.values for operand in operands)), np.float64)
     if all(operand.is_exact for operand in operands):
         return Estimate(values)
     error = np.zeros_like(values)
-    for points in product(*(_extremes(operand, tries_zero) for operand in operands)):
+    for points in product(*(_extremes(operand, breaks_at) for operand in operands)):
         other = function(*points)
         moved = np.abs(other - values)
         if not np.isfinite(moved).all():
@@ -248,10 +253,11 @@ def _propagate(function: Function, operands: list[Estimate], tries_zero: bool = 
     return Estimate(values, error)
 
 
-def _extremes(x: Estimate, tries_zero: bool) -> list[Array]:
+def _extremes(x: Estimate, breaks_at: float | None) -> list[Array]:
     if x.is_exact:
         return [x.values]
     error = np.where(np.isfinite(x.values), x.error, 0)
     low, high = x.values - error, np.where(error == 0, x.values, x.values + error)
-    holds_zero = (low <= 0) & (high >= 0) & (error > 0) if tries_zero else np.False_
-    return [low, high, np.where(holds_zero, 0, low)] if holds_zero.any() else [low, high]
+    if breaks_at is None or not (holds_it := (low <= breaks_at) & (high >= breaks_at) & (error > 0)).any():
+        return [low, high]
+    return [low, high, np.where(holds_it, breaks_at, low)]

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ingestor.reference import expected
+from ingestor.reference import Uncovered, expected
 from tests.ingestor.reference.checking import fails_on, one_node, passes
 from umd import GraphBuilder
 
@@ -188,3 +188,33 @@ def test_maxima_that_rounding_makes_equal_may_have_either_index():
 
     kernels = [partial(pool, dtype=ml_dtypes.bfloat16), partial(pool, dtype="f4"), partial(pool, dtype="f4", shift=1)]
     assert [passes(builder.build(), kernel) for kernel in kernels] == [True, True, False]
+
+
+def after_a_difference(mode, difference, **attributes):
+    """The mode's result on a - b, whose error of about 1 comes from the size of both."""
+    builder = GraphBuilder()
+    a, b = (builder.pointwise("NEG", builder.tensor(name, (1,))) for name in "ab")
+    y = builder.output(builder.pointwise(mode, builder.pointwise("SUB", b, a), **attributes), "y")
+    graph = builder.build()
+    return expected(graph, {graph.inputs[0].uid: [5e5 + difference], graph.inputs[1].uid: [5e5]})[y.uid]
+
+
+@pytest.mark.parametrize(("mode", "pole"), [("SQRT", 0), ("LOG", 0), ("RECIPROCAL", 0), ("TAN", 1.5)])
+def test_a_result_that_an_error_could_make_infinite_or_nan_is_left_open(mode, pole):
+    assert np.isfinite(after_a_difference(mode, 2 * np.pi).error).all()
+    with pytest.raises(Uncovered, match="decides whether"):
+        after_a_difference(mode, pole + 0.25)
+
+
+def test_a_bound_allows_for_a_step_between_the_ends_of_its_operand_s_range():
+    values, bound = after_a_difference("RELU_FWD", 0.25, relu_upper_clip=-2, relu_lower_clip_slope=1)
+    assert values == -2 and bound >= 2
+    assert after_a_difference("LOGICAL_NOT", 0.25).error >= 1
+
+
+def test_the_bound_of_a_square_allows_for_the_square_of_its_operand_s_error():
+    builder = GraphBuilder()
+    difference = builder.pointwise("SUB", *(builder.pointwise("NEG", builder.tensor(name, (1,))) for name in "ab"))
+    y = builder.output(builder.pointwise("MUL", difference, difference), "y")
+    graph = builder.build()
+    assert expected(graph, {each.uid: [5e5] for each in graph.inputs})[y.uid].error > 0.5
