@@ -1,5 +1,6 @@
 // Convolution in which each output channel reads one input channel. A thread keeps the filters of THREAD_M channels
 // in registers, and computes ROWS x COLUMNS pixels from one pass over the elements under them.
+#include "conv_copy.h"
 #include "conv_output.h"
 
 using namespace conv;
@@ -7,8 +8,9 @@ using namespace conv;
 constexpr int PLANE_TAPS = WDims::h * WDims::w;
 constexpr int WINDOW_ROWS = (ROWS - 1) * Stride::h + (WDims::h - 1) * Dilation::h + 1;
 constexpr int WINDOW_COLUMNS = (COLUMNS - 1) * Stride::w + (WDims::w - 1) * Dilation::w + 1;
-constexpr Index TILES_C = YDims::c / THREAD_M;
 constexpr Index TILES_H = ceil_div(YDims::h, ROWS), TILES_W = ceil_div(YDims::w, COLUMNS);
+// A block takes its channels from one slab of SLAB_M.
+constexpr Index SLABS = YDims::c / SLAB_M, TILES_C = SLAB_M / THREAD_M;
 
 // One access takes several channels or several columns of x, whichever are adjacent.
 constexpr int X_RUN = common_run(aligned_run<Element>(8, X_ALIGNMENT), XStrides::n, XStrides::d, XStrides::h);
@@ -18,11 +20,17 @@ constexpr int COLUMN_RUN =
 // How far a window starts past the beginning of a run.
 constexpr int LEAD = (COLUMN_RUN - Padding::w % COLUMN_RUN) % COLUMN_RUN;
 
-CONV_INLINE void read_filters(const Element* w, Count channel, Index depth, float (&weights)[THREAD_M][PLANE_TAPS]) {
-    using Taps = Flat<WDims, WStrides>;
-    constexpr bool PACKED = WDims::d == 1 && Taps::value && Taps::step == 1 && WStrides::n == TAPS;
+using Taps = Flat<WDims, WStrides>;
+constexpr bool PACKED = WDims::d == 1 && Taps::value && Taps::step == 1 && WStrides::n == TAPS;
+// The filters of a wave's threads lie in many lines of the cache, so a block copies its slab's to shared memory first.
+constexpr int COPY_RUN = common_run(aligned_run<Element>(8, W_ALIGNMENT), SLAB_M);
+constexpr bool STAGED = STAGE_FILTERS && PACKED && COPY_RUN * sizeof(Element) >= 4;
+// The rows of a window that are read while the filters are on their way.
+constexpr int ROW_VALUES = WINDOW_COLUMNS * THREAD_M;
+constexpr int EARLY_ROWS = !STAGED ? 0 : WINDOW_ROWS * ROW_VALUES <= 128 ? WINDOW_ROWS : ceil_div(48, ROW_VALUES);
+
+CONV_INLINE void read_filters(const Element* first, float (&weights)[THREAD_M][PLANE_TAPS]) {
     constexpr int RUN = PACKED ? aligned_run<Element>(THREAD_M, W_ALIGNMENT) : 1;
-    const Element* first = w + Index(channel) * WStrides::n + depth * WStrides::d;
 #pragma unroll
     for (int i = 0; i < THREAD_M * PLANE_TAPS; i += RUN) {
         const auto run = read_run<RUN>(
@@ -59,47 +67,66 @@ CONV_INLINE void read_row(const Element* row, Count channel, Index column, bool 
     }
 }
 
-CONV_INLINE void store_row(const Output& output, Count channel, Count pixel, Count column,
-                           const float (&sums)[COLUMNS][THREAD_M]) {
-    constexpr int RUN = THREAD_M > 1 ? THREAD_M : common_run(8, COLUMNS, YDims::w);
-#pragma unroll
-    for (int i = 0; i < COLUMNS; i += THREAD_M > 1 ? 1 : RUN) {
-        Pack<float, RUN> run;
-#pragma unroll
-        for (int j = 0; j < RUN; ++j) run[j] = THREAD_M > 1 ? sums[i][j] : sums[i + j][0];
-        if (YDims::w % COLUMNS == 0 || column + i < YDims::w) {
-            output.finish<(THREAD_M > 1 ? Along::channels : Along::pixels)>(channel, pixel + i, run);
-        }
-    }
-}
+// Left to itself, NVIDIA's compiler saves registers by putting loads off. A bound tells it how many it may use.
+#if defined(UKD_CUDA) && STAGE_FILTERS
+constexpr int LIVE = THREAD_M * (PLANE_TAPS + ROWS * COLUMNS);
+#define DEPTHWISE_BOUNDS __launch_bounds__(BLOCK_SIZE, LIVE <= 80 || (LIVE <= 130 && sizeof(Element) == 2) ? 4 : LIVE <= 132 ? 3 : 2)
+#else
+#define DEPTHWISE_BOUNDS __launch_bounds__(BLOCK_SIZE)
+#endif
 
-extern "C" __global__ void __launch_bounds__(BLOCK_SIZE)
-conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, ukd::Tail tail,
-               Result* __restrict__ y) {
+extern "C" __global__ void DEPTHWISE_BOUNDS
+conv_depthwise(const Element* x, const Element* w, ukd::Tail tail, Result* __restrict__ y) {
+    prefetch_filters(w);
     // Neighbouring threads take neighbouring channels or columns, as y does.
     constexpr bool BY_CHANNEL = Y_INNER == Along::channels;
     constexpr Index IMAGE_TILES = YDims::d * TILES_H * TILES_W;
-    const Count thread = Count(blockIdx.x) * BLOCK_SIZE + threadIdx.x;
-    const Count image = thread / (IMAGE_TILES * TILES_C);
-    if (image >= YDims::n) return;
-    const Count channel = (BY_CHANNEL ? thread : thread / IMAGE_TILES) % TILES_C * THREAD_M;
+    const Count slab = blockIdx.x % SLABS * SLAB_M, thread = Count(blockIdx.x / SLABS) * BLOCK_SIZE + threadIdx.x;
+    const bool exists = thread < YDims::n * IMAGE_TILES * TILES_C;
+    if (!STAGED && !exists) return;
+    const Count image = exists ? thread / (IMAGE_TILES * TILES_C) : 0;
+    const Count channel = slab + (BY_CHANNEL ? thread : thread / IMAGE_TILES) % TILES_C * THREAD_M;
     const Count tile = (BY_CHANNEL ? thread / TILES_C : thread) % IMAGE_TILES;
     const Point corner = {Index(tile / (TILES_H * TILES_W)), Index(tile / TILES_W % TILES_H * ROWS),
                           Index(tile % TILES_W * COLUMNS)};
 
+    const Element* filters = w + Index(channel) * WStrides::n;
+    ukd::await_earlier_launches();
+    if constexpr (STAGED) {
+        extern __shared__ float4 shared[];
+        Element* const staged = reinterpret_cast<Element*>(shared);
+#pragma unroll
+        for (int i = 0; i < SLAB_M * TAPS; i += BLOCK_SIZE * COPY_RUN) {
+            const unsigned at = i + threadIdx.x * COPY_RUN;
+            if (at < SLAB_M * TAPS) start_copy<COPY_RUN, true>(staged + at, w + slab * TAPS + at, true);
+        }
+        end_batch();
+        filters = staged + (channel - slab) * TAPS;
+    }
+    const Output output = {tail, y, nullptr};
+    const auto fetched = output.fetch_channels<THREAD_M>(channel);
+
     float sums[ROWS][COLUMNS][THREAD_M] = {};
 #pragma unroll 1
     for (Index depth = 0; depth < WDims::d; ++depth) {
-        float weights[THREAD_M][PLANE_TAPS];
-        read_filters(w, channel, depth, weights);
         Point at = window_corner(corner);
         at.d += mirrored({depth, 0, 0}).d * Dilation::d;
         const Element* window = x + (Index(image) * XStrides::n + offset_of<XStrides>(at));
+        float weights[THREAD_M][PLANE_TAPS], values[WINDOW_ROWS][WINDOW_COLUMNS][THREAD_M];
+        const auto read = [&](int i) {
+            const bool present = within(at.d, XDims::d) & within(at.h + i, XDims::h);
+            read_row(window + i * XStrides::h, channel, at.w, present, values[i]);
+        };
+#pragma unroll
+        for (int i = 0; i < EARLY_ROWS; ++i) read(i);
+        if constexpr (STAGED) {
+            await_batches<0>();
+            __syncthreads();
+        }
+        read_filters(filters + depth * WStrides::d, weights);
 #pragma unroll
         for (int i = 0; i < WINDOW_ROWS; ++i) {
-            float values[WINDOW_COLUMNS][THREAD_M];
-            read_row(window + i * XStrides::h, channel, at.w, within(at.d, XDims::d) & within(at.h + i, XDims::h),
-                     values);
+            if (i + EARLY_ROWS < WINDOW_ROWS) read(i + EARLY_ROWS);
 #pragma unroll
             for (int row = 0; row < ROWS; ++row) {
                 const int reach = i - row * Stride::h, r = reach / Dilation::h;
@@ -108,18 +135,29 @@ conv_depthwise(const Element* __restrict__ x, const Element* __restrict__ w, ukd
                 for (int j = 0; j < WDims::w * COLUMNS * THREAD_M; ++j) {
                     const int s = j / (COLUMNS * THREAD_M), column = j / THREAD_M % COLUMNS, m = j % THREAD_M;
                     float& sum = sums[row][column][m];
-                    sum = fmaf(values[column * Stride::w + s * Dilation::w][m], weights[m][r * WDims::w + s], sum);
+                    sum = fmaf(values[i][column * Stride::w + s * Dilation::w][m], weights[m][r * WDims::w + s], sum);
                 }
             }
         }
     }
 
-    const Output output = {tail, y, nullptr};
-    const Count pixel = image * IMAGE_PIXELS + (corner.d * YDims::h + corner.h) * YDims::w + corner.w;
+    ukd::admit_next_launch();
+
+    // A run is a thread's channels, or as many of its columns as one store can take.
+    constexpr Along AXIS = THREAD_M > 1 ? Along::channels : Along::pixels;
+    constexpr int RUN_COLUMNS = THREAD_M > 1 ? 1 : common_run(8, COLUMNS, YDims::w), RUN = RUN_COLUMNS * THREAD_M;
+    const auto channels = output.prepare(fetched);
+    const Count first = image * IMAGE_PIXELS + (corner.d * YDims::h + corner.h) * YDims::w + corner.w;
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-        if (YDims::h % ROWS == 0 || corner.h + row < YDims::h) {
-            store_row(output, channel, pixel + row * YDims::w, corner.w, sums[row]);
-        }
+    for (int i = 0; i < ROWS * COLUMNS; i += RUN_COLUMNS) {
+        const int row = i / COLUMNS, column = i % COLUMNS;
+        const bool inside = exists & (YDims::h % ROWS == 0 || corner.h + row < YDims::h) &
+                            (YDims::w % COLUMNS == 0 || corner.w + column < YDims::w);
+        Pack<float, RUN> run;
+#pragma unroll
+        for (int j = 0; j < RUN; ++j) run[j] = sums[row][column + j / THREAD_M][j % THREAD_M];
+        const Count pixel = first + row * YDims::w + column;
+        const auto sides = output.fetch<AXIS, RUN>(channel, inside ? pixel : first);
+        output.write<AXIS>(channel, pixel, output.apply(channels, sides, run), inside);
     }
 }
