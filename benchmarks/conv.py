@@ -169,7 +169,7 @@ def measure(problems, library, pick_only):
 
 
 def replayed(path, library):
-    """Results from a table that --csv wrote, with the picks that the library now makes for sm_90."""
+    """Results from a table that --csv wrote, with the picks that the library now makes for sm_90 among them."""
     stored = defaultdict(dict)
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="") as file:
         for row in csv.DictReader(file):
@@ -179,7 +179,7 @@ def replayed(path, library):
     for problem, times in stored.items():
         recipes = entrants(library.select(problem.graph(), device="sm_90"), pick_only=False)
         peers = {peer: times[peer] for peer in problem.peers}
-        yield Result(problem, peers, {recipe.kernel: times[recipe.kernel] for recipe in recipes})
+        yield Result(problem, peers, {each.kernel: times[each.kernel] for each in recipes if each.kernel in times})
 
 
 def layer_row(result):

@@ -9,7 +9,7 @@ from umd.graph import Graph, GraphBuilder
 
 LAST = "channels_last"
 PORTABLE_FAMILIES = {"direct", "depthwise", "gemm", "winograd"}
-NVIDIA_FAMILIES = {"mma", "mma_tf32", "wgmma"}
+NVIDIA_FAMILIES = {"mma", "mma_tf32", "patch", "patch_tf32", "wgmma"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Case:
 
 
 SAME = {"padding": 1}
+HALVED = {"padding": 1, "stride": 2}
 LEAKY = {"lower_clip": -0.5, "upper_clip": 2.0, "slope": 0.25}
 ODD_2D = {"padding": (2, 0), "post_padding": (1, 3), "stride": (2, 1), "dilation": (1, 2), "mode": "CONVOLUTION"}
 ODD_3D = {"padding": (1, 0, 2), "post_padding": (0, 1, 1), "stride": (1, 2, 1), "dilation": (2, 1, 1)}
@@ -76,12 +77,19 @@ CASES = {
     "bfloat16 3x3": Case((2, 20, 6, 6), (33, 20, 3, 3), "BFLOAT16", conv=SAME),
     "bfloat16 3-D last": Case((1, 16, 4, 5, 4), (16, 16, 2, 3, 2), "BFLOAT16", LAST, conv=ODD_3D),
     "bfloat16 unaligned": Case((1, 16, 5, 5), (16, 16, 1, 1), "BFLOAT16", LAST, alignment=2),
+    "groups of 4": Case((3, 80, 9, 10), (80, 4, 3, 3), "HALF", LAST, conv=SAME),
+    "groups of 24": Case((3, 72, 7, 7), (72, 24, 3, 3), "BFLOAT16", LAST, conv=HALVED, bias="full"),
+    "float groups": Case((3, 24, 18, 35), (48, 8, 3, 3), layout=LAST, conv=SAME),
+    "odd groups": Case((2, 12, 7, 6), (16, 3, 3, 2), "HALF", LAST, "contiguous", conv=ODD_2D, alignment=2),
+    "stem to last": Case((1, 3, 21, 70), (72, 3, 7, 7), "HALF", y_layout=LAST, conv={"padding": 3, "stride": 2}),
+    "grey stem": Case((2, 1, 16, 12), (20, 1, 4, 4), layout=LAST, conv={"stride": 4, "mode": "CONVOLUTION"}),
     "depthwise": Case((2, 5, 11, 12), (5, 1, 3, 3), conv=SAME),
     "depthwise strided": Case((2, 3, 13, 14), (3, 1, 5, 5), conv={"padding": 2, "stride": 2}, bias="full"),
     "depthwise doubled": Case((1, 3, 7, 9), (6, 1, 3, 2), conv=ODD_2D, relu=LEAKY),
     "depthwise last": Case((2, 8, 9, 10), (8, 1, 3, 3), layout=LAST, conv=SAME),
     "depthwise half": Case((1, 3, 6, 16), (3, 1, 3, 3), "HALF", conv=SAME),
     "depthwise half last": Case((1, 16, 7, 9), (16, 1, 3, 3), "HALF", LAST, conv={"padding": 1, "stride": 2}),
+    "depthwise slabs": Case((2, 80, 5, 6), (80, 1, 5, 5), "HALF", LAST, conv={"padding": 2}, bias="full"),
     "depthwise 7x7 last": Case((1, 6, 7, 8), (6, 1, 7, 7), "BFLOAT16", LAST, conv={"padding": 3}),
     "depthwise doubled last": Case((1, 4, 7, 6), (8, 1, 3, 2), "HALF", LAST, y_layout="contiguous", conv=ODD_2D),
     "depthwise 1-D": Case((2, 4, 36), (4, 1, 4), conv={"padding": 3, "post_padding": 0}, alignment=4),
@@ -93,7 +101,7 @@ CASES = {
 # The last image of x and of y lies more than 2**31 elements in. Each is given with the families that it is for.
 FAR = (2**30 + 8, 1, 48, 16)
 FAR_CASES = [
-    (Case((3, 16, 3, 3), (16, 16, 3, 3), "HALF", FAR, LAST, FAR, SAME), {"direct", "gemm", "winograd", "mma"}),
+    (Case((3, 16, 3, 3), (16, 16, 3, 3), "HALF", FAR, LAST, FAR, SAME), {"direct", "gemm", "winograd", "mma", "patch"}),
     (Case((3, 16, 3, 3), (16, 1, 3, 3), "HALF", FAR, LAST, FAR, SAME), {"depthwise"}),
 ]
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ingestor import Library
 from ingestor.trial import Harness, TrialProblem
-from tests.kernels.conv.cases import SAME, Case, assert_right, one_of_each_family, shared_graphs
+from tests.kernels.conv.cases import LAST, SAME, Case, assert_right, one_of_each_family, shared_graphs
 
 LIBRARY = Library(allow=["tf32", "winograd"])
 PLAIN = {"bias": None, "relu": None}
@@ -79,6 +79,18 @@ def test_infinities_and_nan_stay_in_their_windows(device):
     for candidate in families.values():
         y = assert_right(candidate, device, inputs={0: x})
         assert np.isinf(y).sum() == np.isnan(y).sum() == 4 * 9
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "stride", "spoiled"), [((1, 16, 8, 8), (16, 4, 3, 3), 1, 4 * 9), ((1, 3, 12, 12), (8, 3, 3, 3), 2, 8)]
+)
+def test_the_zeros_that_pad_a_filter_spread_no_infinity(device, x, w, stride, spoiled):
+    """They meet the other groups of a bundle, and the pixel after a window."""
+    graph = Case(x, w, "HALF", LAST, conv={"padding": 1, "stride": stride}, **PLAIN).graph()
+    values = np.random.default_rng(0).normal(size=x)
+    values[0, 1, 2, 2], values[0, 2, 6, 6] = math.inf, math.nan
+    y = assert_right(one_of_each_family(LIBRARY, graph, device.name)["patch"], device, inputs={0: values})
+    assert np.isinf(y).sum() == np.isnan(y).sum() == spoiled
 
 
 @pytest.mark.parametrize("operand", ["infinite weight", "huge inputs"])

@@ -95,6 +95,14 @@ def test_gemm_is_right_with_amd_s_way_of_loading(name):
         assert_right(candidate, find_device("gfx1100"))
 
 
+@pytest.mark.usefixtures("hiprtc")
+@pytest.mark.parametrize("name", ["groups of 4", "groups of 24", "stem to last"])
+def test_patches_feed_mfma(name):
+    candidate = LIBRARY.select(CASES[name].graph(), "gfx942", {"family": "patch"}).best
+    assert_right(candidate, find_device("gfx942"))
+    assert compiled(candidate, "gfx942").scratch_bytes == 0
+
+
 def test_floats_keep_every_bit():
     case = Case((1, 32, 4, 4), (32, 32, 1, 1), bias=None, relu=None)
     x = np.random.default_rng(0).random(case.x, np.float32)
