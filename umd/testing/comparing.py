@@ -12,7 +12,7 @@ from umd.matching.device import DeviceFacts
 from umd.matching.matcher import Matcher
 from umd.testing.choices import Constants
 from umd.testing.distance import Gap, all_of
-from umd.testing.explorer import HASTY, Explorer
+from umd.testing.explorer import HASTY, PATIENT, Explorer
 from umd.testing.rule import Rule, conditions_in, open_setting
 from umd.testing.shrinking import shrink
 from umd.testing.space import Case, Space
@@ -71,9 +71,9 @@ def compare(
         return all_of([rule.to_accept(case), other.to_decline(case, [clause])])
 
     # With one pattern, the search of each side serves the other too.
-    most_edges = 450 if first.pattern.steps == second.pattern.steps else 900
+    is_shared = first.pattern.steps == second.pattern.steps and not (first.implies(second) or second.implies(first))
     # Both ways lightly first, since most differences are plain.
-    for attempts, edges in ((3, 60), (18 * effort, most_edges * effort)):
+    for attempts, patience, edges in ((3, PATIENT, 60), (18 * effort, 2 * PATIENT, (450 if is_shared else 900) * effort)):
         aimed = 0
         for explorer, other in sides:
             is_implied = explorer.rule.implies(other)
@@ -81,7 +81,8 @@ def compare(
                 continue
             clauses = other.clauses_beyond(explorer.rule)
             aimed += len(clauses)
-            aims = (explorer.reach(partial(to_split, explorer.rule, other, clause), attempts) for clause in clauses)
+            goals = (partial(to_split, explorer.rule, other, clause) for clause in clauses)
+            aims = (explorer.reach(goal, attempts, patience=patience) for goal in goals)
             start = explorer.accepted(attempts)
             for case in chain([start], aims, islice(explorer.edges(), edges if start and not is_implied else 0)):
                 if case:
