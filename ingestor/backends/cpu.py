@@ -11,10 +11,11 @@ import shlex
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -46,6 +47,8 @@ if sys.platform == "linux":
 _DYNAMIC_SHARED = re.compile(
     r"\b(?:extern\s+__shared__|__shared__\s+extern)\b((?:(?!__shared__)[^;])*?)\b(\w+)\s*\[\s*\]([^;]*)"
 )
+
+_MOST_SPARE_BYTES = 8 << 20
 
 # Kernels keep their state in globals, so one runs at a time, as on a single stream.
 _running = fork_safe_lock()
@@ -154,6 +157,19 @@ def _runtime() -> ctypes.CDLL:
     return runtime
 
 
+def _new_mapping(nbytes: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, max(nbytes + -nbytes % mmap.PAGESIZE, 1), flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise DeviceError(f"cpu: out of memory allocating {nbytes} bytes") from None
+
+
+@lru_cache(8)
+def _spare_mappings(pages: int) -> deque[mmap.mmap]:
+    """Freed memory of this size. The next trial likely needs the same, and new pages cost more than a small check."""
+    return deque(maxlen=4)
+
+
 class CpuKernel(LoadedKernel):
     def __init__(self, binary: Binary, device_name: str) -> None:
         self._device_name = device_name
@@ -203,11 +219,12 @@ class CpuDevice(Device):
         return encode
 
     def allocate(self, nbytes: int) -> Memory:
+        spares = _spare_mappings(-(-nbytes // mmap.PAGESIZE)) if nbytes <= _MOST_SPARE_BYTES else deque(maxlen=0)
         try:
-            pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError):
-            raise DeviceError(f"cpu: out of memory allocating {nbytes} bytes") from None
-        return Memory(ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes, pages.close)
+            pages = spares.pop()
+        except IndexError:
+            pages = _new_mapping(nbytes)
+        return Memory(ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes, partial(spares.append, pages))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         ctypes.memset(address, byte, nbytes)

@@ -187,8 +187,8 @@ class WorkerPool(AbstractContextManager["WorkerPool"]):
     def _check(self, problem: TrialProblem, recipe: Recipe, timeout: float | None) -> Outcome:
         if self._compiles_checks_ahead and isinstance(refusal := self.compile(recipe).result(), Outcome):
             return refusal
-        with self.worker(problem) as worker:
-            return worker.attempt(recipe, timeout=timeout)
+        with self._idle_workers.taken() as worker:
+            return worker.check(problem, recipe, timeout)
 
     def _compile(self, recipe: Recipe, target: Target) -> Recipe | Outcome:
         try:

@@ -22,6 +22,11 @@ struct View {
         return found + index * axes[axis].stride;
     }
 
+    // The elements, if they are a plain array of words. Most work is on those, and a processor does it in vectors.
+    __device__ __forceinline__ u64* words() const {
+        return bytes == 8 && !origin && !axes[0].extent && axes[0].stride == 1 ? (u64*)buffer : nullptr;
+    }
+
     __device__ __forceinline__ u64 read(i64 at) const {
         if (bytes == 8) return ((const u64*)buffer)[at];
         if (bytes == 4) return ((const unsigned*)buffer)[at];
@@ -40,7 +45,7 @@ struct View {
 template <class Visit>
 __device__ __forceinline__ void for_each_index(i64 count, Visit visit) {
     const i64 first = i64(blockIdx.x) * (BLOCK * ITEMS), end = first + BLOCK * ITEMS;
-    for (i64 index = first + threadIdx.x; index < end && index < count; index += BLOCK) visit(index);
+    for (i64 index = first + threadIdx.x, stop = end < count ? end : count; index < stop; index += BLOCK) visit(index);
 }
 
 struct Copy {
@@ -50,6 +55,8 @@ struct Copy {
 };
 
 extern "C" __global__ __launch_bounds__(BLOCK) void trial_copy(const Copy job) {
+    if (u64* words = job.to.words(); words && !job.from.buffer)
+        return for_each_index(job.count, [words, fill = job.fill](i64 index) { words[index] = fill; });
     for_each_index(job.count, [&](i64 index) {
         job.to.write(job.to.position(index), job.from.buffer ? job.from.read(job.from.position(index)) : job.fill);
     });
@@ -98,15 +105,19 @@ __device__ __forceinline__ bool agrees(float found, float value, float bound, fl
 }
 
 // The digest covers what is not poison, and where it lies.
+__device__ __forceinline__ unsigned digest_of(u64 bits, i64 at, u64 poison) {
+    const u64 mixed = (bits + at * 0x9e3779b97f4a7c15ull) * 0xbf58476d1ce4e5b9ull;
+    return bits == poison ? 0 : unsigned((mixed ^ mixed >> 32) * 0x94d049bb133111ebull >> 32) | 1;
+}
+
 extern "C" __global__ __launch_bounds__(BLOCK) void trial_inspect(const Inspection job) {
     unsigned digest = 0, unwritten = 0, first_unwritten = 0, wrong = 0, first_wrong = 0;
-    for_each_index(job.count, [&](i64 index) {
+    if (const u64* words = job.view.words(); words && !job.scale)
+        for_each_index(job.count, [&](i64 index) { digest += digest_of(words[index], index, job.poison); });
+    else for_each_index(job.count, [&](i64 index) {
         const i64 at = job.view.position(index);
         const u64 bits = job.view.read(at);
-        if (bits != job.poison) {
-            const u64 mixed = (bits + at * 0x9e3779b97f4a7c15ull) * 0xbf58476d1ce4e5b9ull;
-            digest += unsigned((mixed ^ mixed >> 32) * 0x94d049bb133111ebull >> 32) | 1;
-        }
+        digest += digest_of(bits, at, job.poison);
         if (!job.scale) return;
         // A negative bound marks an element that is no part of the result. If it is infinite, a write is wrong.
         if (job.values && job.bounds[index] < 0) {

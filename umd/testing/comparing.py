@@ -73,7 +73,10 @@ def compare(
     # With one pattern, the search of each side serves the other too.
     is_shared = first.pattern.steps == second.pattern.steps and not (first.implies(second) or second.implies(first))
     # Both ways lightly first, since most differences are plain.
-    for attempts, patience, edges in ((3, PATIENT, 60), (18 * effort, 2 * PATIENT, (450 if is_shared else 900) * effort)):
+    for attempts, patience, edges in (
+        (3, PATIENT, 60),
+        (18 * effort, 2 * PATIENT, (450 if is_shared else 900) * effort),
+    ):
         aimed = 0
         for explorer, other in sides:
             is_implied = explorer.rule.implies(other)

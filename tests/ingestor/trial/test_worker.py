@@ -45,6 +45,19 @@ def test_the_run_goes_on_whatever_a_kernel_does(worker, arguments, statuses, mes
     assert worker.attempt(recipe(GRAPH)).status == "verified"
 
 
+def test_checks_of_a_kernel_that_has_run_take_one_call_and_miss_nothing(monkeypatch):
+    problem, negation = TrialProblem.prepare(GRAPH), TrialProblem.prepare(copy_graph("NEG"))
+    with closing(Worker("cpu")) as worker:
+        assert worker.check(problem, recipe(GRAPH)).status == "verified"
+        with monkeypatch.context() as patched:
+            patched.delattr(Worker, "load")
+            assert worker.check(problem, recipe(GRAPH, "WRONG_VALUE")).status == "wrong"
+            assert worker.check(negation, recipe(negation.graph)).status == "wrong"
+            assert worker.check(problem, recipe(GRAPH)).status == "verified"
+            assert worker.check(problem, recipe(GRAPH, "HANGS"), timeout=0.2).status == "hang"
+        assert worker.check(problem, recipe(GRAPH)).status == "verified"
+
+
 def test_a_killed_worker_is_a_crash_and_restarts(worker):
     os.kill(worker.start().pid, signal.SIGKILL)
     assert worker.attempt_once(recipe(GRAPH)).message == "crashed: Killed"
