@@ -85,7 +85,6 @@ def main():
     parser.add_argument("--folds", type=int, choices=range(1, FOLDS + 1), default=FOLDS)
     fold_count, engine = parser.parse_args().folds, engine_info(Library().engine(ENGINE))
     timings = engine.with_lets(read_timings(sorted(Path(__file__).with_name("timings").glob("tuning_*")), ENGINE))
-    timings = timings.only(np.flatnonzero(~timings.is_screened).tolist())
     rows = [
         [name, f"{share:.0%}", *(f"{each:.3f}" for each in (found.geometric_mean, found.percentile_5, found.worst))]
         for name, (share, found) in replay(timings, engine, fold_count).items()

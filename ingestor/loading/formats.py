@@ -3,7 +3,7 @@
 # msgspec copies an empty default for each instance.
 # ruff: noqa: RUF012
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 from uuid import UUID
 
 from msgspec import UNSET, Meta, Struct
@@ -207,7 +207,7 @@ class TensorMapArgument(Strict, tag_field="kind", tag="tensor_map"):
     steps: Expression
     lower_corner: Expression = None
     upper_corner: Expression = None
-    swizzle: Literal[0, 32, 64, 128] = 0
+    swizzle: Expression = 0
     round_to_tf32: Expression = False
 
 

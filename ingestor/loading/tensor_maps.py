@@ -42,7 +42,7 @@ def map_formulas(
         [
             *map(array, MapFormulas._fields[:6]),
             read_tensor_field(tensor, "element_bytes"),
-            constant(written.swizzle),
+            checker.check(written.swizzle, place / "swizzle", INT),
             checker.check(written.round_to_tf32, place / "round_to_tf32", BOOL),
             constant(im2col),
         ]
@@ -82,8 +82,10 @@ def _rules(formulas: MapFormulas, tensor: Expr) -> Iterator[tuple[Expr, str, Exp
         yield make("and", BOOL, _has(box, rank), _ranged(box, 1, 256)), "a box of 1 to 256 along each dim", box
     row_bytes = make("*", INT, row, formulas.element_bytes)
     yield make("divisible", BOOL, row_bytes, constant(16)), "a box whose row has a multiple of 16 bytes", row_bytes
-    if swizzle := formulas.swizzle.value:
-        yield make("<=", BOOL, row_bytes, formulas.swizzle), f"a box whose row has at most {swizzle} bytes", row_bytes
+    swizzle = formulas.swizzle
+    yield make("in", BOOL, swizzle, constant((0, 32, 64, 128))), "a swizzle of 0, 32, 64 or 128", swizzle
+    fits = make("or", BOOL, make("==", BOOL, swizzle, constant(0)), make("<=", BOOL, row_bytes, swizzle))
+    yield fits, "a box whose row has no more bytes than its swizzle", row_bytes
     dtype = read_tensor_field(tensor, "dtype")
     is_float = make("if", BOOL, formulas.round_to_tf32, make("==", BOOL, dtype, constant("FLOAT")), constant(True))
     yield is_float, "FLOAT to round to TF32", dtype

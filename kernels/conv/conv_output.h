@@ -79,9 +79,9 @@ constexpr int SIDE_BYTES = TailSteps::side_bytes();
 // `store` and `finish` do everything for one run. A kernel that wants its loads early, or shared, takes the phases:
 //
 //     const auto fetched = output.fetch_channels<8>(channel);                 // Only loads: before the main loop.
-//     const auto sides = output.fetch<Along::channels, 8>(channel, pixel);    // Only loads: when registers allow.
+//     const auto sides = output.fetch<Along::channels, 8>(channel, pixel);    // Only loads: as early as registers allow.
 //     const auto channels = output.prepare(fetched);                          // Once for any number of pixels.
-//     const auto results = output.apply(channels, sides, sums);               // Arithmetic, and rounding to Result.
+//     const auto results = output.apply(channels, sides, sums);               // Arithmetic, and rounding to y's type.
 //     output.write<Along::channels>(channel, pixel, results, exists);
 //
 // In the phases `channel` counts through all groups, and the whole run must exist: clamp the position of one that

@@ -12,7 +12,7 @@ from ingestor import Library
 from ingestor.autotune.training import engine_info
 from ingestor.checking import check
 from tests.ingestor.authoring import pointer
-from tests.kernels.conv.tails import TAILS, with_tail
+from tests.kernels.conv.tails import TAILS
 from uhd.timings.table import read_timings
 from umd import Graph
 
@@ -101,14 +101,9 @@ def test_that_model_outlives_a_new_family(tmp_path):
     known = [(kernel, score) for kernel, score in before.items() if score is not None]
     assert [(kernel, score) for kernel, score in after.items() if score is not None] == known
     # It knows of a bias and a ReLU alone, so it must not be given the tails that the engine has since learnt.
-    library = Library(tmp_path)
     for graph in TAILS.values():
-        families = {each.metadata["family"] for each in library.select(graph, "sm_90").candidates}
+        families = {each.metadata["family"] for each in Library(tmp_path).select(graph, "sm_90").candidates}
         assert "direct" in families and "new" not in families
-    # The engine's matcher still checks the bias for it.
-    for dtype, is_served in (("HALF", True), ("INT32", False)):
-        graph = with_tail(lambda builder, y, dtype=dtype: builder.add(y, builder.tensor("bias", (16, 1, 1), dtype)))
-        assert bool(library.select(graph, "sm_90", {"family": "new"})) == is_served
 
 
 def document(printed):

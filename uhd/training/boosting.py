@@ -11,6 +11,10 @@ from uhd.training.objective import Gradient
 from umd.files.errors import install_hint
 
 _SETTINGS: dict[str, Any] = {
+    "learning_rate": 0.2,
+    # Random thresholds smooth over the noise in timings.
+    "extra_trees": True,
+    "feature_fraction": 0.7,
     "max_bin": 63,
     "min_data_in_bin": 1,
     "feature_pre_filter": False,
@@ -21,13 +25,6 @@ _SETTINGS: dict[str, Any] = {
     "force_col_wise": True,
     "verbose": -1,
 }
-# Random thresholds smooth over the noise in timings.
-_FROM_NOTHING = {"learning_rate": 0.2, "extra_trees": True, "feature_fraction": 0.7}
-# Where a formula gives the smooth part, exact thresholds need fewer trees, if each leaf is held back.
-_FROM_A_FORMULA = {"learning_rate": 0.15, "feature_fraction": 0.4}
-_RESTRAINTS = {"lambda_l2": 3, "min_sum_hessian_in_leaf": 5}
-# A table with fewer rows is held back less, or it would teach nothing.
-_AMPLE_ROWS = 3000
 _TRIES_PER_TREE = 10
 
 
@@ -36,13 +33,8 @@ class Grown(NamedTuple):
     gains: Floats
 
 
-def grow(
-    rows: Floats, target: Floats, gradient: Gradient | None, count: int, leaves: int, seed: int, refines: bool
-) -> Grown:
-    """Boosted trees, with each feature's gain. Without a gradient, they fit `target` by least squares.
-
-    `refines` says that they only correct a formula.
-    """
+def grow(rows: Floats, target: Floats, gradient: Gradient | None, count: int, leaves: int, seed: int) -> Grown:
+    """Boosted trees, with each feature's gain. Without a gradient, they fit `target` by least squares."""
     try:
         import lightgbm
     except ImportError:
@@ -50,8 +42,6 @@ def grow(
     if not np.ptp(rows, axis=0).any():
         return Grown([], np.zeros(rows.shape[1]))
     settings = _SETTINGS | {"num_leaves": leaves, "seed": seed, "min_data_in_leaf": int(np.clip(len(rows) // 50, 1, 5))}
-    restraints = {name: value * min(len(rows) / _AMPLE_ROWS, 1) for name, value in _RESTRAINTS.items()}
-    settings |= _FROM_A_FORMULA | restraints if refines else _FROM_NOTHING
     settings["objective"] = "l2" if gradient is None else "none"
     # Random thresholds never fall below a feature's top bin, so a tile of 64 could not be told from one of 128.
     # Negative ranks stand in for the values, which leaves the empty bin for zero at the top.

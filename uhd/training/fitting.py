@@ -21,8 +21,6 @@ _SIZES = (5, 10, 15, 20, 30, 40, 60, 80, 100, 125, 150, 200, 250, 300, 400, 500,
 _PILOT_ROUNDS = 60
 # A model is as good as the best if its loss is within this share of that one's, or this much above it.
 _AS_GOOD_SHARE, _AS_GOOD_MARGIN = 0.03, 1e-4
-# After a formula, the first trees do nearly all, and the lowest loss among the larger sizes is mostly chance.
-_AS_GOOD_SHARE_AFTER_FORMULA = 0.06
 # Larger tables are judged on fewer folds.
 _MOST_ROWS_IN_ALL_FOLDS = 400_000
 
@@ -95,8 +93,7 @@ class FittingJob:
             list(pool.map(score_fold, numbers))
         scored = np.flatnonzero(np.isin(fold, numbers))
         losses = np.array([loss(scored, each[scored]) for each in scores])
-        share = _AS_GOOD_SHARE if self.formula is None else _AS_GOOD_SHARE_AFTER_FORMULA
-        chosen = (losses <= losses.min() * (1 + share) + _AS_GOOD_MARGIN).argmax()
+        chosen = (losses <= losses.min() * (1 + _AS_GOOD_SHARE) + _AS_GOOD_MARGIN).argmax()
         return sizes[chosen], scores[chosen]
 
     def grow(self, rows: Mask, features: Indices, trees: int) -> Fitted:
@@ -109,7 +106,7 @@ class FittingJob:
                 start = Forest(given, len(features)).predict(matrix)
             relaxations = self.relaxations and list(compress(self.relaxations, rows))
             gradient = ranking_gradient(contests(target, problem, relaxations), start, self.seed)
-        grown = grow(matrix, target, gradient, trees, self.leaves, self.seed, refines=bool(given))
+        grown = grow(matrix, target, gradient, trees, self.leaves, self.seed)
         return Fitted(features, given + grown.trees, grown.gains, len(given))
 
 

@@ -38,7 +38,7 @@ _COSTS = {(True, False): 1 / 400, (False, True): 1 / 64, (False, False): 1 / 64,
 RANKER_LEAVES = 63
 # Scores otherwise differ by a few units at most.
 _FAILED, _UNVERIFIED = -1000.0, -500.0
-_ESTIMATOR_TREES, _ESTIMATOR_LEAVES, _ESTIMATOR_FEATURES = 200, 15, 16
+_ESTIMATOR_TREES, _ESTIMATOR_LEAVES = 200, 15
 _UNVERIFIED_HINT = "give the op a reference, or pass --allow-unverified to learn from kernels that may be wrong"
 
 # Each kernel's name and metadata.
@@ -231,8 +231,7 @@ def inputs_of(timings: Timings, engine: EngineInfo | None, formula: tuple[Uhd, F
     kept = list(orders.values())
     written = [candidates[position] for position in kept]
     reads = [engine.reads(each, encoding) if engine else _reads(each) for each in written]
-    # With a formula to start from, half as many features of the problem alone pick as well.
-    cost = np.array([_COSTS[each] * (2 if start and not each[0] else 1) for each in reads])
+    cost = np.array([_COSTS[each] for each in reads])
     reads_kernel = np.array([kernel for kernel, _ in reads], bool)
     return Inputs(written, encoding, matrix[:, kept], reads_kernel, cost, 0 if start else None)
 
@@ -323,10 +322,8 @@ def _train_estimator(
             written.append(engine.needs(needed))
             columns.append(needs[:, None])
     target = np.log(flops[rows] / best * 1e-9)
-    # Few features, as every engine that applies is asked for its estimate.
-    cost = np.pad(
-        np.full(len(features), 1 / _ESTIMATOR_FEATURES), (0, len(columns) - 1), constant_values=inputs.cost.min()
-    )
+    # A quarter of the ranker's features, as every engine that applies is asked for its estimate.
+    cost = np.pad(inputs.cost[features] * 4, (0, len(columns) - 1), constant_values=inputs.cost.min())
     job = FittingJob(np.hstack(columns), target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed)
     fold = folds(group[rows], ~is_reserved[rows], seed)
     model, scores = job.run(fold, is_reserved[rows], lambda rows, scores: np.abs(scores - target[rows]).mean())

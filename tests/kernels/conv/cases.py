@@ -10,6 +10,8 @@ from umd.graph import Graph, GraphBuilder
 LAST = "channels_last"
 PORTABLE_FAMILIES = {"direct", "depthwise", "gemm", "winograd"}
 NVIDIA_FAMILIES = {"mma", "mma_tf32", "patch", "patch_tf32", "wgmma"}
+# Most of their kernels need larger problems, and so have their turns in copy_engine.py.
+TMA_FAMILIES = {"tma", "tma_tf32"}
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,9 @@ def share_out(library, device, turns):
     Every kernel that applies to any case gets at least one turn.
     """
     offers = {name: library.select(case.graph(), device=device).candidates for name, case in CASES.items()}
+    offers = {
+        name: [each for each in own if each.metadata["family"] not in TMA_FAMILIES] for name, own in offers.items()
+    }
     used, pairs = Counter(), []
     for name, candidates in offers.items():
         families = Counter()

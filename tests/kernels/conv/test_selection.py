@@ -126,7 +126,7 @@ def test_large_problems_have_launches_that_fit(arch, case):
         ("gfx1201", {"direct", "wmma"}),
         ("sm_75", {"direct", "gemm"}),
         ("sm_89", {"direct", "mma"}),
-        ("sm_90", {"direct", "mma", "wgmma"}),
+        ("sm_90", {"direct", "mma", "tma", "wgmma"}),
     ],
 )
 def test_matrix_cores_are_used_where_they_exist(arch, expected):
@@ -141,7 +141,7 @@ def test_winograd_is_offered_only_on_request_and_gemm_serves_all_that_it_does(ar
     assert len(served) > 10
     for graph in served:
         assert "winograd" not in families(graph, arch)
-        assert LIBRARY.select(graph, arch).best.metadata["family"] in ("gemm", "mma", "wgmma", "mfma")
+        assert LIBRARY.select(graph, arch).best.metadata["family"] in ("gemm", "mma", "tma", "wgmma", "mfma")
 
 
 @pytest.mark.parametrize("case", ["3x3 last", "half to float"])
@@ -153,7 +153,7 @@ def test_a_float_result_comes_from_matrix_cores_only_where_they_are_exact(arch, 
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_gemm_stands_aside_exactly_where_a_pack_has_the_arch_s_matrix_instruction(arch):
-    tiled = families(CASES["half 3x3 last"].graph(), arch) - {"direct", "wgmma"}
+    tiled = families(CASES["half 3x3 last"].graph(), arch) - {"direct", "tma", "wgmma"}
     assert tiled == {find_target(arch).matrix_instruction or "gemm"}
 
 
