@@ -1,7 +1,7 @@
 """Which clauses never are the only one to decline a graph."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from random import Random
@@ -11,16 +11,16 @@ from ingestor.verify.rule import PackRule
 from umd.expr import Expr, infix, references
 from umd.testing.explorer import Explorer
 
-_NEIGHBOURS = 1000
+_NEIGHBOURS, _NEIGHBOURS_IN_A_STEP = 1000, 100
 
 
 def undecided_clauses(rules: Sequence[PackRule], pool: WorkerPool, seed: int, seconds: float) -> list[str]:
     """The clauses that were never seen to decline a graph alone. A shared matcher need only decide in one pack."""
     decided: dict[str, bool] = {}
 
-    def examine(rule: PackRule) -> None:
-        nonlocal seconds
-        explorer, deadline = Explorer(rule, rule.space, Random(seed)), time.monotonic() + seconds
+    def examine(rule: PackRule) -> Iterator[bool]:
+        """Yields between steps, so that the search for trials gets its turns and keeps the compilers busy."""
+        explorer = Explorer(rule, rule.space, Random(seed))
         labelled = {_label(clause): clause for clause in rule.clauses if _may_decide(clause)}
         pending = {label: clause for label, clause in labelled.items() if not decided.get(label)}
         if not pending or not explorer.accepted(3):
@@ -28,20 +28,27 @@ def undecided_clauses(rules: Sequence[PackRule], pool: WorkerPool, seed: int, se
         # These fill the explorer's pool, from which the searches below start.
         list(islice(explorer.afresh(), 8))
         for label, clause in pending.items():
-            if time.monotonic() < deadline:
-                decided[label] = explorer.near_miss(clause, 2 if label in decided else 9) is not None
+            yield True
+            decided[label] = explorer.near_miss(clause, 2 if label in decided else 9) is not None
         # Some take an optional node or a malformed graph, to which no slope leads.
         elusive = {clause: label for label, clause in pending.items() if decided.get(label) is False}
-        for case in filter(None, islice(explorer.neighbours(), _NEIGHBOURS)):
-            if not elusive or time.monotonic() > deadline:
+        for index, case in enumerate(filter(None, islice(explorer.neighbours(), _NEIGHBOURS))):
+            if not elusive:
                 break
+            if index % _NEIGHBOURS_IN_A_STEP == 0:
+                yield True
             if (sole := rule.sole_failure(case)) in elusive:
                 decided[elusive.pop(sole)] = True
-        seconds = deadline - time.monotonic()
 
-    for rule in rules:
-        if rule.is_usable and seconds > 0:
-            pool.in_turn(partial(examine, rule))
+    def advance(steps: Iterator[bool]) -> bool:
+        nonlocal seconds
+        started, has_more = time.monotonic(), next(steps, False)
+        seconds -= time.monotonic() - started
+        return has_more
+
+    for steps in (examine(rule) for rule in rules if rule.is_usable):
+        while seconds > 0 and pool.in_turn(partial(advance, steps)):
+            pass
     return [label for label, has_decided in decided.items() if not has_decided]
 
 
