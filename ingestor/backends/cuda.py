@@ -70,6 +70,11 @@ def _build(program: Program, target: Target) -> Binary:
     )
 
 
+def awaits_launches(binary: Binary) -> bool:
+    """Whether the kernel calls ukd.h's wait for earlier launches, on an arch that has one."""
+    return b"ukd_awaits_launches" in binary.code
+
+
 @cache
 def _nvrtc() -> Any:
     try:
@@ -199,7 +204,7 @@ class CudaDevice(GpuDevice):
     def early_launcher(self, kernel: GpuKernel, grid: Dim3, block: Dim3, shared: int, arguments: int) -> Enqueue:
         """Uses programmatic dependent launch, which came with sm_90, and which graphs capture since CUDA 12.3."""
         in_turn = self.launcher(kernel, grid, block, shared, arguments)
-        if self._attribute("COMPUTE_CAPABILITY_MAJOR") < 9 or self.call("DriverGetVersion") < 12030:
+        if not awaits_launches(kernel.binary) or self.call("DriverGetVersion") < 12030:
             return in_turn
         driver, function, timed_streams = self._driver, kernel.function, self.timed_streams
         early = driver.CUlaunchAttribute()
@@ -224,13 +229,13 @@ class CudaDevice(GpuDevice):
 
         Blocks that start early go wherever there is room first, and two on one multiprocessor take twice as long.
         """
+        if shared < _HEAVY_SHARED_BYTES:
+            return shared
         names = (f"CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_{side}" for side in ("WIDTH", "HEIGHT", "DEPTH"))
         sides = (getattr(self._driver.CUfunction_attribute, name) for name in names)
-        cluster = (self.call("FuncGetAttribute", side, kernel.function) for side in sides)
-        # Clusters do not fit evenly, so with no room to spare some would wait for others to end.
-        if shared < _HEAVY_SHARED_BYTES or max(cluster) > 1:
-            return shared
-        share = math.ceil(blocks / self._attribute("MULTIPROCESSOR_COUNT"))
+        cluster = math.prod(self.call("FuncGetAttribute", side, kernel.function) or 1 for side in sides)
+        # Larger clusters than pairs do not fit evenly, and leave some multiprocessors out.
+        share = math.ceil(blocks / (self._attribute("MULTIPROCESSOR_COUNT") * (1 if cluster <= 2 else 7 / 8)))
         padded = self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR") // (share + 1)
         return max(shared, padded - kernel.binary.shared_mem_bytes)
 

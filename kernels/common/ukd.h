@@ -76,10 +76,18 @@ __device__ __forceinline__ BFLOAT16 from_float<BFLOAT16>(float value) {
 #endif
 }
 
+#ifdef UKD_CUDA
+// The back end starts a kernel early only if its binary has this name, so one that never waits is safe under any UDD.
+template <int>
+__attribute__((used)) __device__ char ukd_awaits_launches;
+#endif
+
 // A launch whose UDD says "starts_early" may begin while earlier ones still run. Each of its threads calls this before
 // it reads or writes any global memory. Its inputs must not be __restrict__, which would let their reads move up.
+template <int Used = 0>
 __device__ __forceinline__ void await_earlier_launches() {
 #if defined(UKD_CUDA) && __CUDA_ARCH__ >= 900
+    static_cast<void>(&ukd_awaits_launches<Used>);
     // The loop runs once. It keeps the assembler from putting the wait ahead of arithmetic that need not wait.
     asm volatile("{.reg .pred p; again: griddepcontrol.wait; setp.eq.u32 p, %0, 0; @p bra.uni again;}"
                  :: "r"(gridDim.z) : "memory");

@@ -6,9 +6,10 @@
 namespace conv {
 
 #ifdef ROUND_TO_TF32
-using Matrix = ukd::Matrix<ukd::TF32>;
+using MatrixElement = ukd::TF32;
 #else
-using Matrix = ukd::Matrix<Element>;
+using MatrixElement = Element;
 #endif
+using Matrix = ukd::Matrix<MatrixElement>;
 
 }  // namespace conv

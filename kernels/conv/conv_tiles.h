@@ -6,7 +6,7 @@
 
 namespace conv {
 
-constexpr Index STEPS = ceil_div(TERMS, TILE_K);
+constexpr Index STEPS = ceil_div(TERMS, TILE_K), MOST_STEPS = ceil_div(STEPS, SPLITS);
 using Work = BlockWork<PIXELS, STEPS>;
 
 // Terms are numbered so that neighbours are adjacent in a channels-last x, and otherwise in a channels-first w.
@@ -199,13 +199,20 @@ private:
     }
 };
 
+struct NoFetch {
+    CONV_INLINE void operator()() const {}
+};
+
 // Runs `multiply(filters, windows, prefetch)` on each of the block's steps, while later ones are being loaded. It must
 // call `prefetch()` once, which starts to load another. `Lag` steps may still be in use after it has returned.
 // `FilterTile::publish()` is whatever a thread must do, beyond the barrier, before `multiply` can see its writes.
-// The kernel's launch starts early, so it touches no global memory before this.
-template <class FilterTile, class WindowTile, int Threads, int Lag = 0, class Multiply>
-CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element* w, void* shared, Multiply multiply) {
-    constexpr int STAGE_SIZE = FilterTile::SIZE + WindowTile::SIZE, AHEAD = STAGES - 1 - Lag;
+// The kernel's launch starts early, so its other reads wait for `fetch()`, which follows the first loads.
+template <class FilterTile, class WindowTile, int Threads, int Lag = 0, class Multiply, class Fetch = NoFetch>
+CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element* w, void* shared, Multiply multiply,
+                               Fetch fetch = {}) {
+    // Where every step has a stage of its own, all are loaded at the start.
+    constexpr bool AT_ONCE = !HELD && MOST_STEPS <= STAGES;
+    constexpr int STAGE_SIZE = FilterTile::SIZE + WindowTile::SIZE, AHEAD = AT_ONCE ? MOST_STEPS : STAGES - 1 - Lag;
     auto* const stages = static_cast<typename FilterTile::Stored*>(shared);
     prefetch_filters(w);
     const Loader<Filters, FilterTile, Threads> filters(w, work.group, work.channel);
@@ -221,6 +228,7 @@ CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element
     ukd::await_earlier_launches();
 #pragma unroll 1
     for (int step = 0; step < AHEAD; ++step) load(step, step);
+    fetch();
     int ready = 0, vacant = AHEAD;
     const auto advance = [&](auto prefetch) {
         await_batches<AHEAD - 1>();
@@ -251,7 +259,8 @@ CONV_INLINE void for_each_step(const Work& work, const Element* x, const Element
 #pragma unroll 1
     for (; step < work.steps; ++step) {
         advance([&] {
-            if constexpr (!HELD) load(step + AHEAD, vacant);
+            if constexpr (AT_ONCE) end_batch();
+            else if constexpr (!HELD) load(step + AHEAD, vacant);
         });
     }
     ukd::admit_next_launch();

@@ -10,6 +10,7 @@ from umd.graph import Graph, GraphBuilder
 LAST = "channels_last"
 PORTABLE_FAMILIES = {"direct", "depthwise", "gemm", "winograd"}
 NVIDIA_FAMILIES = {"mma", "mma_tf32", "patch", "patch_tf32", "wgmma"}
+NVIDIA_FAMILIES |= {family + kind for family in ("sliced", "band", "streamed") for kind in ("", "_tf32")}
 # Most of their kernels need larger problems, and so have their turns in copy_engine.py.
 TMA_FAMILIES = {"tma", "tma_tf32"}
 
@@ -55,6 +56,7 @@ SAME = {"padding": 1}
 HALVED = {"padding": 1, "stride": 2}
 LEAKY = {"lower_clip": -0.5, "upper_clip": 2.0, "slope": 0.25}
 ODD_2D = {"padding": (2, 0), "post_padding": (1, 3), "stride": (2, 1), "dilation": (1, 2), "mode": "CONVOLUTION"}
+ODD_SAME = {"padding": (0, 3), "post_padding": 1, "dilation": (1, 2), "mode": "CONVOLUTION"}
 ODD_3D = {"padding": (1, 0, 2), "post_padding": (0, 1, 1), "stride": (1, 2, 1), "dilation": (2, 1, 1)}
 
 CASES = {
@@ -65,7 +67,7 @@ CASES = {
     ),
     "1x1": Case((3, 264, 6, 8), (40, 264, 1, 1), bias="full", bias_first=True),
     "1x1 odd": Case((3, 37, 7, 7), (33, 37, 1, 1), bias=(7,), relu={"upper_clip": math.inf}),
-    "1x1 strided last": Case((2, 72, 7, 7), (24, 72, 1, 1), layout=LAST, conv={"stride": 2}, bias=None),
+    "1x1 strided last": Case((2, 40, 7, 7), (24, 40, 1, 1), layout=LAST, conv={"stride": 2}, bias=None),
     "stem": Case((1, 3, 19, 18), (16, 3, 7, 7), conv={"padding": 3, "stride": 2}),
     "1-D": Case((2, 6, 45), (9, 2, 5), conv={"padding": 3, "post_padding": 0, "dilation": 2}, bias=(2, 1, 1)),
     "3-D last": Case((2, 8, 4, 5, 4), (12, 4, 2, 3, 2), layout=LAST, conv=ODD_3D),
@@ -97,13 +99,24 @@ CASES = {
     "depthwise 1-D": Case((2, 4, 36), (4, 1, 4), conv={"padding": 3, "post_padding": 0}, alignment=4),
     "depthwise 3-D": Case((1, 4, 4, 5, 4), (4, 1, 2, 3, 2), layout=LAST, conv=ODD_3D | {"mode": "CONVOLUTION"}),
     "long sum": Case((1, 520, 3, 3), (20, 520, 1, 1), relu=None),
+    "band groups last": Case((2, 128, 4, 5), (14, 64, 2, 3), layout=LAST, conv=ODD_SAME, bias="full"),
+    "long sum last": Case((1, 276, 3, 3), (20, 276, 1, 1), layout=LAST, bias="full"),
+    "half short sum last": Case((3, 8, 23, 23), (68, 8, 1, 1), "HALF", LAST, bias="full"),
+    "few channels last": Case((2, 8, 19), (28, 4, 3), layout=LAST, conv=SAME),
+    "half few channels last": Case((2, 40, 7, 6), (16, 40, 1, 1), "HALF", LAST),
+    "half one pixel": Case((1, 520, 1, 1), (12, 520, 1, 1), "HALF"),
     "half long sum": Case((1, 1032, 3, 3), (136, 1032, 1, 1), "HALF", LAST),
 }
 
 # The last image of x and of y lies more than 2**31 elements in. Each is given with the families that it is for.
 FAR = (2**30 + 8, 1, 48, 16)
+FAR_64 = (2**30 + 8, 1, 64, 64)
 FAR_CASES = [
     (Case((3, 16, 3, 3), (16, 16, 3, 3), "HALF", FAR, LAST, FAR, SAME), {"direct", "gemm", "winograd", "mma", "patch"}),
+    (
+        Case((3, 64, 2, 1), (16, 64, 3, 1), "HALF", FAR_64, LAST, FAR, {"padding": (1, 0)}),
+        {"sliced", "band", "streamed"},
+    ),
     (Case((3, 16, 3, 3), (16, 1, 3, 3), "HALF", FAR, LAST, FAR, SAME), {"depthwise"}),
 ]
 

@@ -125,8 +125,8 @@ def test_large_problems_have_launches_that_fit(arch, case):
         ("gfx1151", {"direct", "wmma"}),
         ("gfx1201", {"direct", "wmma"}),
         ("sm_75", {"direct", "gemm"}),
-        ("sm_89", {"direct", "mma"}),
-        ("sm_90", {"direct", "mma", "tma", "wgmma"}),
+        ("sm_89", {"direct", "mma", "sliced", "band"}),
+        ("sm_90", {"direct", "mma", "sliced", "band", "tma", "wgmma"}),
     ],
 )
 def test_matrix_cores_are_used_where_they_exist(arch, expected):
@@ -141,7 +141,7 @@ def test_winograd_is_offered_only_on_request_and_gemm_serves_all_that_it_does(ar
     assert len(served) > 10
     for graph in served:
         assert "winograd" not in families(graph, arch)
-        assert LIBRARY.select(graph, arch).best.metadata["family"] in ("gemm", "mma", "tma", "wgmma", "mfma")
+        assert LIBRARY.select(graph, arch).best.metadata["family"] not in ("direct", "winograd")
 
 
 @pytest.mark.parametrize("case", ["3x3 last", "half to float"])
@@ -153,7 +153,7 @@ def test_a_float_result_comes_from_matrix_cores_only_where_they_are_exact(arch, 
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_gemm_stands_aside_exactly_where_a_pack_has_the_arch_s_matrix_instruction(arch):
-    tiled = families(CASES["half 3x3 last"].graph(), arch) - {"direct", "tma", "wgmma"}
+    tiled = families(CASES["half 3x3 last"].graph(), arch) - {"direct", "sliced", "band", "tma", "wgmma"}
     assert tiled == {find_target(arch).matrix_instruction or "gemm"}
 
 
@@ -181,6 +181,14 @@ def test_block_size_is_a_knob():
     best = LIBRARY.select(FUSED, device="gfx942", knobs={"block_size": 256}).best
     assert best.metadata["family"] == "direct"
     assert best.recipe().launches[0].block == (256, 1, 1)
+
+
+@pytest.mark.parametrize(("arch", "launches"), [("sm_90", 1), ("sm_80", 2)])
+def test_a_cluster_adds_its_own_splits(arch, launches):
+    graph = Problem("", Layer(7, 2048, 512), 1, "half").graph()
+    best = LIBRARY.select(graph, arch, {"family": "sliced", "split_to": 2}).best
+    assert defines(best)["SPLITS"] > 1
+    assert (len(best.recipe().launches), best.workspace_bytes > 0) == (launches, launches > 1)
 
 
 def test_a_split_needs_a_workspace_and_a_cap_avoids_it():
