@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from ingestor.pytorch import internals
-from ingestor.pytorch.engines import load_engines
+from ingestor.pytorch import fused_layers, internals
+from ingestor.pytorch.engines import have_room, load_engines
 from ingestor.pytorch.mappings import MAPPERS
 from ingestor.pytorch.partition import Partition
 from ingestor.pytorch.reporting import report
@@ -27,11 +27,13 @@ def backend(
         settings = msgspec.structs.replace(settings, measure=MAX_AUTOTUNE_KERNELS)
     engines = load_engines(settings)
     engines.library.checked_relaxations(settings.allow)
+    has_use_for_parts = any(have_room(engines.authored, [op]) for op in fused_layers.PARTS)
+    opened = fused_layers.DECOMPOSITIONS if has_use_for_parts else {}
 
     def rewrite(graph: Any) -> bool:
         return Partition(graph, engines, settings).run()
 
-    return internals.compile_with_inductor(module, example_inputs, inductor, MAPPERS, rewrite)
+    return internals.compile_with_inductor(module, example_inputs, inductor, MAPPERS, opened, rewrite)
 
 
 def _reset() -> None:

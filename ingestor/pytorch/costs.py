@@ -1,6 +1,7 @@
 """How long Inductor would take over a region: the vendor's kernel for its main op, then a pass for the rest."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from umd.graph import Graph
@@ -41,3 +42,10 @@ def inductor_us(graph: Graph, arch: str, tf32: bool) -> float | None:
         moved = (graph.logical_bytes or 0) + (y.numel - x.numel - w.numel) * size
         time += rates.pass_launch_us + moved / rates.pass_terabytes / 1e6
     return time
+
+
+def convolution_kind(channels: int, filters: Sequence[int]) -> str:
+    """The vendor has other kernels for each of these."""
+    if filters[1] != channels:
+        return "depthwise" if filters[1] == 1 else "grouped"
+    return "pointwise" if math.prod(filters[2:]) == 1 else "stem" if channels < 8 else "dense"

@@ -61,7 +61,9 @@ def split_gradients(editor: Editor, node: Node) -> list[Node]:
     call, parts, items = partial(editor.call, node), [], list(node.users)
     for item in items:
         if (index := item.args[1]) == 2:
-            result = call(aten.sum.dim_IntList, node.args[0], [0, *range(2, value_of(node.args[0]).ndim)])
+            parts.append(
+                result := call(aten.sum.dim_IntList, node.args[0], [0, *range(2, value_of(node.args[0]).ndim)])
+            )
         else:
             parts.append(call(node.target, *node.args[:-1], [index == 0, index == 1, False]))
             result = call(getitem, parts[-1], index)

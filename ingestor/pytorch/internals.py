@@ -50,10 +50,16 @@ def reset_inductor() -> None:
 
 
 def compile_with_inductor(
-    module: GraphModule, inputs: Sequence[Any], options: dict[str, Any], kept: Collection[Any], rewrite: Any
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+    kept: Collection[Any],
+    opened: dict[Any, Any],
+    rewrite: Any,
 ) -> Any:
     """Compiles as Inductor does, but first calls `rewrite` on the ATen graph, with the `kept` operators still whole.
 
+    `opened` has decompositions beyond Inductor's own.
     In training that graph holds the forward and the backward pass. `rewrite` says if it has put channels last.
     """
     if not inductor_option(options, "use_joint_graph_passes"):
@@ -66,7 +72,7 @@ def compile_with_inductor(
     forces_layout = inductor_option(options, "force_layout_optimization")
     # A hit in this cache would skip the pass. Inductor's own cache, which comes after the pass, still serves.
     with autograd_config.patch(enable_autograd_cache=False), config.patch(force_layout_optimization=forces_layout):
-        return compile_fx(module, inputs, _generate, options | {"joint_custom_pre_pass": step}, table)
+        return compile_fx(module, inputs, _generate, options | {"joint_custom_pre_pass": step}, table | opened)
 
 
 def _generate(*args: Any, get_decomp_fn: Any = None, **kwargs: Any) -> Any:

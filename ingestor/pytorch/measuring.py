@@ -45,7 +45,7 @@ def _times(chooser: Chooser, recipes: Sequence[Recipe], offer: Offer, with_induc
     generator = torch.Generator(offer.device).manual_seed(0)
     tensors = [_random(form, generator) for form in offer.forms]
     buffers = {uid: tensors[place] for uid, place in offer.places.items()}
-    timed, ours = partial(_microseconds, offer.device), []
+    timed, ours = partial(microseconds, offer.device), []
     for plan in map(chooser.load, recipes):
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=offer.device)
         addresses = [buffers[uid].data_ptr() for uid in plan.operands.uids]
@@ -83,7 +83,7 @@ def _random(form: Form, generator: Any) -> Any:
     return values.as_strided(form.dims, form.full_strides(prefers_channels_last=True))
 
 
-def _microseconds(device: Any, run: Callable[[], None]) -> float:
+def microseconds(device: Any, run: Callable[[], None]) -> float:
     """The least of a few times. On a GPU the calls are replayed as a graph, so that the host's time does not count."""
     if device.type == "cpu":
         return min(_host_microseconds(run) for _ in range(_REPEATS))

@@ -95,8 +95,8 @@ def test_a_kernel_that_does_not_compile_is_named(tmp_path, graphs):
 
 def test_measuring_picks_the_fastest_kernel_and_remembers(tmp_path, graphs, monkeypatch):
     monkeypatch.setenv("UKD_CACHE", str(tmp_path / "cache"))
-    times, real = iter([2.0, 1.0]), measuring._microseconds
-    monkeypatch.setattr(measuring, "_microseconds", lambda *arguments: real(*arguments) and next(times))
+    times, real = iter([2.0, 1.0]), measuring.microseconds
+    monkeypatch.setattr(measuring, "microseconds", lambda *arguments: real(*arguments) and next(times))
     engine, x = Authored(tmp_path / "engine"), torch.randn(4)
     for _ in range(2):
         torch.compiler.reset()

@@ -152,6 +152,23 @@ def test_rms_norm_is_found_in_the_ops_that_it_is_made_of(compiled, tmp_path):
     assert [[each.dtype for each in region.graph.outputs] for region in report().taken] == [["BFLOAT16"]] * 2
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_fused_transformer_layers_are_opened(compiled, tmp_path, norm_first):
+    write_engine(tmp_path, "attention", node("sdpa_fwd", {"o": "o"}, q="q", k="k", v="v"))
+    layer = nn.TransformerEncoderLayer(
+        8, 2, 4, activation="gelu" if norm_first else "relu", batch_first=True, norm_first=norm_first
+    ).eval()
+    for tensor in layer.parameters():
+        tensor.normal_()
+
+    def model(x, padding):
+        return layer.self_attn(x, x, x, padding, need_weights=False)[0], layer(layer(x), src_key_padding_mask=padding)
+
+    agree(compiled, model, torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3]))
+    assert len(taken()) == 1
+    assert sum("attn_mask" in region.reason for region in report().declined) == 2
+
+
 def test_training_uses_engines_in_both_passes(compiled, tmp_path):
     write_engine(tmp_path, "fused", *CONV_BIAS_RELU)
     write_engine(tmp_path, "filter", node("convolution_bwd_filter", {"dw": "dw"}, x="x", dy="dy"))
