@@ -62,10 +62,10 @@ class Chooser:
     def usable(self, graph: Graph) -> Catalog | None:
         return self.catalog(graph, self.authored) or self.catalog(graph, self.built_in)
 
-    def estimate(self, catalog: Catalog) -> Times | None:
+    def estimate(self, catalog: Catalog, needs_pass: bool) -> Times | None:
         """What the engine's trained model and the rates of the vendor's kernels foresee, if both know the arch."""
         graph, tflops = catalog.query.graph, catalog.tflops("estimate")
-        theirs = inductor_us(graph, catalog.query.target.arch, self.tf32)
+        theirs = inductor_us(graph, catalog.query.target.arch, self.tf32, needs_pass)
         return Times(graph.flops / tflops / 1e6, theirs, "estimated") if tflops and graph.flops and theirs else None
 
     def start_compiling(self, recipe: Recipe) -> list[Future[Any]]:

@@ -1,46 +1,59 @@
-"""How long Inductor would take over a region: the vendor's kernel for its main op, then a pass for the rest."""
+"""How long Inductor would take over a region: the vendor's kernel for its convolution, then a pass for the rest."""
 
-import math
 from collections.abc import Sequence
+from math import inf, prod
 from typing import NamedTuple
 
 from umd.graph import Graph
 
 
 class Rates(NamedTuple):
-    """A kernel takes `launch_us`, plus its flops at a peak rate in TFLOPS, plus its bytes at a rate in TB/s."""
+    """A kernel takes a fixed time, plus its flops at one rate, plus its bytes at another."""
 
     launch_us: float
-    tflops_16_bit: float
-    tflops_tf32: float
-    tflops_float: float
-    # Grouped convolutions make poor use of matrix cores, and depthwise ones make none.
-    tflops_grouped: float
-    terabytes: float
-    pass_launch_us: float
-    pass_terabytes: float
+    tflops: float
+    terabytes_per_second: float
+
+    def microseconds(self, flops: int, moved: int) -> float:
+        return self.launch_us + (flops / self.tflops + moved / self.terabytes_per_second) / 1e6
 
 
-# Fitted to PyTorch's times in benchmarks/timings/networks_h100.csv.gz. An arch with no row is left to Inductor.
-RATES = {"sm_90": Rates(5.0, 650, 330, 45, 40, 2.8, 1.8, 2.8)}
+# From `python -m benchmarks.inductor_rates`, on an H100 with PyTorch 2.11. They are fits, not the card's limits.
+# An arch that is not here is left to Inductor.
+RATES = {
+    "sm_90": {
+        ("dense", "16-bit"): Rates(5.89, 894, 3.05),
+        ("dense", "float"): Rates(26.9, 41.5, 0.608),
+        ("dense", "tf32"): Rates(7.25, 513, 3.48),
+        ("depthwise", "16-bit"): Rates(2.9, 16.6, 3.37),
+        ("depthwise", "float"): Rates(1.8, 5.47, 62.5),
+        ("depthwise", "tf32"): Rates(1.81, 5.49, 59.2),
+        ("grouped", "16-bit"): Rates(4.12, 1750, 2.59),
+        ("grouped", "float"): Rates(26.4, 9.36, 0.828),
+        ("grouped", "tf32"): Rates(5.08, 136, 3.69),
+        ("pass", "any"): Rates(1.41, inf, 5.91),
+        ("pointwise", "16-bit"): Rates(2.84, 973, 5.24),
+        ("pointwise", "float"): Rates(4.39, 29.5, 0.775),
+        ("pointwise", "tf32"): Rates(3.39, 633, 3.05),
+        ("stem", "16-bit"): Rates(4.48, 30.3, inf),
+        ("stem", "float"): Rates(3.76, 26.4, 1.76),
+        ("stem", "tf32"): Rates(3.87, 50.9, 1.36),
+    }
+}
 
 
-def inductor_us(graph: Graph, arch: str, tf32: bool) -> float | None:
+def inductor_us(graph: Graph, arch: str, tf32: bool, needs_pass: bool) -> float | None:
     """The time in microseconds, or None where nothing was measured for the arch or the op."""
     main, rates = graph.ordered_nodes[0], RATES.get(arch)
     if rates is None or main.op != "convolution_fwd":
         return None
     x, w, y = graph.tensors[main.inputs["x"]], graph.tensors[main.inputs["w"]], graph.tensors[main.outputs["y"]]
     size = x.element_bytes or 4
-    peak = rates.tflops_16_bit if size == 2 else rates.tflops_tf32 if tf32 else rates.tflops_float
-    if w.dims[1] != x.dims[1]:
-        peak = min(peak, rates.tflops_grouped)
-    flops, moved = 2 * y.numel * math.prod(w.dims[1:]), (x.numel + w.numel + y.numel) * size
-    time = rates.launch_us + (flops / peak + moved / rates.terabytes) / 1e6
-    if len(graph.nodes) > 1:
+    kind = convolution_kind(x.dims[1], w.dims), "16-bit" if size == 2 else "tf32" if tf32 else "float"
+    time = rates[kind].microseconds(2 * y.numel * prod(w.dims[1:]), (x.numel + w.numel + y.numel) * size)
+    if needs_pass:
         # The pass reads the convolution's result and the other operands, and writes the region's.
-        moved = (graph.logical_bytes or 0) + (y.numel - x.numel - w.numel) * size
-        time += rates.pass_launch_us + moved / rates.pass_terabytes / 1e6
+        time += rates["pass", "any"].microseconds(0, (graph.logical_bytes or 0) + (y.numel - x.numel - w.numel) * size)
     return time
 
 
@@ -48,4 +61,4 @@ def convolution_kind(channels: int, filters: Sequence[int]) -> str:
     """The vendor has other kernels for each of these."""
     if filters[1] != channels:
         return "depthwise" if filters[1] == 1 else "grouped"
-    return "pointwise" if math.prod(filters[2:]) == 1 else "stem" if channels < 8 else "dense"
+    return "pointwise" if prod(filters[2:]) == 1 else "stem" if channels < 8 else "dense"

@@ -28,7 +28,7 @@ def measure(chooser: Chooser, catalog: Catalog, offer: Offer, with_inductor: boo
     candidates = catalog.candidates[: chooser.settings.measure]
     recipes = [candidate.recipe() for candidate in candidates]
     kind = DeviceKind.of(find_device(chooser.device))
-    rival = with_inductor and (torch.__version__, chooser.tf32, torch.backends.cudnn.benchmark)
+    rival = with_inductor and (torch.__version__, offer.needs_pass, chooser.tf32, torch.backends.cudnn.benchmark)
     key = repr((graph_id(offer.graph), kind.product, rival, [*map(Fingerprints(kind), recipes)]))
     if not (stored := _TIMES.get(key)):
         with outside_tracing(), torch.no_grad(), torch.autocast(offer.device.type, enabled=False):
@@ -69,9 +69,9 @@ def _like_inductor(offer: Offer, tensors: Sequence[Any]) -> Callable[[], None]:
 
     def run() -> None:
         main.run(tensors)
-        if sides:
+        if offer.needs_pass and sides:
             torch.add(output, sides[0], out=fused)
-        elif len(offer.graph.nodes) > 1:
+        elif offer.needs_pass:
             torch.neg(output, out=fused)
 
     return run

@@ -12,10 +12,11 @@ from ingestor.pytorch.editing import Editor, value_of
 from ingestor.pytorch.forms import AS_IT_IS, CHANNELS_LAST, CONTIGUOUS, Form
 from ingestor.pytorch.heads import BATCH_NORM
 from ingestor.pytorch.internals import example_size
-from ingestor.pytorch.mappings import main_ops, translate
+from ingestor.pytorch.mappings import MAPPERS, main_op, main_ops, translate
 from ingestor.pytorch.mappings.norms import WITH_INVERSE_VARIANCE
 from ingestor.pytorch.program import Call, Program
 from ingestor.pytorch.regions import Candidate
+from ingestor.pytorch.views import is_view
 from umd.files.errors import GraphError
 from umd.graph import Graph
 from umd.graph.layout import Ints, channels_last
@@ -25,6 +26,8 @@ aten = torch.ops.aten
 
 # These ops have a batch axis, then channels, then space.
 _SPATIAL = ("convolution", "pool", "batch_norm")
+# Inductor writes its own kernels for these, and computes the pointwise ops before them on the way in.
+_FUSED = (None, "pointwise", "reduction", "layernorm", "rms_norm", "batchnorm", "batchnorm_inference_variance_ext")
 
 
 class Offer(NamedTuple):
@@ -40,6 +43,11 @@ class Offer(NamedTuple):
     @property
     def device(self) -> Any:
         return value_of(self.source.results[0]).device
+
+    @property
+    def needs_pass(self) -> bool:
+        """Whether Inductor would launch a kernel just for the ops after the first, having nothing to fuse them into."""
+        return len(self.graph.nodes) > 1 and not _feeds_only_fused_ops(self.source.candidate.exits[0].replaced)
 
 
 class Offers:
@@ -122,6 +130,13 @@ def form_of(node: Node, free_size: int | None = None) -> Form:
     fake = value_of(node)
     dims, strides = ([example_size(each, free_size) or 0 for each in sizes] for sizes in (fake.shape, fake.stride()))
     return Form.make(fake.dtype, dims, strides)
+
+
+def _feeds_only_fused_ops(node: Node) -> bool:
+    return all(
+        _feeds_only_fused_ops(user) if is_view(user) else user.target in MAPPERS and main_op(user) in _FUSED
+        for user in node.users
+    )
 
 
 def _dense(form: Form) -> Form:

@@ -116,7 +116,7 @@ class Partition:
         if self._settings.measure and (reason is None or len(catalog.candidates) > 1):
             kernel, times = measure(chooser, catalog, offer, with_inductor=reason is None)
         if reason is None:
-            if not (times := times or chooser.estimate(catalog)):
+            if not (times := times or chooser.estimate(catalog, offer.needs_pass)):
                 name, arch = catalog.engine.name, catalog.query.target.arch
                 self._findings.slower(offer, f'nothing shows that {name} beats Inductor on {arch}; try "max-autotune"')
                 return

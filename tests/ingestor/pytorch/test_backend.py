@@ -1,6 +1,8 @@
 """The back end's options, its report, and real kernels in Inductor's own code."""
 
 import tomllib
+from collections import defaultdict
+from math import inf
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from torch.testing import assert_close
 from ingestor import Library
 from ingestor.backends import CompileError
 from ingestor.pytorch import backend, internals, measuring, report
-from ingestor.pytorch.costs import inductor_us
+from ingestor.pytorch.costs import RATES, Rates
+from ingestor.pytorch.choosing import Chooser
 from tests.conftest import REPOSITORY
 from tests.ingestor.authoring import Authored
 from tests.ingestor.pytorch.engines import CONV_BIAS_RELU, write_engine
@@ -80,10 +83,23 @@ def test_built_in_engines_stay_off_the_cpu(compiled):
     assert [region.reason for region in report().regions] == ["built-in engines are used only on a GPU"]
 
 
-def test_inductors_time_is_known_only_for_a_measured_arch():
-    graph = Graph.load(REPOSITORY / "examples" / "conv_bias_relu.json")
-    assert inductor_us(graph, "sm_90", tf32=True) > 0
-    assert inductor_us(graph, "gfx942", tf32=True) is None
+@pytest.mark.parametrize(
+    ("arch", "launch_us", "is_taken", "words"),
+    [("sm_90", 1e3, True, "against 2000.0"), ("sm_90", 0.1, False, "against 0.2"), ("gfx942", 1e3, False, "nothing")],
+)
+def test_a_built_in_engine_must_be_known_to_win(compiled, monkeypatch, arch, launch_us, is_taken, words):
+    make = Chooser.__init__
+
+    def on_a_gpu(self, engines, *arguments):
+        make(self, engines, *arguments)
+        self.device, self.built_in = arch, engines.library.engines
+
+    monkeypatch.setattr(Chooser, "__init__", on_a_gpu)
+    monkeypatch.setitem(RATES, "sm_90", defaultdict(lambda: Rates(launch_us, inf, inf)))
+    with torch.no_grad():
+        compiled(nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU()))(torch.randn(1, 8, 4, 4))
+    (region,) = report().regions
+    assert region.taken == is_taken and words in region.reason
 
 
 def test_a_kernel_that_does_not_compile_is_named(tmp_path, graphs):
