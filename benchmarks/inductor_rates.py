@@ -65,7 +65,8 @@ def main():
         samples["pass", "any"].append(one_pass)
     for key, each in sorted(samples.items()):
         rates, (low, high) = fit(each)
-        print(f"{key}: Rates({', '.join(f'{rate:.3g}' for rate in rates)}),  # {len(each)} layers, {low:.2f} to {high:.2f}")
+        numbers = ", ".join(f"{rate:.3g}" for rate in rates)
+        print(f"{key}: Rates({numbers}),  # {len(each)} layers, {low:.2f} to {high:.2f}")
 
 
 if __name__ == "__main__":

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ingestor.backends import Target, find_device, find_target
+from ingestor.backends import CompileError, Target, find_device, find_target
 from ingestor.bounded import remember
 from ingestor.loading.engine import Engine
-from ingestor.pytorch.costs import inductor_us
+from ingestor.pytorch.costs import inductor_us, shortest_kernel_us
 from ingestor.pytorch.engines import Engines, have_room
 from ingestor.pytorch.settings import Settings
 from ingestor.recipe import Recipe
-from ingestor.runtime.launches import compile_launch
+from ingestor.runtime.launches import LaunchError, compile_launch
 from ingestor.runtime.plan import Plan
 from ingestor.selection.catalog import Candidate, Catalog, Selection
 from ingestor.selection.declines import briefly
-from umd.files.errors import UkdError
 from umd.graph import Graph
 
 MAX_PLANS = 1024
@@ -64,9 +63,12 @@ class Chooser:
 
     def estimate(self, catalog: Catalog, needs_pass: bool) -> Times | None:
         """What the engine's trained model and the rates of the vendor's kernels foresee, if both know the arch."""
-        graph, tflops = catalog.query.graph, catalog.tflops("estimate")
-        theirs = inductor_us(graph, catalog.query.target.arch, self.tf32, needs_pass)
-        return Times(graph.flops / tflops / 1e6, theirs, "estimated") if tflops and graph.flops and theirs else None
+        graph, arch, tflops = catalog.query.graph, catalog.query.target.arch, catalog.tflops("estimate")
+        theirs = inductor_us(graph, arch, self.tf32, needs_pass)
+        if not (tflops and graph.flops) or theirs is None:
+            return None
+        # A model gives a problem that is smaller than any it has seen the same rate, and so too short a time.
+        return Times(max(graph.flops / tflops / 1e6, shortest_kernel_us(arch)), theirs, "estimated")
 
     def start_compiling(self, recipe: Recipe) -> list[Future[Any]]:
         """Compiles a recipe's kernels in the background, into the cache on disk."""
@@ -78,7 +80,7 @@ class Chooser:
             for compilation in self.start_compiling(recipe):
                 compilation.exception()
             return Plan(recipe, find_device(self.device))
-        except UkdError as error:
+        except (CompileError, LaunchError) as error:
             raise type(error)(f'the kernel "{recipe.kernel}" of {recipe.engine} cannot be used: {error}') from None
 
     def plan(self, kernel: Candidate) -> Plan:

@@ -57,6 +57,10 @@ def inductor_us(graph: Graph, arch: str, tf32: bool, needs_pass: bool) -> float 
     return time
 
 
+def shortest_kernel_us(arch: str) -> float:
+    return RATES[arch]["pass", "any"].launch_us
+
+
 def convolution_kind(channels: int, filters: Sequence[int]) -> str:
     """The vendor has other kernels for each of these."""
     if filters[1] != channels:

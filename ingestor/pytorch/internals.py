@@ -1,6 +1,7 @@
 """Every private name of PyTorch's compiler that the back end uses. They are the same in versions 2.11 to 2.13."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from operator import attrgetter, getitem
@@ -17,6 +18,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
@@ -27,6 +29,8 @@ from umd.graph.layout import Ints, channels_last
 
 # Inside it, tensors are real again.
 outside_tracing = _disable_current_modes
+# Regions are found by a pass, and launched from Inductor's Python code.
+_NEEDED_OPTIONS = {"use_joint_graph_passes": True, "cpp_wrapper": False, "fx_wrapper": False}
 
 
 class Placement(NamedTuple):
@@ -59,16 +63,17 @@ def compile_with_inductor(
 ) -> Any:
     """Compiles as Inductor does, but first calls `rewrite` on the ATen graph, with the `kept` operators still whole.
 
-    `opened` has decompositions beyond Inductor's own.
     In training that graph holds the forward and the backward pass. `rewrite` says if it has put channels last.
+    `opened` has decompositions beyond Inductor's own.
     """
-    if not inductor_option(options, "use_joint_graph_passes"):
-        return compile_fx(module, inputs, config_patches=options)
+    for name, needed in _NEEDED_OPTIONS.items():
+        if inductor_option(options, name) != needed:
+            warnings.warn(f"ukd takes no region, because Inductor's option {name} is {not needed}", stacklevel=1)
+            return compile_fx(module, inputs, config_patches=options)
     table = {op: function for op, function in select_decomp_table().items() if op not in kept}
-    step = _Rewriting(
-        rewrite, select_decomp_table().keys() - table.keys(), inductor_option(options, "joint_custom_pre_pass")
-    )
-    # The pass may change the layout setting, which is named here so that it is put back afterwards.
+    held_back = select_decomp_table().keys() - table.keys()
+    step = _Rewriting(rewrite, held_back, inductor_option(options, "joint_custom_pre_pass"))
+    # The pass may change the layout setting, so it is patched, to be put back afterwards.
     forces_layout = inductor_option(options, "force_layout_optimization")
     # A hit in this cache would skip the pass. Inductor's own cache, which comes after the pass, still serves.
     with autograd_config.patch(enable_autograd_cache=False), config.patch(force_layout_optimization=forces_layout):
@@ -118,9 +123,8 @@ def _decompose(node: Node, table: dict[Any, Any]) -> None:
     values = [operand.meta["val"] for operand in operands]
     with detect_fake_mode(values), torch.no_grad(), torch._C._DisableAutocast():
         traced = make_fx(call, table)(*values).graph
-    if [each.target for each in traced.nodes if each.op == "call_function" and each.target is not getitem] == [
-        node.target
-    ]:
+    calls = [each.target for each in traced.nodes if each.op == "call_function" and each.target is not getitem]
+    if calls == [node.target]:
         return
     traced.eliminate_dead_code()
     graph, copies = node.graph, dict(zip(traced.find_nodes(op="placeholder"), operands, strict=True))
@@ -142,6 +146,12 @@ def _decompose(node: Node, table: dict[Any, Any]) -> None:
         for copy in reversed(copies.values()):
             if not copy.users and copy not in operands:
                 graph.erase_node(copy)
+
+
+def on_fakes(function: Callable[[Sequence[Any]], Any], tensors: Sequence[Any]) -> Any:
+    """What a function gives for tensors like these that have no data."""
+    with FakeTensorMode() as mode:
+        return function([*map(mode.from_tensor, tensors)])
 
 
 def is_mutation(node: Node) -> bool:
@@ -183,8 +193,6 @@ def register_lowering(op: Any, placement_of: Callable[[str], Placement]) -> None
     """Makes Inductor allocate the outputs of `op(inputs, key)`, and call the region's launcher directly."""
 
     def lower(inputs: Sequence[Any], key: str) -> Any:
-        if V.graph.cpp_wrapper:
-            return lowering.fallback_handler(op, add_to_fallback_set=False)(inputs, key)
         (orders, dtypes), node = placement_of(key), V.graph.current_node
         operands = [*map(_in_order, map(_in_memory, inputs, node.args[0]), orders)]
         layouts = [
@@ -226,6 +234,9 @@ class _Launch(ir.ExternKernelOut):  # type: ignore[misc]
 
 class _MovableLayout(ir.FixedLayout, ir.FlexibleLayout):  # type: ignore[misc]
     """Inductor puts a concatenation's channels last only for a fixed input, and moves only a flexible one into it."""
+
+    def should_pad_strides(self) -> bool:
+        return False
 
 
 def _layout(fake: Any, dtype: Any, order: Ints | None, is_movable: bool) -> Any:

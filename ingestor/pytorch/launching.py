@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import gcd
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -11,7 +12,7 @@ import torch
 from ingestor.bounded import remember
 from ingestor.pytorch.choosing import Chooser
 from ingestor.pytorch.forms import Form
-from ingestor.pytorch.internals import Placement, register_lowering
+from ingestor.pytorch.internals import Placement, on_fakes, register_lowering
 from ingestor.pytorch.mappings import translate
 from ingestor.pytorch.program import Program
 from ingestor.runtime.plan import Plan
@@ -156,15 +157,13 @@ def _empty_results(inputs: Sequence[Any], key: str) -> list[Any]:
 
 
 def _run(inputs: Sequence[Any], key: str) -> list[Any]:
-    """The operator's own kernel, for where Inductor folds constants or writes its wrapper in C++."""
-    region = _taken[key]
+    """The operator's own kernel, which runs where Inductor folds constants."""
     with torch.autocast(inputs[0].device.type, enabled=False):
-        if region.results is None:
-            with torch._subclasses.FakeTensorMode() as mode:
-                fakes = _empty_results([*map(mode.from_tensor, inputs)], key)
-            outputs = [inputs[0].new_empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in fakes]
-        else:
-            outputs = _empty_results(inputs, key)
+        fakes = on_fakes(partial(_empty_results, key=key), inputs) if _taken[key].results is None else None
+    if fakes is None:
+        outputs = _empty_results(inputs, key)
+    else:
+        outputs = [inputs[0].new_empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in fakes]
     (_launchers.get(key) or _launchers.setdefault(key, Launcher(key))).launch(*inputs, *outputs)
     return outputs
 

@@ -1,6 +1,9 @@
 from types import SimpleNamespace
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from functorch.compile import make_boxed_func
 

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 from ingestor import Library
 from ingestor.backends import CompileError
 from ingestor.pytorch import backend, internals, measuring, report
-from ingestor.pytorch.costs import RATES, Rates
 from ingestor.pytorch.choosing import Chooser
+from ingestor.pytorch.costs import RATES, Rates
 from tests.conftest import REPOSITORY
 from tests.ingestor.authoring import Authored
 from tests.ingestor.pytorch.engines import CONV_BIAS_RELU, write_engine
@@ -45,6 +45,16 @@ def test_mode_and_other_options_reach_inductor(monkeypatch):
     )
     assert seen[0]["triton.cudagraphs"]
     assert seen[1]["max_autotune"] and seen[1]["dce"] and "builtin" not in seen[1]
+
+
+def test_a_wrapper_in_cpp_leaves_all_to_inductor(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        internals, "compile_fx", lambda module, _, config_patches: seen.append(config_patches) or module
+    )
+    with pytest.warns(UserWarning, match="takes no region.*cpp_wrapper"):
+        torch.compile(negate, backend=backend, options={"cpp_wrapper": True})(torch.ones(1))
+    assert seen == [{"cpp_wrapper": True}]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +95,7 @@ def test_built_in_engines_stay_off_the_cpu(compiled):
 
 @pytest.mark.parametrize(
     ("arch", "launch_us", "is_taken", "words"),
-    [("sm_90", 1e3, True, "against 2000.0"), ("sm_90", 0.1, False, "against 0.2"), ("gfx942", 1e3, False, "nothing")],
+    [("sm_90", 1e3, True, "against 2000.0"), ("sm_90", 0, False, "against 0.0"), ("gfx942", 1e3, False, "nothing")],
 )
 def test_a_built_in_engine_must_be_known_to_win(compiled, monkeypatch, arch, launch_us, is_taken, words):
     make = Chooser.__init__
