@@ -63,7 +63,7 @@ class Chooser:
 
     def estimate(self, catalog: Catalog, needs_pass: bool) -> Times | None:
         """What the engine's trained model and the rates of the vendor's kernels foresee, if both know the arch."""
-        graph, arch, tflops = catalog.query.graph, catalog.query.target.arch, catalog.tflops("estimate")
+        graph, arch, tflops = catalog.query.graph, catalog.query.target.arch, catalog.tflops("score")
         theirs = inductor_us(graph, arch, self.tf32, needs_pass)
         if not (tflops and graph.flops) or theirs is None:
             return None

@@ -162,7 +162,9 @@ def test_pytorchs_fused_transformer_layers_are_opened(compiled, tmp_path, norm_f
         tensor.normal_()
 
     def model(x, padding):
-        return layer.self_attn(x, x, x, padding, need_weights=False)[0].contiguous(), layer(layer(x), src_key_padding_mask=padding)
+        return layer.self_attn(x, x, x, padding, need_weights=False)[0].contiguous(), layer(
+            layer(x), src_key_padding_mask=padding
+        )
 
     agree(compiled, model, torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3]))
     assert len(taken()) == 1
