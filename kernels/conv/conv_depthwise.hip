@@ -10,7 +10,7 @@ constexpr int WINDOW_ROWS = (ROWS - 1) * Stride::h + (WDims::h - 1) * Dilation::
 constexpr int WINDOW_COLUMNS = (COLUMNS - 1) * Stride::w + (WDims::w - 1) * Dilation::w + 1;
 constexpr Index TILES_H = ceil_div(YDims::h, ROWS), TILES_W = ceil_div(YDims::w, COLUMNS);
 // A block takes its channels from one slab of SLAB_M.
-constexpr Index SLABS = YDims::c / SLAB_M, TILES_C = SLAB_M / THREAD_M;
+constexpr Index SLABS = ceil_div(YDims::c, SLAB_M), TILES_C = SLAB_M / THREAD_M;
 
 // One access takes several channels or several columns of x, whichever are adjacent.
 constexpr int X_RUN = common_run(aligned_run<Element>(8, X_ALIGNMENT), XStrides::n, XStrides::d, XStrides::h);
@@ -23,7 +23,7 @@ constexpr int LEAD = (COLUMN_RUN - Padding::w % COLUMN_RUN) % COLUMN_RUN;
 using Taps = Flat<WDims, WStrides>;
 constexpr bool PACKED = WDims::d == 1 && Taps::value && Taps::step == 1 && WStrides::n == TAPS;
 // The filters of a wave's threads lie in many lines of the cache, so a block copies its slab's to shared memory first.
-constexpr int COPY_RUN = common_run(aligned_run<Element>(8, W_ALIGNMENT), SLAB_M);
+constexpr int COPY_RUN = common_run(aligned_run<Element>(8, W_ALIGNMENT), SLAB_M, YDims::c);
 constexpr bool STAGED = STAGE_FILTERS && PACKED && COPY_RUN * sizeof(Element) >= 4;
 // The rows of a window that are read while the filters are on their way.
 constexpr int ROW_VALUES = WINDOW_COLUMNS * THREAD_M;
@@ -70,7 +70,8 @@ CONV_INLINE void read_row(const Element* row, Count channel, Index column, bool 
 // Left to itself, NVIDIA's compiler saves registers by putting loads off. A bound tells it how many it may use.
 #if defined(UKD_CUDA) && STAGE_FILTERS
 constexpr int LIVE = THREAD_M * (PLANE_TAPS + ROWS * COLUMNS);
-#define DEPTHWISE_BOUNDS __launch_bounds__(BLOCK_SIZE, LIVE <= 80 || (LIVE <= 130 && sizeof(Element) == 2) ? 4 : LIVE <= 132 ? 3 : 2)
+constexpr int BLOCKS = LIVE <= (sizeof(Element) == 2 ? 126 : 80) ? 4 : LIVE <= 132 ? 3 : 2;
+#define DEPTHWISE_BOUNDS __launch_bounds__(BLOCK_SIZE, BLOCKS)
 #else
 #define DEPTHWISE_BOUNDS __launch_bounds__(BLOCK_SIZE)
 #endif
@@ -82,10 +83,11 @@ conv_depthwise(const Element* x, const Element* w, ukd::Tail tail, Result* __res
     constexpr bool BY_CHANNEL = Y_INNER == Along::channels;
     constexpr Index IMAGE_TILES = YDims::d * TILES_H * TILES_W;
     const Count slab = blockIdx.x % SLABS * SLAB_M, thread = Count(blockIdx.x / SLABS) * BLOCK_SIZE + threadIdx.x;
-    const bool exists = thread < YDims::n * IMAGE_TILES * TILES_C;
+    const Count own = slab + (BY_CHANNEL ? thread : thread / IMAGE_TILES) % TILES_C * THREAD_M;
+    const bool exists = thread < YDims::n * IMAGE_TILES * TILES_C && (YDims::c % SLAB_M == 0 || own < YDims::c);
     if (!STAGED && !exists) return;
-    const Count image = exists ? thread / (IMAGE_TILES * TILES_C) : 0;
-    const Count channel = slab + (BY_CHANNEL ? thread : thread / IMAGE_TILES) % TILES_C * THREAD_M;
+    // A thread with no outputs stays for the copy and the barrier.
+    const Count image = exists ? thread / (IMAGE_TILES * TILES_C) : 0, channel = exists ? own : slab;
     const Count tile = (BY_CHANNEL ? thread / TILES_C : thread) % IMAGE_TILES;
     const Point corner = {Index(tile / (TILES_H * TILES_W)), Index(tile / TILES_W % TILES_H * ROWS),
                           Index(tile % TILES_W * COLUMNS)};
@@ -98,7 +100,8 @@ conv_depthwise(const Element* x, const Element* w, ukd::Tail tail, Result* __res
 #pragma unroll
         for (int i = 0; i < SLAB_M * TAPS; i += BLOCK_SIZE * COPY_RUN) {
             const unsigned at = i + threadIdx.x * COPY_RUN;
-            if (at < SLAB_M * TAPS) start_copy<COPY_RUN, true>(staged + at, w + slab * TAPS + at, true);
+            const bool present = YDims::c % SLAB_M == 0 || slab * TAPS + at < YDims::c * TAPS;
+            if (at < SLAB_M * TAPS) start_copy<COPY_RUN, true>(staged + at, w + slab * TAPS + at, present);
         }
         end_batch();
         filters = staged + (channel - slab) * TAPS;
