@@ -2,6 +2,7 @@
 //
 // A "bundle" is one group, or several adjacent ones that together fill a matrix instruction. They then count as one
 // group whose filters are zero off the diagonal. A block takes BLOCK_OUTPUTS channels from each of its BUNDLES.
+// patch.umd.json works out the sizes, so that it knows how much shared memory they take.
 #pragma once
 #include "conv_copy.h"
 #include "conv_matrix.h"
@@ -73,8 +74,8 @@ struct Patch {
     static constexpr int PIXEL_MOVES = BUNDLES * SLOTS / RUN, LINE_MOVES = WINDOW_COLUMNS * PIXEL_MOVES;
 
     static __host__ __device__ constexpr unsigned at(unsigned row, unsigned column) {
-        const unsigned cell = column / CELL_PIXELS;
-        return row * ROW_PITCH + (cell % PHASES * PHASE_CELLS + cell / PHASES) * CELL_PITCH + column % CELL_PIXELS * SLOTS;
+        const unsigned cell = column / CELL_PIXELS, sorted = cell % PHASES * PHASE_CELLS + cell / PHASES;
+        return row * ROW_PITCH + sorted * CELL_PITCH + column % CELL_PIXELS * SLOTS;
     }
     static CONV_INLINE unsigned window(unsigned image, unsigned row, unsigned column) {
         return (image * WINDOW_ROWS + row * Stride::h) * ROW_PITCH + column * CELL_PITCH;
@@ -100,7 +101,7 @@ struct Patch {
 // A line of terms for each output channel, in the order of a window in the patch.
 struct Filters {
     // Each row of a filter takes whole steps of the matrix instruction.
-    static constexpr int ROW_STEPS = ceil_div(TAP_COLUMNS * SLOTS, Matrix::TERMS), ROW_TERMS = ROW_STEPS * Matrix::TERMS;
+    static constexpr int ROW_TERMS = ceil_div(TAP_COLUMNS * SLOTS, Matrix::TERMS) * Matrix::TERMS;
     static constexpr int PITCH = WDims::h * ROW_TERMS + CHUNK, LINES = BUNDLES * BLOCK_OUTPUTS, SIZE = LINES * PITCH;
     static constexpr bool HAS_ZEROS = WDims::h * ROW_TERMS > TERMS;
 
@@ -130,14 +131,18 @@ struct Filters {
     }
 };
 
-__host__ __device__ constexpr int power_of_two_within(int n) { return n < 2 ? 1 : 2 * power_of_two_within(n / 2); }
+// The largest divisor of n that is at most `most`, or else 1.
+__host__ __device__ constexpr int divisor_within(int n, int most) {
+    while (most > 1 && n % most != 0) --most;
+    return most > 1 ? most : 1;
+}
 
 // Brings an operand to shared memory, and calls `meanwhile` while the first of it is on its way. A thread takes the
 // same places in every line, so that most of the arithmetic is done once.
 template <class Operand, class Meanwhile>
 CONV_INLINE void stage(const Corner& corner, const Element* source, Element* tile, Meanwhile meanwhile) {
     constexpr int RUN = Operand::RUN, ACROSS = least(Operand::LINE_MOVES, THREADS);
-    constexpr int DOWN = power_of_two_within(THREADS / ACROSS);
+    constexpr int DOWN = divisor_within(1024, THREADS / ACROSS);
     constexpr int OWN = ceil_div(Operand::LINES, DOWN), PLACES = ceil_div(Operand::LINE_MOVES, ACROSS);
     constexpr bool WHOLE = RUN == Operand::VECTOR;
     const auto for_each_move = [&](int first, int lines, auto visit) {

@@ -7,13 +7,15 @@ using namespace conv;
 
 constexpr int PARTS = BUNDLES * BUNDLE_PARTS, WARPS_N = THREADS / (Matrix::WAVE * PARTS);
 constexpr int STRIPS = IMAGES * ROWS / STRIP_ROWS * COLUMNS;
+constexpr bool WHOLE_STRIPS = YDims::h % STRIP_ROWS == 0;
+// The adjacent channels of which a lane has sums.
 constexpr int RUN = WARP_M / 4;
 
 // One of a block's strips. One that does not exist stands in for the block's first.
 struct Strip {
     unsigned window;
     Count first;
-    Index rows;
+    Index rows;  // How many of its pixels y has.
 
     CONV_INLINE Strip(const Corner& corner, unsigned i) {
         const unsigned image = IMAGES == 1 ? 0 : i / (STRIPS / IMAGES);
@@ -24,13 +26,13 @@ struct Strip {
         window = in_block ? Patch::window(image, row, column) : 0;
         first = corner.image * IMAGE_PIXELS + corner.row * YDims::w + corner.column +
                 (exists ? image * IMAGE_PIXELS + row * YDims::w + column : 0);
-        rows = !exists ? 0 : YDims::h % STRIP_ROWS == 0 ? STRIP_ROWS : YDims::h - Index(corner.row + row);
+        rows = !exists ? 0 : WHOLE_STRIPS ? STRIP_ROWS : YDims::h - Index(corner.row + row);
     }
-    CONV_INLINE bool has(int row) const { return (YDims::h % STRIP_ROWS == 0 ? 0 : row) < rows; }
-    CONV_INLINE Count pixel(int row) const { return first + (YDims::h % STRIP_ROWS == 0 || has(row) ? row : 0) * YDims::w; }
+    CONV_INLINE bool has(int row) const { return (WHOLE_STRIPS ? 0 : row) < rows; }
+    CONV_INLINE Count pixel(int row) const { return first + (WHOLE_STRIPS || has(row) ? row : 0) * YDims::w; }
 };
 
-// The step to a lane's chunk of the terms from `first` on. Each choice is a constant.
+// The step to a lane's chunk of the terms from `first` on. Each choice is the same for all lanes.
 CONV_INLINE unsigned step_to_chunk(unsigned first, unsigned own_term) {
     if constexpr (SLOTS % Matrix::TERMS == 0) return Patch::step_to(first) + own_term;
     unsigned step = Patch::step_to(first);
@@ -45,7 +47,10 @@ using Sums = Pack<float, 8>[STRIP_ROWS][Matrix::RUNS];
 
 // Each row of the strips' windows is read once, and meets every row of the filters that lies over it.
 CONV_INLINE void multiply(Sums& sums, const Element* filters, const Element* window, unsigned own_term) {
-#pragma unroll
+    // Only so many products are unrolled, so that the kernel compiles quickly.
+    constexpr int STEP_PRODUCTS = STRIP_ROWS * WDims::h * WARP_M / 16;
+    constexpr int UNROLLED = divisor_within(Filters::ROW_TERMS / Matrix::TERMS, 128 / STEP_PRODUCTS);
+#pragma unroll UNROLLED
     for (int term = 0; term < Filters::ROW_TERMS; term += Matrix::TERMS) {
         const Element* const column = window + step_to_chunk(term, own_term);
         Matrix::Fragment weights[WDims::h][2] = {};

@@ -93,6 +93,17 @@ def test_the_zeros_that_pad_a_filter_spread_no_infinity(device, x, w, stride, sp
     assert np.isinf(y).sum() == np.isnan(y).sum() == spoiled
 
 
+@pytest.mark.parametrize("inputs", [3, 8])
+def test_a_block_takes_several_patches_in_turn(device, inputs):
+    """The last block has one fewer than the others, and the last patch of all holds an infinity."""
+    case = Case((2 * max(device.target.cu_count, 16) + 3, inputs, 5, 17), (8, inputs, 3, 3), "HALF", LAST, conv=SAME)
+    x = np.random.default_rng(0).normal(size=case.x)
+    x[-1, 0, 2, 2] = math.inf
+    candidate = LIBRARY.select(case.graph(), device.name, {"family": "patch", "tile_m": 96}).best
+    assert dict(candidate.recipe().launches[0].code.defines)["REPEATS"] == 3
+    assert_right(candidate, device, inputs={0: x})
+
+
 @pytest.mark.parametrize("operand", ["infinite weight", "huge inputs"])
 def test_winograd_sums_plainly_where_its_transforms_are_not_finite(device, operand):
     case = Case((1, 16, 8, 8), (4, 16, 3, 3), conv=SAME, **PLAIN)
