@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from keyword import iskeyword
 from typing import Any, cast
@@ -15,7 +15,7 @@ from umd.expr.core import MAX_INT, MIN_INT
 from umd.expr.errors import Fault
 from umd.expr.expansion import InfixPlace, opened
 from umd.expr.fault_log import MAX_NODES, NOWHERE, FaultLog
-from umd.expr.lets import Declarations
+from umd.expr.lets import Declarations, lets_mentioned
 from umd.expr.loops import Local, Locals, Loop, arguments_of
 from umd.expr.operators import OPERATORS
 from umd.expr.resolver import Resolver, require, split_reference
@@ -73,6 +73,10 @@ class Checker(FaultLog):
         if expr.cost + self._let_cost > MAX_COST:
             return self.refuse(place, f"this could take more than the limit of {MAX_COST:,} steps; nest fewer loops")
         return expr
+
+    def check_criteria(self, written: Expression, place: Place) -> Expr:
+        """A matcher's criteria, which many packs may list."""
+        return self._shared(place, lets_mentioned(repr(written)), lambda: self.check(written, place, BOOL))
 
     def fork(self) -> "Checker":
         """A checker that knows the same names and has faults of its own, for use after loading and on any thread."""
@@ -247,21 +251,22 @@ class Checker(FaultLog):
         if name not in self._lets:
             if parameters := self._declared.lets[name].parameters:
                 raise Fault(errors.wrong_parameters(name, parameters, 0))
-            value = self._shared_body(name)
+            let = self._declared.lets[name]
+            value = self._shared(let.place, let.mentions, lambda: self._body(name, Locals()))
             self._let_cost += value.cost
             self._lets[name] = replace(make("let", value.type, value, flavor=value.flavor), label=f"$let.{name}")
         return self._lets[name]
 
-    def _shared_body(self, name: str) -> Expr:
-        """The body of a `let`. The packs of an engine have many in common, and those without a fault are read once."""
-        place, origin = self._declared.lets[name].place, self._declared.origin(name)
+    def _shared(self, place: Place, mentions: list[str], read: Callable[[], Expr]) -> Expr:
+        """What `read` gives. The packs of an engine have much in common, and what has no fault is read once."""
+        origin = self._declared.origin(place, mentions)
         scope, value, size = place.document.shared.get(origin, (None, None, 0))
         if scope == self.scope:
             self.admits_value(place, size)
             self._lets_called.update(dict(origin))
         else:
             before = self._nodes - self._let_nodes
-            value = self._body(name, Locals())
+            value = read()
             size = self._nodes - self._let_nodes - before
             if origin and not self.faults:
                 place.document.shared[origin] = self.scope, value, size

@@ -20,7 +20,9 @@ from umd.files.documents import Expression
 _Meanings = Mapping[str, list[str]]
 _LOOPS = frozenset(name for name, operator in OPERATORS.items() if operator.is_loop)
 _MOST_FOLLOWED = 64
-_LET_NAME = re.compile(r"\$let\.(\w+)")
+
+Origin = tuple[tuple[str, Place], ...]
+lets_mentioned = re.compile(r"\$let\.(\w+)").findall
 
 
 class Let(NamedTuple):
@@ -45,7 +47,7 @@ class Declarations:
         for key, written in lets.items():
             name, _, rest = key.removesuffix(")").partition("(")
             text = repr(written)
-            let = Let(written, place / key, tuple(rest.replace(",", " ").split()), _LET_NAME.findall(text))
+            let = Let(written, place / key, tuple(rest.replace(",", " ").split()), lets_mentioned(text))
             for index, parameter in enumerate(let.parameters):
                 if not is_local_name(parameter) or parameter in let.parameters[:index]:
                     faults.append(place.key(key).error(bad_local(parameter)))
@@ -78,22 +80,22 @@ class Declarations:
                         else:
                             pending.append(arguments)
 
-    def origin(self, name: str) -> tuple[tuple[str, Place], ...]:
-        """A `let` and all that it may read, with their places. With the scope, they decide what it means.
+    def origin(self, place: Place, mentions: list[str]) -> Origin:
+        """An expression's place, and each `let` that it may read with its own. With the scope, they decide its meaning.
 
         It is empty for one that is in no file or reads very many, and where a `shape` changes the scope.
         """
-        if self._has_shapes or not self.lets[name].place.document.data:
+        if self._has_shapes or not place.document.data:
             return ()
-        names, seen = [name], {name}
-        for each in names:
-            for mentioned in self.lets[each].mentions:
-                if mentioned not in seen and mentioned in self.lets:
-                    seen.add(mentioned)
-                    names.append(mentioned)
-            if len(names) > _MOST_FOLLOWED:
+        places, pending = {"": place}, [mentions]
+        for names in pending:
+            for name in names:
+                if name not in places and name in self.lets:
+                    places[name] = self.lets[name].place
+                    pending.append(self.lets[name].mentions)
+            if len(places) > _MOST_FOLLOWED:
                 return ()
-        return tuple([(each, self.lets[each].place) for each in names])
+        return tuple(places.items())
 
     def _may_reach_shape(self, text: str) -> bool:
         """A quick test, since most expressions hold no `shape`."""

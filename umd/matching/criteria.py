@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec import UNSET
 
-from umd.expr import BOOL, Binding, Checker, Decline, Expr, Interpreter, Metadata, conjuncts, explain
+from umd.expr import Binding, Checker, Decline, Expr, Interpreter, Metadata, conjuncts, explain
 from umd.expr.tree import walk
 from umd.files.diagnostics import Place
 from umd.matching.format import Umd
@@ -25,7 +25,7 @@ def check_criteria(checker: Checker, matchers: Sequence[tuple[Umd, Place]]) -> l
 def _clauses(checker: Checker, umd: Umd, place: Place) -> list[Expr]:
     if umd.criteria is UNSET:
         return []
-    criteria = checker.check(umd.criteria, place / "criteria", BOOL)
+    criteria = checker.check_criteria(umd.criteria, place / "criteria")
     if umd.scope == "graph" and criteria.kernel_fields:
         cause = f'"scope" is "graph", but the criteria read $kernel.{min(criteria.kernel_fields)}'
         checker.refuse(place / "scope", cause)
