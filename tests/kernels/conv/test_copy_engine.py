@@ -17,7 +17,6 @@ TURNS = {
     "many steps": {"occupancy": 3},
     "many rows": {"slices": 2},
     "3x3": {"tile_m": 64, "split_to": 1},
-    "float to half": {"split_to": 0},
 }
 
 

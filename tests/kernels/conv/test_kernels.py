@@ -88,7 +88,7 @@ def test_portable_kernels_compile_for_amd(arch):
         ("sm_75", "half 3x3 last", "gemm"),
         ("sm_80", "bfloat16 3x3", "mma"),
         ("sm_80", "3x3 last", "mma_tf32"),
-        ("sm_90", "half 3x3 last", "wgmma"),
+        ("sm_90", "bfloat16 3x3", "wgmma"),
         ("sm_90", "half 3x3 last", "band"),
         ("sm_90", "long sum last", "sliced_tf32"),
         ("sm_80", "half short sum last", "streamed"),

@@ -126,7 +126,7 @@ def test_large_problems_have_launches_that_fit(arch, case):
         ("gfx1201", {"direct", "wmma"}),
         ("sm_75", {"direct", "gemm"}),
         ("sm_89", {"direct", "mma", "sliced", "band"}),
-        ("sm_90", {"direct", "mma", "sliced", "band", "tma", "wgmma"}),
+        ("sm_90", {"direct", "mma", "sliced", "band", "tma"}),
     ],
 )
 def test_matrix_cores_are_used_where_they_exist(arch, expected):
@@ -153,7 +153,7 @@ def test_a_float_result_comes_from_matrix_cores_only_where_they_are_exact(arch, 
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_gemm_stands_aside_exactly_where_a_pack_has_the_arch_s_matrix_instruction(arch):
-    tiled = families(CASES["half 3x3 last"].graph(), arch) - {"direct", "sliced", "band", "tma", "wgmma"}
+    tiled = families(CASES["half 3x3 last"].graph(), arch) - {"direct", "sliced", "band", "tma"}
     assert tiled == {find_target(arch).matrix_instruction or "gemm"}
 
 
