@@ -95,8 +95,8 @@ def test_the_zeros_that_pad_a_filter_spread_no_infinity(device, x, w, stride, sp
 
 @pytest.mark.parametrize("inputs", [3, 8])
 def test_a_block_takes_several_patches_in_turn(device, inputs):
-    """The last block has one fewer than the others, and the last patch of all holds an infinity."""
-    case = Case((2 * max(device.target.cu_count, 16) + 3, inputs, 5, 17), (8, inputs, 3, 3), "HALF", LAST, conv=SAME)
+    """Some blocks have one fewer than the others, and the last patch of all holds an infinity."""
+    case = Case((2 * max(device.target.cu_count, 16) + 3, inputs, 5, 17), (72, inputs, 3, 3), "HALF", LAST, conv=SAME)
     x = np.random.default_rng(0).normal(size=case.x)
     x[-1, 0, 2, 2] = math.inf
     candidate = LIBRARY.select(case.graph(), device.name, {"family": "patch", "tile_m": 96}).best
