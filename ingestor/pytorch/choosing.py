@@ -91,7 +91,7 @@ class Chooser:
     def why_declined(self, graph: Graph) -> str:
         op, allowed = graph.ordered_nodes[0].op, [*self.authored, *self.built_in]
         if names := {engine.name for engine in allowed if have_room([engine], [op])}:
-            near = [each for each in briefly(self.select(graph).declined) if each.engine in names]
+            near = briefly([each for each in self.select(graph).declined if each.engine in names])
             return "; ".join(list(dict.fromkeys(f"{each.engine}: {each.reason}" for each in near))[:3])
         if not have_room(self._engines.library.engines, [op]):
             return f"no engine has the op {op}"

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ingestor.pytorch.internals import is_mutation
 
+SIZE = torch.ops.aten.sym_size.int
 # What belongs to a node's own value. The rest of its notes, such as its place in the source, pass to what replaces it.
 _OWN = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings", "original_aten", "desc")
 
@@ -38,7 +40,8 @@ class Editor:
         return node
 
     def users(self, node: Node) -> list[Node]:
-        return [user for user in node.users if user not in self._on_trial]
+        """The nodes that read its elements."""
+        return [user for user in node.users if user not in self._on_trial and user.target is not SIZE]
 
     def settle(self, replaced: Iterable[Node] = ()) -> None:
         for node in sorted({*self._on_trial, *replaced}, reverse=True):

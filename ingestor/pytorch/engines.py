@@ -33,9 +33,9 @@ class Engines:
         self.relaxations = {
             name for engine in self.library.engines for pack in engine.packs for name in pack.relaxations
         }
-        self.errors = [str(each) for each in self.library.diagnostics if each.severity == "error"]
-        for error in self.errors:
-            _log.error("%s", error)
+        for fault in self.library.diagnostics:
+            if fault.severity == "error":
+                _log.error("%s", fault)
 
 
 def load_engines(settings: Settings) -> Engines:
@@ -50,6 +50,12 @@ def have_room(engines: Sequence[Engine], ops: Iterable[str]) -> bool:
     """Whether some pack's pattern has nodes for these ops. It is a quick test, which may say yes in vain."""
     counts = Counter(ops)
     return any(_has_room(pack, counts) for engine in engines for pack in engine.packs)
+
+
+def have_root(engines: Sequence[Engine], op: str) -> bool:
+    """Whether some pack's pattern begins with the op."""
+    patterns = [pack.pattern for engine in engines for pack in engine.packs]
+    return any(not each.steps or op in (each.steps[0].opcodes or ()) for each in patterns)
 
 
 def _has_room(pack: Pack, counts: Counter[str]) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import fx
 
 from ingestor.pytorch.choosing import Chooser
-from ingestor.pytorch.engines import have_room
+from ingestor.pytorch.engines import have_root
 from ingestor.pytorch.mappings import ELEMENTWISE
 from ingestor.pytorch.offers import Offer, Offers
 from ingestor.pytorch.reporting import Region, record
@@ -55,7 +55,8 @@ class Findings:
             largest, smallest = offers[0], offers[-1]
             reason: Callable[[], str] = partial(_why_declined, chooser, largest.graph, smallest.graph)
             is_pointwise = all(step.target in ELEMENTWISE for step in largest.source.candidate.steps)
-            if is_pointwise and not have_room(chooser.authored, smallest.source.main_ops):
+            ops = {*largest.source.main_ops, *(op.removesuffix("_variance_ext") for op in largest.source.main_ops)}
+            if is_pointwise and not any(have_root(chooser.authored, op) for op in ops):
                 reason = partial(str, "Inductor fuses pointwise ops, and no engine of yours has these")
             self._add(largest.source.candidate.members, largest.graph, reason)
 

@@ -65,9 +65,10 @@ _taken: dict[str, Taken] = {}
 _launchers: dict[str, "Launcher"] = {}
 
 
-def register(region: Taken) -> tuple[str, Taken]:
+def register(region: Taken, inputs: Sequence[Any]) -> tuple[str, Taken]:
     """The region's key, which is the same in any process that has the same descriptors, and its equal in use."""
-    key = hashlib.sha256(repr(region._replace(chooser=region.chooser.identity)).encode()).hexdigest()[:24]  # type: ignore[arg-type]
+    fields = region._asdict() | {"chooser": region.chooser.identity}
+    key = hashlib.sha256(repr((fields, [(each.dtype, each.shape) for each in inputs])).encode()).hexdigest()[:24]
     return key, _taken.setdefault(key, region)
 
 

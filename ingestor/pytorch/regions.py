@@ -188,7 +188,7 @@ class _Growth:
         """Whether the whole region can run where this node does."""
         if node.meta.get("partitioner_tag") != self._first.meta.get("partitioner_tag"):
             return False
-        if any(not user > node for extra in self._extras for user in self._editor.users(extra.replaced)):
+        if any(not user > node for extra in self._extras for user in extra.replaced.users):
             return False
         return not any(self.members[0] < mutation < node for mutation in self._editor.mutations)
 

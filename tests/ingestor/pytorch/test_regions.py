@@ -231,6 +231,14 @@ def test_each_dynamic_shape_gets_its_own_choice(compiled, tmp_path, launches, gr
     assert "no pack accepts it" in str(report())
 
 
+def test_reading_a_dynamic_size_does_not_end_a_region(compiled, tmp_path, graphs):
+    write_engine(tmp_path, "fused", *CONV_BIAS_RELU)
+    conv = nn.Conv2d(3, 4, 3, 2)
+    agree(compiled, lambda x: conv(x).relu().flatten(2), torch.randn(2, 3, 9, 11), dynamic=True)
+    assert taken() == ["convolution relu"]
+    assert "convolution" not in graphs[0].code
+
+
 def test_the_layout_that_a_pack_needs_is_supplied(compiled, tmp_path, launches):
     write_engine(tmp_path, "conv", CONV, criteria=["= has_layout($x, 'nhwc') and has_layout($sum, 'nhwc')"])
     agree(compiled, nn.Conv2d(2, 3, 2, bias=False), torch.randn(2, 2, 4, 4))
