@@ -48,7 +48,7 @@ def test_a_launch_starts_early_if_it_says_so_and_is_not_being_timed(device, tmp_
 
 
 @pytest.mark.parametrize("dtype", ["HALF", "FLOAT"])
-@pytest.mark.parametrize(("w", "conv"), [((256, 256, 1, 1), {}), ((256, 256, 3, 3), SAME), ((256, 1, 3, 3), SAME)])
+@pytest.mark.parametrize(("w", "conv"), [((256, 256, 1, 1), {}), *(((256, c, 3, 3), SAME) for c in (256, 8, 1))])
 def test_a_replayed_chain_of_convolutions_gives_what_they_give_one_at_a_time(gpu, dtype, w, conv):
     """Each call takes its x, its residual and its filters from the last, and overwrites what that one read."""
     torch = pytest.importorskip("torch")
