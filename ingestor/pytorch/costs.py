@@ -22,22 +22,22 @@ class Rates(NamedTuple):
 # An arch that is not here is left to Inductor.
 RATES = {
     "sm_90": {
-        ("dense", "16-bit"): Rates(5.89, 894, 3.05),
-        ("dense", "float"): Rates(26.9, 41.5, 0.608),
-        ("dense", "tf32"): Rates(7.25, 513, 3.48),
+        ("dense", "16-bit"): Rates(6.14, 930, 3.25),
+        ("dense", "float"): Rates(24, 36.5, 0.768),
+        ("dense", "tf32"): Rates(7.39, 455, 5.64),
         ("depthwise", "16-bit"): Rates(2.9, 16.6, 3.37),
         ("depthwise", "float"): Rates(1.8, 5.47, 62.5),
         ("depthwise", "tf32"): Rates(1.81, 5.49, 59.2),
         ("grouped", "16-bit"): Rates(4.12, 1750, 2.59),
         ("grouped", "float"): Rates(26.4, 9.36, 0.828),
         ("grouped", "tf32"): Rates(5.08, 136, 3.69),
-        ("pass", "any"): Rates(1.41, inf, 5.91),
+        ("pass", "any"): Rates(1.4, inf, 5.73),
         ("pointwise", "16-bit"): Rates(2.84, 973, 5.24),
         ("pointwise", "float"): Rates(4.39, 29.5, 0.775),
         ("pointwise", "tf32"): Rates(3.39, 633, 3.05),
-        ("stem", "16-bit"): Rates(4.48, 30.3, inf),
-        ("stem", "float"): Rates(3.76, 26.4, 1.76),
-        ("stem", "tf32"): Rates(3.87, 50.9, 1.36),
+        ("stem", "16-bit"): Rates(4.85, 127, 1.78),
+        ("stem", "float"): Rates(3.78, 23.6, 1.75),
+        ("stem", "tf32"): Rates(5.06, 43.2, 2.28),
     }
 }
 
