@@ -69,10 +69,15 @@ struct Ring {
     }
 };
 
+// The cache serves neighbouring blocks together when they read the same lines. They share x, unless w is as large.
+constexpr bool NEIGHBOURS_SHARE_W = !WEIGHTS_STAY && 4 * i64(GROUP_OUTPUTS) >= 3 * i64(PIXELS);
+
 // A block's channels within their group, its first tile, and its split's share of the loads.
 struct Part {
-    Count group = GROUPS == 1 ? 0 : blockIdx.x % TILES_M / GROUP_TILES, channel = blockIdx.x % GROUP_TILES * TILE_M;
-    Count tile = blockIdx.x / TILES_M, split = SPLITS == 1 ? 0 : blockIdx.y;
+    Count row = NEIGHBOURS_SHARE_W ? blockIdx.x / BLOCKS_N : blockIdx.x % TILES_M;
+    Count tile = NEIGHBOURS_SHARE_W ? blockIdx.x % BLOCKS_N : blockIdx.x / TILES_M;
+    Count group = GROUPS == 1 ? 0 : row / GROUP_TILES, channel = row % GROUP_TILES * TILE_M;
+    Count split = SPLITS == 1 ? 0 : blockIdx.y;
     Count first = split * LOADS / SPLITS, last = (split + 1) * LOADS / SPLITS;
 
     // A channel of the block among all of y's. One that does not exist is replaced by one that does.
