@@ -5,8 +5,18 @@
 
 using namespace conv;
 
-constexpr int OWN_STEPS = GROUP_INPUTS / TILE_K / SPLITS;
-static_assert(TAP_MAJOR && GROUP_INPUTS % (TILE_K * SPLITS) == 0);
+constexpr int OWN_STEPS = ceil_div(GROUP_INPUTS, TILE_K) / SPLITS;
+static_assert(TAP_MAJOR && Filters::ADJACENT && ceil_div(GROUP_INPUTS, TILE_K) % SPLITS == 0);
+
+CONV_INLINE bool is_channel(Index channel) { return GROUP_INPUTS % TILE_K == 0 || channel < GROUP_INPUTS; }
+
+// A step stays within one tap. Its place has the channel as its w.
+struct TapFilters : Filters {
+    static CONV_INLINE Place term(Count first, Count more) {
+        return {Index(first + more), {0, 0, Index(channel_of(first) + more)}};
+    }
+    static CONV_INLINE bool holds(Place, Place term) { return is_channel(term.at.w); }
+};
 
 // The band's pixels, followed by at least a line of zeros, which stands for the padding.
 struct Band {
@@ -22,7 +32,7 @@ struct Band {
         return {pixel_offset<XStrides>(present ? pixel : 0) + Index(group) * GROUP_INPUTS, {0, 0, present}};
     }
     static CONV_INLINE Place term(Count first, Count more) { return {Index(first + more), {}}; }
-    static CONV_INLINE bool holds(Place row, Place) { return row.at.w; }
+    static CONV_INLINE bool holds(Place row, Place term) { return bool(row.at.w) & is_channel(term.offset); }
     static CONV_INLINE const Element* element(const Element* x, Place row, Place term) {
         return x + row.offset + term.offset;
     }
@@ -59,7 +69,7 @@ conv_band(const Element* x, const Element* w, ukd::Tail tail, Result* __restrict
     }
 
     // A batch of copies is one row of the filters, and the first of a step has the band too.
-    const Loader<Filters, FilterTile, THREADS> filters(w, work.group, work.channel);
+    const Loader<TapFilters, FilterTile, THREADS> filters(w, work.group, work.channel);
     const Loader<Band, BandTile, THREADS> band(x, work.group, 0);
     ukd::await_earlier_launches();
 #pragma unroll 1

@@ -99,7 +99,7 @@ CASES = {
     "depthwise 1-D": Case((2, 4, 36), (4, 1, 4), conv={"padding": 3, "post_padding": 0}, alignment=4),
     "depthwise 3-D": Case((1, 4, 4, 5, 4), (4, 1, 2, 3, 2), layout=LAST, conv=ODD_3D | {"mode": "CONVOLUTION"}),
     "long sum": Case((1, 520, 3, 3), (20, 520, 1, 1), relu=None),
-    "band groups last": Case((2, 128, 4, 5), (14, 64, 2, 3), layout=LAST, conv=ODD_SAME, bias="full"),
+    "band groups last": Case((2, 104, 4, 5), (14, 52, 2, 3), layout=LAST, conv=ODD_SAME, bias="full"),
     "long sum last": Case((1, 276, 3, 3), (20, 276, 1, 1), layout=LAST, bias="full"),
     "half short sum last": Case((3, 8, 23, 23), (68, 8, 1, 1), "HALF", LAST, bias="full"),
     "few channels last": Case((2, 8, 19), (28, 4, 3), layout=LAST, conv=SAME),
