@@ -161,7 +161,7 @@ def relu(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Estimate]
         return {"out_0": Estimate(np.clip(x.values, lower, upper), x.error)}
 
     def activate(v: Array) -> Array:
-        return np.where(v <= lower, slope * (v - lower) + lower if slope else lower, np.minimum(v, upper))
+        return np.where(v <= lower, slope * (v - lower) + lower if slope else lower, np.where(v >= upper, upper, v))
 
     values, error = _propagate(activate, [x], breaks_at=lower)
     terms = np.where(x.values <= lower, np.abs(slope * (x.values - lower)) + abs(lower), 0) if slope else 0.0

@@ -30,9 +30,11 @@ struct Side : Typed<NUMBER<I, 0>> {
     template <int Axis> static constexpr i64 stride = Axis < RANK ? NUMBER<I, Axis < RANK ? 2 + Axis : 0> : 0;
 };
 
-template <int I> constexpr int SLOT = PROGRAM.values[I].slot;
-template <int I, int Axis> constexpr bool IS_SHARED = PROGRAM.is_shared(I, Axis);
-template <int I, int Axis> constexpr bool IS_PREPARED = PROGRAM.is_prepared(I, Axis);
+template <int I> constexpr int SLOT = VALUE<I>.slot;
+template <int I, int Axis> constexpr bool IS_SHARED = VALUE<I>.own.is_only_along(Axis);
+// Whether a value is shared, and something that is not reads it.
+template <int I, int Axis>
+constexpr bool IS_PREPARED = IS_SHARED<I, Axis> && !VALUE<I>.of_readers.is_only_along(Axis) && KIND<I> != CONSTANT;
 
 enum Phase { SHARED_SIDES, OTHER_SIDES, PREPARED };
 
@@ -40,6 +42,11 @@ template <int I, int Axis, Phase P>
 constexpr bool IS_HELD = P == PREPARED ? IS_PREPARED<I, Axis>
                                        : (KIND<I> == IN_MEMORY || KIND<I> == BY_VALUE) &&
                                              IS_SHARED<I, Axis> == (P == SHARED_SIDES);
+
+template <int... I> struct Numbers {};
+// The numbers from 1 to Last.
+template <int Last, int... I> struct Count : Count<Last - 1, Last, I...> {};
+template <int... I> struct Count<0, I...> { using Type = Numbers<I...>; };
 
 // One value for a run. A side input stays in its own type until it is used, so that nothing waits for its load.
 template <int I, int N, bool AsStored>
@@ -89,6 +96,21 @@ UKD_TAIL_INLINE Pack<T, N> gather(const T* first, i64 step) {
     return __builtin_bit_cast(Pack<T, N>, parts);
 }
 
+// A kernel repeats each phase for each of a thread's runs, and a compiler's time grows faster than the code. So a long
+// tail's phases are compiled once, and called. Their values then pass through the stack.
+constexpr bool IS_LONG = PROGRAM.length() > 56;
+
+template <class Work>
+__device__ __attribute__((noinline)) void call(Work work) {
+    work();
+}
+
+template <class Work>
+UKD_TAIL_INLINE void phase(Work work) {
+    if constexpr (IS_LONG) call(work);
+    else work();
+}
+
 template <int Along>
 struct RunAt {
     i64 coordinates[RANK ? RANK : 1];
@@ -132,8 +154,12 @@ struct Tail {
 };
 
 // The phases, for a kernel that shares the values which vary only along Axis, or not at all.
-template <int Axis>
-struct TailSteps {
+template <int Axis, class Values = typename tail::Count<tail::VALUES - 1>::Type>
+struct TailSteps;
+
+// I numbers the values after the start. Functions that each called the next would take quadratic time to inline.
+template <int Axis, int... I>
+struct TailSteps<Axis, tail::Numbers<I...>> {
     template <int N> using FetchedShared = tail::Runs<Axis, tail::SHARED_SIDES, N>;
     template <int N> using Shared = tail::Runs<Axis, tail::PREPARED, N>;
     template <int N> using Sides = tail::Runs<Axis, tail::OTHER_SIDES, N>;
@@ -142,25 +168,27 @@ struct TailSteps {
     template <int N, class Where>
     static UKD_TAIL_INLINE FetchedShared<N> fetch_shared(const Tail& tail, const Where& where) {
         FetchedShared<N> fetched;
-        load(fetched, tail, where);
+        tail::phase([&] { (load<I>(fetched, tail, where), ...); });
         return fetched;
     }
 
     template <int N, class Where>
     static UKD_TAIL_INLINE Sides<N> fetch(const Tail& tail, const Where& where) {
         Sides<N> sides;
-        load(sides, tail, where);
+        tail::phase([&] { (load<I>(sides, tail, where), ...); });
         return sides;
     }
 
     template <int N>
     static UKD_TAIL_INLINE Shared<N> prepare(const FetchedShared<N>& fetched) {
         Shared<N> shared;
+        tail::phase([&] {
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            float values[tail::VALUES] = {};
-            prepare_one(shared, values, fetched, i);
-        }
+            for (int i = 0; i < N; ++i) {
+                float values[tail::VALUES] = {};
+                (prepare_one<I>(shared, values, fetched, i), ...);
+            }
+        });
         return shared;
     }
 
@@ -168,63 +196,53 @@ struct TailSteps {
     template <int M, int N>
     static UKD_TAIL_INLINE Pack<float, N> apply(const Shared<M>& shared, const Sides<N>& sides, Pack<float, N> run) {
         static_assert(M == N || M == 1);
+        tail::phase([&] {
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            float values[tail::VALUES] = {run[i]};
-            apply_one(values, shared, sides, i);
-            run[i] = values[tail::VALUES - 1];
-        }
+            for (int i = 0; i < N; ++i) {
+                float values[tail::VALUES] = {run[i]};
+                (apply_one<I>(values, shared, sides, i), ...);
+                run[i] = values[tail::VALUES - 1];
+            }
+        });
         return run;
     }
 
     // The bytes that Sides holds for each output.
-    template <int I = tail::VALUES - 1>
     static __host__ __device__ constexpr int side_bytes() {
-        if constexpr (I == 0) return 0;
-        else if constexpr (!tail::IS_HELD<I, Axis, tail::OTHER_SIDES>) return side_bytes<I - 1>();
-        else return side_bytes<I - 1>() + sizeof(typename tail::Side<I>::Type);
+        return (0 + ... + (tail::IS_HELD<I, Axis, tail::OTHER_SIDES> ? sizeof(typename tail::Side<I>::Type) : 0));
     }
 
 private:
-    template <int I = 1, tail::Phase P, int N, class Where>
+    template <int V, tail::Phase P, int N, class Where>
     static UKD_TAIL_INLINE void load(tail::Runs<Axis, P, N>& runs, const Tail& from, const Where& where) {
-        if constexpr (I < tail::VALUES) {
-            if constexpr (tail::IS_HELD<I, Axis, P>) {
-                auto& run = tail::run_of<I>(runs);
-                const void* slot = from.slots[tail::SLOT<I>];
-                if constexpr (tail::KIND<I> == tail::IN_MEMORY) {
-                    using Side = tail::Side<I>;
-                    run = where.template read<Side, N>(static_cast<const typename Side::Type*>(slot));
-                } else {
+        if constexpr (tail::IS_HELD<V, Axis, P>) {
+            auto& run = tail::run_of<V>(runs);
+            const void* slot = from.slots[tail::SLOT<V>];
+            if constexpr (tail::KIND<V> == tail::IN_MEMORY) {
+                using Side = tail::Side<V>;
+                run = where.template read<Side, N>(static_cast<const typename Side::Type*>(slot));
+            } else {
 #pragma unroll
-                    for (int i = 0; i < N; ++i) run[i] = __uint_as_float(unsigned(reinterpret_cast<i64>(slot)));
-                }
+                for (int i = 0; i < N; ++i) run[i] = __uint_as_float(unsigned(reinterpret_cast<i64>(slot)));
             }
-            load<I + 1>(runs, from, where);
         }
     }
 
-    template <int I = 1, int N>
+    template <int V, int N>
     static UKD_TAIL_INLINE void prepare_one(Shared<N>& shared, float (&values)[tail::VALUES],
                                             const FetchedShared<N>& fetched, int i) {
-        if constexpr (I < tail::VALUES) {
-            if constexpr (tail::IS_HELD<I, Axis, tail::SHARED_SIDES>) values[I] = tail::element<I>(fetched, i);
-            else if constexpr (tail::IS_SHARED<I, Axis>) values[I] = tail::compute<I>(values);
-            if constexpr (tail::IS_PREPARED<I, Axis>) tail::run_of<I>(shared)[i] = values[I];
-            prepare_one<I + 1>(shared, values, fetched, i);
-        }
+        if constexpr (tail::IS_HELD<V, Axis, tail::SHARED_SIDES>) values[V] = tail::element<V>(fetched, i);
+        else if constexpr (tail::IS_SHARED<V, Axis>) values[V] = tail::compute<V>(values);
+        if constexpr (tail::IS_PREPARED<V, Axis>) tail::run_of<V>(shared)[i] = values[V];
     }
 
-    template <int I = 1, int M, int N>
+    template <int V, int M, int N>
     static UKD_TAIL_INLINE void apply_one(float (&values)[tail::VALUES], const Shared<M>& shared, const Sides<N>& sides,
                                           int i) {
-        if constexpr (I < tail::VALUES) {
-            if constexpr (tail::IS_PREPARED<I, Axis>) values[I] = tail::element<I>(shared, i);
-            else if constexpr (tail::IS_HELD<I, Axis, tail::OTHER_SIDES>) values[I] = tail::element<I>(sides, i);
-            else if constexpr (!tail::IS_SHARED<I, Axis> || tail::KIND<I> == tail::CONSTANT)
-                values[I] = tail::compute<I>(values);
-            apply_one<I + 1>(values, shared, sides, i);
-        }
+        if constexpr (tail::IS_PREPARED<V, Axis>) values[V] = tail::element<V>(shared, i);
+        else if constexpr (tail::IS_HELD<V, Axis, tail::OTHER_SIDES>) values[V] = tail::element<V>(sides, i);
+        else if constexpr (!tail::IS_SHARED<V, Axis> || tail::KIND<V> == tail::CONSTANT)
+            values[V] = tail::compute<V>(values);
     }
 };
 

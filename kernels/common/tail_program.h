@@ -6,7 +6,8 @@
 #include "ukd.h"
 
 #ifndef TAIL
-#error "a kernel that takes a tail needs the define \"TAIL\": \"$tail.code\", and an argument with \"kind\": \"tail\""
+#error this kernel takes a tail: its UDD must pass {"name": "tail", "kind": "tail"} in place of any bias, \
+and its pack or engine must define "TAIL": "$tail.code"
 #endif
 
 namespace ukd::tail {
@@ -32,14 +33,27 @@ enum Attribute { LOWER, UPPER, SLOPE, SWISH_BETA, ELU_ALPHA, SOFTPLUS_BETA, ATTR
 constexpr i64 CODE[] = {TAIL};
 constexpr int RANK = CODE[0], CODE_LENGTH = sizeof CODE / sizeof(i64), MOST_OPERANDS = 6;
 
+// What a value varies with: a bit for each axis, and whether it depends on the start.
+struct Variation {
+    unsigned long long axes;
+    bool follows_start;
+
+    __host__ __device__ constexpr void include(Variation other) {
+        axes |= other.axes;
+        follows_start |= other.follows_start;
+    }
+
+    __host__ __device__ constexpr bool is_only_along(int axis) const {
+        return !follows_start && !(axes & ~(1ull << axis));
+    }
+};
+
 struct Value {
     Kind kind;
     int operand_count, operands[3];
     int numbers;  // Where its record's numbers start in CODE. For a pointwise step, where its attributes do.
     int slot;     // Its place in the kernel's argument.
-    // A bit for each axis along which it varies, and whether it depends on the start.
-    unsigned long long axes;
-    bool follows_start;
+    Variation own, of_readers;
 };
 
 struct Program {
@@ -49,7 +63,7 @@ struct Program {
     __host__ __device__ constexpr Program(const i64 (&code)[CODE_LENGTH]) {
         // The value that each record gave. A batch norm gives several, of which only the last follows the start.
         int given[CODE_LENGTH] = {};
-        values[add(START)].follows_start = true;
+        values[add(START)].own.follows_start = true;
         for (int at = 1, record = 1; at < CODE_LENGTH; at += 2 + code[at + 1], ++record) {
             const auto kind = Kind(code[at]);
             const int first = at + 2, numbers = code[at + 1];
@@ -67,34 +81,43 @@ struct Program {
             value.numbers = first + reads;
             if (kind == BY_VALUE || kind == IN_MEMORY) value.slot = slots++;
             for (int axis = 0; kind == IN_MEMORY && axis < RANK; ++axis)
-                value.axes |= (code[first + 2 + axis] ? 1ull : 0ull) << axis;
+                value.own.axes |= (code[first + 2 + axis] ? 1ull : 0ull) << axis;
             if (kind == DIV && values[in[1]].kind == CONSTANT) {
                 // Its reciprocal must be a normal number too.
                 const i64 exponent = code[values[in[1]].numbers] >> 23 & 0xff;
                 if (exponent > 1 && exponent < 253) value.kind = DIV_BY_CONSTANT;
             }
         }
-    }
-
-    // Whether a value is the same wherever the position along this axis is.
-    __host__ __device__ constexpr bool is_shared(int value, int axis) const {
-        return !values[value].follows_start && !(values[value].axes & ~(1ull << axis));
-    }
-
-    // Whether it is shared, and something that is not reads it.
-    __host__ __device__ constexpr bool is_prepared(int value, int axis) const {
-        bool is_read = false;
-        for (int reader = value + 1; reader < count; ++reader)
+        for (int reader = 1; reader < count; ++reader)
             for (int i = 0; i < values[reader].operand_count; ++i)
-                is_read |= values[reader].operands[i] == value && !is_shared(reader, axis);
-        return is_read && is_shared(value, axis) && values[value].kind != CONSTANT;
+                values[values[reader].operands[i]].of_readers.include(values[reader].own);
+    }
+
+    // Roughly, the instructions that one output takes.
+    __host__ __device__ constexpr int length() const {
+        int sum = 0;
+        for (int value = 1; value < count; ++value) sum += length_of(values[value]);
+        return sum;
     }
 
 private:
+    static __host__ __device__ constexpr int length_of(const Value& value) {
+        switch (value.kind) {
+            case CONSTANT: return 0;
+            // One that varies along several axes, such as a residual, is loaded anew for each run.
+            case IN_MEMORY: return value.own.axes & (value.own.axes - 1) ? 6 : 1;
+            case GELU_BWD: return 48;
+            case ELU_FWD: case ERF: case LOG: case SOFTPLUS_FWD: case SWISH_BWD: case GELU_APPROX_TANH_BWD: return 20;
+            case ELU_BWD: case SIGMOID_BWD: case SQRT: case TANH_BWD: case TANH_FWD: case SIN: case TAN: return 12;
+            case DIV: case EXP: case GELU_APPROX_TANH_FWD: case GELU_FWD: case RECIPROCAL: case SIGMOID_FWD:
+            case SOFTPLUS_BWD: case SWISH_FWD: return 6;
+            default: return 1;
+        }
+    }
+
     __host__ __device__ constexpr void read(Value& reader, int operand) {
         reader.operands[reader.operand_count++] = operand;
-        reader.axes |= values[operand].axes;
-        reader.follows_start |= values[operand].follows_start;
+        reader.own.include(values[operand].own);
     }
 
     __host__ __device__ constexpr int add(Kind kind, int a = -1, int b = -1, int c = -1) {
@@ -108,10 +131,13 @@ private:
 constexpr Program PROGRAM(CODE);
 constexpr int VALUES = PROGRAM.count;
 
+// Each mention of PROGRAM costs NVRTC time in proportion to its size, so there is one for each value.
+template <int I> constexpr Value VALUE = PROGRAM.values[I];
+
 // Device code may read a constant number, but not a constant array.
-template <int I> constexpr Kind KIND = PROGRAM.values[I].kind;
-template <int I, int Place> constexpr int OPERAND = PROGRAM.values[I].operands[Place];
-template <int I, int Place> constexpr i64 NUMBER = CODE[PROGRAM.values[I].numbers + Place];
+template <int I> constexpr Kind KIND = VALUE<I>.kind;
+template <int I, int Place> constexpr int OPERAND = VALUE<I>.operands[Place];
+template <int I, int Place> constexpr i64 NUMBER = CODE[VALUE<I>.numbers + Place];
 
 template <int I, Attribute Which>
 __device__ __forceinline__ float attribute(float unset) {

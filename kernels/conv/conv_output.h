@@ -142,8 +142,10 @@ struct Output {
 
     template <Along Axis, int N>
     CONV_INLINE void finish(Count channel, Count pixel, Pack<float, N> sums, bool exists = true) const {
-        const auto channels = prepare(fetch_channels<Axis == Along::channels ? N : 1>(channel));
-        write<Axis>(channel, pixel, apply(channels, fetch<Axis, N>(channel, pixel), sums), exists);
+        ukd::tail::phase([&] {
+            const auto channels = prepare(fetch_channels<Axis == Along::channels ? N : 1>(channel));
+            write<Axis>(channel, pixel, apply(channels, fetch<Axis, N>(channel, pixel), sums), exists);
+        });
     }
 
 private:

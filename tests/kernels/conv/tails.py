@@ -59,12 +59,21 @@ def odd_sides(builder, y):
     return builder.pointwise("BINARY_SELECT", builder.tensor("whole", y.dims, "FLOAT"), y, keeps)
 
 
+def long_tail(builder, y):
+    """It is so long that its phases are called, and not inlined."""
+    y = residual_block(builder, y)
+    for _ in range(3):
+        y = builder.pointwise("SOFTPLUS_FWD", y)
+    return y
+
+
 TAILS = {
     "residual block": with_tail(residual_block, "HALF"),
     "SiLU": with_tail(silu, "FLOAT", "contiguous", (2, 4, 12), (4, 1, 1)),
     "hard-swish": with_tail(hard_swish, "BFLOAT16", LAST, (1, 8, 2, 3, 2), (8, 1, 1, 1, 1)),
     "odd sides": with_tail(odd_sides, "HALF"),
     "odd sides, channels first": with_tail(odd_sides, "FLOAT", "contiguous"),
+    "long": with_tail(long_tail, "HALF"),
 }
 
 ATTRIBUTES = {"RELU": {"relu_lower_clip": -1, "relu_upper_clip": 3}, "SWISH": {"swish_beta": 1.7}}
@@ -72,6 +81,7 @@ ATTRIBUTES |= {"ELU": {"elu_alpha": 0.3}, "SOFTPLUS": {"softplus_beta": -2}}
 MODES = [(mode, {}) for mode in STEP_EDGES if mode.isupper()]
 MODES += [(mode, ATTRIBUTES[mode[:-4]]) for mode, _ in MODES if mode[:-4] in ATTRIBUTES]
 MODES += [(mode, ATTRIBUTES["RELU"] | {"relu_lower_clip_slope": 0.1}) for mode in ("RELU_FWD", "RELU_BWD")]
+MODES += [("RELU_FWD", {"relu_upper_clip": math.nan})]
 FORWARD, BACKWARD = ([each for each in MODES if each[0].endswith("_BWD") == wanted] for wanted in (False, True))
 GROUPS = [modes[start : start + 8] for modes in (FORWARD, BACKWARD) for start in range(0, len(modes), 8)]
 

@@ -30,3 +30,28 @@ def test_the_longest_tail_compiles():
     graph = with_tail(lambda builder, y: reduce(lambda x, _: batch_norm(builder, x), range(MAX_TAIL_STEPS), y))
     (launch,) = LIBRARY.select(graph, "sm_90", {"family": "direct"}).best.recipe().launches
     assert compile_launch(launch, find_target("sm_90")).registers
+
+
+def outputs_of_a_thread(candidate):
+    return candidate.metadata["part_m"] * candidate.metadata["part_n"] // candidate.metadata["slices"]
+
+
+@pytest.mark.usefixtures("hiprtc")
+def test_a_long_tail_compiles_for_amd():
+    (launch,) = LIBRARY.select(TAILS["long"], "gfx942", {"family": "direct"}).best.recipe().launches
+    assert compile_launch(launch, find_target("gfx942")).registers
+
+
+@pytest.mark.usefixtures("nvrtc")
+def test_a_long_tail_is_not_repeated_for_each_output():
+    def code_bytes(steps):
+        graph = with_tail(
+            lambda builder, y: reduce(lambda x, _: builder.pointwise("ERF", x), range(steps), y),
+            x=(8, 16, 32, 32),
+            w=(128, 16, 1, 1),
+        )
+        candidates = LIBRARY.select(graph, "sm_90", {"family": "gemm", "split_to": 0}).candidates
+        (launch,) = max(candidates, key=lambda each: (outputs_of_a_thread(each), each.kernel)).recipe().launches
+        return len(compile_launch(launch, find_target("sm_90")).code)
+
+    assert code_bytes(MAX_TAIL_STEPS) < 2 * code_bytes(1)
