@@ -49,7 +49,10 @@ def check(
             if not natives.is_registered(symbol):
                 faults.append(place.report("note", f'the native symbol "{symbol}" is not registered'))
     files = {file for root in checked for file in root.files}
-    shown = (replace(fault, severity="error") if strict else fault for fault in faults if fault.file in files)
+    own = [fault for fault in faults if fault.file in files]
+    # A pack may be at fault in another's file, as when it lacks a `let` that a built-in UDD reads.
+    own += (fault for file in files for fault in linked.pack_errors.get(file, ()) if fault.file not in files)
+    shown = (replace(fault, severity="error") if strict else fault for fault in own)
     return in_order(shown), len(files)
 
 

@@ -32,6 +32,8 @@ class Linked:
         self._faults = table.faults
         self._disabled = {*disabled, *(word.lower() for word in disabled)}
         self._used: set[int] = set()
+        # By the file of a pack, the errors that quarantined it. Some may stand in the files that it names.
+        self.pack_errors: dict[str, list[Diagnostic]] = {}
         self._variants = self._count_variants()
         linked = {ued.descriptor.id: self._engine(ued, trusted) for ued in table.of_kind(Ued)}
         for kdp in table.of_kind(Kdp):
@@ -122,6 +124,7 @@ class Linked:
         faults: list[Diagnostic] = []
         pack = Pack(engine, kdp, matchers, udd, ukds, faults, self._faults)
         self._faults += faults
+        self.pack_errors[place.document.file] = [fault for fault in faults if fault.severity == "error"]
         is_sound = kdp.sound and udd.sound and all(umd.sound for umd in matchers) and not has_errors(faults)
         if is_sound:
             engine.sound_packs.append(pack)

@@ -28,6 +28,7 @@ from umd.files.errors import UkdError
 
 _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "f32": "f"}
 _WORD = 8
+_TAIL_HINT = 'take a `ukd::Tail` from "tail.h" there, or give the pack a UDD with no argument of the kind "tail"'
 
 
 class LaunchError(UkdError):
@@ -184,7 +185,8 @@ def _signature_fault(launch: Launch, binary: Binary) -> str | None:
         given = _declared(argument)
         kind_fits = given.kind == real.kind or (real.kind == "value" and given.kind != "pointer")
         if not kind_fits or given.nbytes != real.nbytes:
-            return f"takes {real} as parameter {number}, but args_signature passes {argument.name}, {given}"
+            fault = f"takes {real} as parameter {number}, but args_signature passes {argument.name}, {given}"
+            return f"{fault}; {_TAIL_HINT}" if isinstance(argument, Sides) else fault
     return None
 
 

@@ -177,8 +177,6 @@ class PatternBuilder:
                 continue
             if not re.fullmatch(r"\$[A-Za-z_]\w*", written, re.ASCII):
                 self._refuse(place / key, f'expected a variable such as "$x", found {quoted(written)}')
-            elif key == "result" and written[1:] in self._variables:
-                self._refuse(place / key, f"{written} is bound by another node; the tail's result is its own")
             elif key != "result" and written[1:] not in self._producers:
                 self._refuse(place / key, f"{written} is not a result of another node")
             else:
@@ -187,6 +185,9 @@ class PatternBuilder:
             self._refuse(place / "id", f'the node id "{tail.id}" is repeated')
         if len(names) < 2 + (tail.start is not None):
             return []
+        if other := self._variables.get(names[-1]):
+            cause = f"{tail.result} is the result of the tail at {place}, and no other node may bind it"
+            self._refuse(other, f"{cause}; the value before the tail is {tail.operand}")
         self._variables[names[-1]] = place / "result"
         return [names[0], *names[-2:]]
 

@@ -99,7 +99,7 @@ OTHER = node("other", "pointwise", {"in_0": "$x"}, {"out_0": "$z"})
         ([CONV, TAIL, TAIL | {"id": "second"}], "a pattern has one tail"),
         ([CONV, TAIL | {"operand": "$x"}], "$x is not a result of another node"),
         ([CONV, TAIL | {"operand": "$acc?"}], "expected a variable"),
-        ([CONV, TAIL | {"result": "$w"}], "$w is bound by another node"),
+        ([CONV, TAIL | {"result": "$w"}], "no other node may bind it; the value before the tail is $acc"),
         ([CONV, TAIL | {"id": "y"}], '"y" names both a node and a variable'),
         ([CONV, OTHER, TAIL | {"start": "$z"}], "$acc does not follow from $z"),
     ],
