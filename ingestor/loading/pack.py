@@ -150,6 +150,7 @@ class Pack:
 
     def _check_preparation(self, faults: list[Diagnostic]) -> None:
         results = {link.slot for step in self.pattern.steps for link in step.outputs}
+        results |= {self.pattern.tail.result} if self.pattern.tail else set()
         for tensor, place in self.dispatch.prepared_from:
             if tensor.op == "slot" and tensor.value in results:
                 faults.append(place.error(f"a launch that prepares takes only inputs, and {tensor.label} is a result"))

@@ -28,7 +28,7 @@ from umd.files.errors import UkdError
 
 _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "f32": "f"}
 _WORD = 8
-_TAIL_HINT = 'take a `ukd::Tail` from "tail.h" there, or give the pack a UDD with no argument of the kind "tail"'
+_TAIL_HINT = 'take a `ukd::Tail` there, with "TAIL": "$tail.code" as a define, or give the pack a UDD without a tail'
 
 
 class LaunchError(UkdError):

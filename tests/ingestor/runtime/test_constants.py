@@ -104,6 +104,12 @@ def test_a_launch_that_could_depend_on_more_is_an_error(engine, change, cause):
     assert cause in " ".join(engine.errors())
 
 
+def test_a_launch_that_prepares_cannot_take_the_result_of_a_tail(engine):
+    engine.umd["nodes"].append({"kind": "tail", "id": "tail", "operand": "$y", "result": "$last"})
+    engine.udd["launches"][0]["args_signature"].append(pointer("last"))
+    assert "$last is a result" in " ".join(engine.errors())
+
+
 @pytest.mark.parametrize(
     ("old", "new", "status"),
     [
