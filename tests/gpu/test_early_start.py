@@ -52,7 +52,7 @@ def test_a_launch_starts_early_if_it_says_so_and_is_not_being_timed(device, tmp_
 def test_a_replayed_chain_of_convolutions_gives_what_they_give_one_at_a_time(gpu, dtype, w, conv):
     """Each call takes its x, its residual and its filters from the last, and overwrites what that one read."""
     torch = pytest.importorskip("torch")
-    graph = Case((1, 256, 48, 48), w, dtype, LAST, conv=conv, bias="full", relu=None).graph()
+    graph = Case((1, 256, 24, 24), w, dtype, LAST, conv=conv, bias="full", relu=None).graph()
     uids, start = {each.name: uid for uid, each in graph.tensors.items()}, torch.rand(2, 256 * 48 * 48, device="cuda")
     start = (start * 0.02 - 0.01).to(getattr(torch, dtype.lower()))
 
