@@ -65,7 +65,7 @@ def _rules(formulas: MapFormulas, tensor: Expr) -> Iterator[tuple[Expr, str, Exp
     yield make("<=", BOOL, constant(fewest), rank, constant(5)), f"{fewest} to 5 dims", formulas.dims
     yield _ranged(formulas.dims, 1, 2**32), "dims from 1 to 2^32", formulas.dims
     yield _has(formulas.strides, rank, -1), "a stride for each dim but the first", formulas.strides
-    yield _ranged(formulas.strides, 0, 2**40 - 1), "strides from 0 to below 2^40", formulas.strides
+    yield _ranged(formulas.strides, 1, 2**40 - 1), "strides above 0 and below 2^40", formulas.strides
     yield _has(formulas.steps, rank), "a step for each dim", formulas.steps
     yield _ranged(formulas.steps, 1, 8), "steps from 1 to 8", formulas.steps
 

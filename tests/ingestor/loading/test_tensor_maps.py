@@ -51,7 +51,7 @@ def test_a_wait_that_nothing_ends_is_an_error(tmp_path):
         ({"dims": [1] * 6}, "1 to 5 dims"),
         ({"strides": [32, 16]}, "a stride for each"),
         ({"strides": "= [$x.dims[1], 16, 16]"}, "strides that 16 divides"),
-        ({"strides": [-32, 16, 16]}, "strides from 0"),
+        ({"strides": [0, 16, 16]}, "strides above 0"),
         ({"steps": [1, 9, 1, 1]}, "steps from 1 to 8"),
         ({"box": [8, 257, 1, 1]}, "a box of 1 to 256"),
         ({"box": [6, 4, 1, 1]}, "a box whose row has a multiple of 16"),
