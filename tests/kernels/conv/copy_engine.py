@@ -20,7 +20,7 @@ TMA_CASES = {
     "uneven": Case((2, 32, 6, 9), (16, 32, 3, 2), "HALF", LAST, conv=UNEVEN),
     "strided groups": Case((2, 80, 7, 6), (24, 40, 3, 2), layout=LAST, conv=ODD_2D, bias="full"),
     "view": Case((2, 4, 6, 5), (12, 4, 2, 3), "FLOAT", (400, 1, 8, 52), LAST, LAST),
-    "broadcast": Case((2, 8, 3, 5), (72, 8, 3, 3), "HALF", (0, 1, 0, 8), LAST, LAST, SAME),
+    "few pixels": Case((2, 8, 6, 7), (72, 8, 3, 3), "HALF", LAST, conv=SAME),
     "float to half": Case((1, 260, 3, 3), (24, 260, 1, 1), layout=LAST, result_dtype="HALF"),
 }
 

@@ -41,6 +41,7 @@ def test_kernels_are_right(device, name):
         Case((1, 16, 5, 5), (12, 16, 1, 1), "HALF", LAST),
         Case((1, 16, 5, 5), (16, 8, 1, 1), "HALF", LAST),
         Case((1, 16, 5, 5), (16, 16, 1, 1), "HALF"),
+        Case((2, 16, 5, 5), (16, 16, 1, 1), "HALF", (0, 1, 80, 16), LAST, LAST),
         Case((1, 16, 20, 20), (16, 16, 1, 1), "HALF", LAST, conv={"stride": 9}),
         Case((1, 16, 5, 5), (16, 16, 1, 1), "HALF", LAST, conv={"padding": 129}),
     ],
