@@ -34,7 +34,7 @@ class Times(NamedTuple):
     how: str
 
 
-class Chooser:
+class KernelChooser:
     """The engines and settings of one compilation, on one device."""
 
     def __init__(self, engines: Engines, settings: Settings, device: Any, tf32: bool) -> None:

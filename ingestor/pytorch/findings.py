@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import fx
 
-from ingestor.pytorch.choosing import Chooser
+from ingestor.pytorch.choosing import KernelChooser
 from ingestor.pytorch.engines import have_root
 from ingestor.pytorch.mappings import ELEMENTWISE
 from ingestor.pytorch.offers import Offer, Offers
@@ -45,7 +45,7 @@ class Findings:
             reason = "an operand is empty, is not floating-point, or has a size or a setting that is not known"
             self._add([node], None, partial(str, reason))
 
-    def unwanted(self, anchor: fx.Node, regions: Sequence[Offers], chooser: Chooser) -> None:
+    def unwanted(self, anchor: fx.Node, regions: Sequence[Offers], chooser: KernelChooser) -> None:
         """Notes the largest of some regions that no engine accepts. The reasons are worked out when they are read."""
         offers = [offer for each in regions if (offer := next(iter(each), None))]
         if not offers:
@@ -87,6 +87,6 @@ class Findings:
         return region
 
 
-def _why_declined(chooser: Chooser, largest: Graph, smallest: Graph) -> str:
+def _why_declined(chooser: KernelChooser, largest: Graph, smallest: Graph) -> str:
     whole, least = chooser.why_declined(largest), chooser.why_declined(smallest)
     return whole if whole == least else f"{whole}. For the first op alone: {least}"

@@ -200,17 +200,17 @@ def register_lowering(op: Any, placement_of: Callable[[str], Placement]) -> None
             for fake, dtype, order in zip(node.meta["val"], dtypes, orders[len(inputs) :], strict=True)
         ]
         others = [_allocated(layout) for layout in layouts[1:]]
-        return [ir.TensorBox.create(_Launch(key, layouts[0], operands, others)), *others]
+        return [ir.TensorBox.create(_RegionCall(key, layouts[0], operands, others)), *others]
 
     lowering.add_needs_realized_inputs(op)
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
 
 
-# Generated code is cached on disk. Change this whenever what `_Launch` writes, or how it is read, changes.
+# Generated code is cached on disk. Change this whenever what `_RegionCall` writes, or how it is read, changes.
 _CALLING_CONVENTION = 1
 
 
-class _Launch(ir.ExternKernelOut):  # type: ignore[misc]
+class _RegionCall(ir.ExternKernelOut):  # type: ignore[misc]
     """A call in the generated code. It takes the inputs and then the outputs, the first of which is its own buffer."""
 
     def __init__(self, key: str, layout: Any, inputs: Sequence[Any], others: Sequence[Any]) -> None:

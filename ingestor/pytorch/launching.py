@@ -10,11 +10,11 @@ from uuid import UUID
 import torch
 
 from ingestor.bounded import remember
-from ingestor.pytorch.choosing import Chooser
+from ingestor.pytorch.choosing import KernelChooser
 from ingestor.pytorch.forms import Form
 from ingestor.pytorch.internals import Placement, on_fakes, register_lowering
 from ingestor.pytorch.mappings import translate
-from ingestor.pytorch.program import Program
+from ingestor.pytorch.program import AtenProgram
 from ingestor.runtime.plan import Plan
 from ingestor.runtime.pytorch import allocator, stream_getter
 from ingestor.selection.catalog import Candidate
@@ -38,8 +38,8 @@ class Taken(NamedTuple):
     `choices` notes for the report which kernel ran for each set of input shapes.
     """
 
-    program: Program
-    chooser: Chooser
+    program: AtenProgram
+    chooser: KernelChooser
     channels_last: bool
     orders: tuple[Ints | None, ...]
     dtypes: tuple[Any, ...]

@@ -10,11 +10,11 @@ import torch
 
 from ingestor.backends import find_device
 from ingestor.backends.cache import DiskCache
-from ingestor.pytorch.choosing import Chooser, Times
+from ingestor.pytorch.choosing import KernelChooser, Times
 from ingestor.pytorch.forms import Form
 from ingestor.pytorch.internals import outside_tracing
 from ingestor.pytorch.offers import Offer
-from ingestor.pytorch.program import Program, Value
+from ingestor.pytorch.program import AtenProgram, Value
 from ingestor.recipe import Recipe
 from ingestor.selection.catalog import Candidate, Catalog
 from ingestor.trial.fingerprints import DeviceKind, Fingerprints, graph_id
@@ -23,7 +23,7 @@ _TIMES = DiskCache("regions", max_bytes=4 << 20)
 _CALLS_IN_A_GRAPH, _REPEATS = 10, 5
 
 
-def measure(chooser: Chooser, catalog: Catalog, offer: Offer, with_inductor: bool) -> tuple[Candidate, Times]:
+def measure(chooser: KernelChooser, catalog: Catalog, offer: Offer, with_inductor: bool) -> tuple[Candidate, Times]:
     """The fastest of the top kernels. Inductor's time is infinite unless it is asked for."""
     candidates = catalog.candidates[: chooser.settings.measure]
     recipes = [candidate.recipe() for candidate in candidates]
@@ -38,7 +38,7 @@ def measure(chooser: Chooser, catalog: Catalog, offer: Offer, with_inductor: boo
     return candidates[ours.index(min(ours))], Times(min(ours), theirs or float("inf"), "measured")
 
 
-def _times(chooser: Chooser, recipes: Sequence[Recipe], offer: Offer, with_inductor: bool) -> tuple[Any, ...]:
+def _times(chooser: KernelChooser, recipes: Sequence[Recipe], offer: Offer, with_inductor: bool) -> tuple[Any, ...]:
     for recipe in recipes:
         chooser.start_compiling(recipe)
     # The user's own random numbers must not depend on what was measured.
@@ -63,7 +63,7 @@ def _like_inductor(offer: Offer, tensors: Sequence[Any]) -> Callable[[], None]:
     first = offer.source.program.calls[0]
     if first.op is torch.ops.aten.convolution.default:
         first = first._replace(args=(*first.args[:2], None, *first.args[3:]))
-    main, output = Program((first,), (Value(0, 0),)), tensors[len(offer.source.inputs)]
+    main, output = AtenProgram((first,), (Value(0, 0),)), tensors[len(offer.source.inputs)]
     sides = [each for each in tensors[2 : len(offer.source.inputs)] if each.shape == output.shape]
     fused = torch.empty_like(output)
 

@@ -14,8 +14,8 @@ from ingestor.pytorch.heads import BATCH_NORM
 from ingestor.pytorch.internals import example_size
 from ingestor.pytorch.mappings import MAPPERS, main_op, main_ops, translate
 from ingestor.pytorch.mappings.norms import WITH_INVERSE_VARIANCE
-from ingestor.pytorch.program import Call, Program
-from ingestor.pytorch.regions import Candidate
+from ingestor.pytorch.program import AtenCall, AtenProgram
+from ingestor.pytorch.regions import Subgraph
 from ingestor.pytorch.views import is_view
 from umd.files.errors import GraphError
 from umd.graph import Graph
@@ -53,10 +53,10 @@ class Offer(NamedTuple):
 class Offers:
     """A candidate's graph in each layout, the best first. Each is made when it is first asked for."""
 
-    def __init__(self, candidate: Candidate, prefers_channels_last: bool) -> None:
+    def __init__(self, candidate: Subgraph, prefers_channels_last: bool) -> None:
         self.candidate, self._prefers_channels_last = candidate, prefers_channels_last
         self.results = [each.result for each in candidate.exits]
-        self.program, self.inputs = Program.of(candidate.steps, self.results)
+        self.program, self.inputs = AtenProgram.of(candidate.steps, self.results)
         self.main_ops = main_ops(candidate.steps)
         fakes = [*map(value_of, (*self.inputs, *self.results))]
         self.is_dynamic = not all(isinstance(size, int) for fake in fakes for size in (*fake.shape, *fake.stride()))
@@ -92,7 +92,7 @@ class Offers:
                     aten._to_copy.default, variance, dtype=torch.promote_types(value_of(variance).dtype, torch.float32)
                 )
                 other.inputs[args[4].index] = call(aten.rsqrt.default, call(aten.add.Tensor, wide, args[6]))
-                calls[number] = Call(WITH_INVERSE_VARIANCE, args[:5], {})
+                calls[number] = AtenCall(WITH_INVERSE_VARIANCE, args[:5], {})
         if other.inputs != self.inputs:
             other.program = self.program._replace(calls=tuple(calls))
             other.main_ops = [op.removesuffix("_variance_ext") for op in self.main_ops]

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ingestor.loading.engine import Engine
-from ingestor.pytorch.choosing import Chooser, Times
+from ingestor.pytorch.choosing import KernelChooser, Times
 from ingestor.pytorch.editing import Editor, value_of
 from ingestor.pytorch.engines import Engines, have_room
 from ingestor.pytorch.findings import Findings
@@ -36,7 +36,7 @@ class Partition:
         is_training = any(node.meta.get("partitioner_tag") == "is_backward" for node in graph.nodes)
         self._may_put_channels_last = inductor_puts_channels_last(graph, is_training)
         self._is_frozen = is_freezing() and not is_training
-        self._choosers: dict[tuple[object, bool], Chooser] = {}
+        self._choosers: dict[tuple[object, bool], KernelChooser] = {}
         self._gone: set[Node] = set()
         self._has_put_channels_last = False
 
@@ -132,11 +132,11 @@ class Partition:
         region.choices = replace(self._editor, offer, chooser, kernel, self._is_frozen).choices
         self._gone.update(candidate.members)
 
-    def _chooser(self, steps: Sequence[Node]) -> Chooser:
+    def _chooser(self, steps: Sequence[Node]) -> KernelChooser:
         tensor = next(each for each in map(value_of, steps[0].all_input_nodes) if isinstance(each, torch.Tensor))
         floats = [step for step in steps if value_of(step.all_input_nodes[0]).dtype == torch.float32]
         flags = {flag for op in main_ops(floats) for name, flag in _TF32_FLAGS.items() if op.startswith(name)}
         key = tensor.device, bool(flags) and all(guarded_setting(flag) == "tf32" for flag in sorted(flags))
         if key not in self._choosers:
-            self._choosers[key] = Chooser(self._engines, self._settings, *key)
+            self._choosers[key] = KernelChooser(self._engines, self._settings, *key)
         return self._choosers[key]

@@ -20,14 +20,14 @@ class Value:
     index: int
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-class Program(NamedTuple):
-    calls: tuple[Call, ...]
+class AtenProgram(NamedTuple):
+    calls: tuple[AtenCall, ...]
     outputs: tuple[Value, ...]
 
     @classmethod
@@ -49,7 +49,7 @@ class Program(NamedTuple):
                 node = views.setdefault(str((node.target, node.args, node.kwargs)), node)
             return Value(None, inputs.setdefault(node, len(inputs)))
 
-        calls = [Call(node.target, map_arg(node.args, value), dict(map_arg(node.kwargs, value))) for node in steps]
+        calls = [AtenCall(node.target, map_arg(node.args, value), dict(map_arg(node.kwargs, value))) for node in steps]
         return cls(tuple(calls), tuple(map(value, results))), list(inputs)
 
     def run(self, inputs: Sequence[Any], apply: Any = lambda call, number: call.op(*call.args, **call.kwargs)) -> Any:
@@ -60,7 +60,7 @@ class Program(NamedTuple):
             return results[argument.call][argument.index] if isinstance(argument, Value) else argument
 
         for number, (op, args, kwargs) in enumerate(self.calls):
-            result = apply(Call(op, map_aggregate(args, fetch), map_aggregate(kwargs, fetch)), number)
+            result = apply(AtenCall(op, map_aggregate(args, fetch), map_aggregate(kwargs, fetch)), number)
             results[number] = result if isinstance(result, tuple) else (result,)
         return [*map(fetch, self.outputs)]
 

@@ -26,7 +26,7 @@ class Exit(NamedTuple):
     bias: Node | None = None
 
 
-class Candidate(NamedTuple):
+class Subgraph(NamedTuple):
     """`steps` are ATen calls with no views between them. They compute what the model's `members` do.
 
     `unread` are results that only PyTorch's backward attention is given, and that it ignores when there is no dropout.
@@ -54,11 +54,11 @@ def can_be_step(node: Node) -> bool:
     )
 
 
-def candidates(editor: Editor, head: Head, may_join: Callable[[Sequence[Node]], bool]) -> Iterator[Candidate]:
+def candidates(editor: Editor, head: Head, may_join: Callable[[Sequence[Node]], bool]) -> Iterator[Subgraph]:
     """The regions with this head, the shortest first. `may_join` says if a pattern has room for several main ops."""
     last = head.members[-1]
     if head.bias is not None:
-        yield Candidate((head.step,), (Exit(last, head.result, (), head.bias),), head.members)
+        yield Subgraph((head.step,), (Exit(last, head.result, (), head.bias),), head.members)
         return
     growth = _Growth(editor, head)
     yield from growth.candidate()
@@ -155,7 +155,7 @@ class _Growth:
         self._enter(node, step, views)
         return True
 
-    def candidate(self) -> Iterator[Candidate]:
+    def candidate(self) -> Iterator[Subgraph]:
         """The region as it stands, if it is closed and gives its result the strides that the model's node has."""
         leaving = [value for value in self.values if self._outside_users(value)]
         if leaving not in ([], [self._last]) or not (leaving or self._extras):
@@ -164,7 +164,7 @@ class _Growth:
         for old, new, views, _ in exits:
             if new is not old and not _same_form(value_of(replay(self._editor, old, new, views)), value_of(old)):
                 return
-        yield Candidate(tuple(self.steps), (*exits, *self._extras), tuple(self.members), tuple(self._unread))
+        yield Subgraph(tuple(self.steps), (*exits, *self._extras), tuple(self.members), tuple(self._unread))
 
     def _enter(self, node: Node, step: Node, views: tuple[Node, ...]) -> None:
         self._last = node

@@ -7,7 +7,7 @@ from operator import getitem
 import torch
 from torch.fx import Node
 
-from ingestor.pytorch.choosing import Chooser
+from ingestor.pytorch.choosing import KernelChooser
 from ingestor.pytorch.editing import SIZE, Editor, value_of
 from ingestor.pytorch.launching import REGION, Taken, register
 from ingestor.pytorch.offers import Offer, form_of
@@ -18,7 +18,7 @@ from umd.graph.layout import Ints
 aten = torch.ops.aten
 
 
-def replace(editor: Editor, offer: Offer, chooser: Chooser, kernel: Candidate, is_frozen: bool) -> Taken:
+def replace(editor: Editor, offer: Offer, chooser: KernelChooser, kernel: Candidate, is_frozen: bool) -> Taken:
     offers, (steps, exits, members, unread) = offer.source, offer.source.candidate
     fakes = [*map(value_of, offers.results)]
     dtypes, shapes = tuple(fake.dtype for fake in fakes), tuple((tuple(fake.shape), fake.stride()) for fake in fakes)

@@ -92,7 +92,7 @@ class Constants:
         return random.choice(options or [choice.default])
 
 
-class _Part(NamedTuple):
+class _Memo(NamedTuple):
     """What a function gave, the choices that it made, and the earlier ones that it read."""
 
     result: Any
@@ -117,7 +117,7 @@ class Chooser:
         self._random, self._wildness = random, wildness
         self._is_round = random is not None and random.randrange(3) == 2
         self._read: dict[str, Choice] = {}
-        self._parts: dict[Hashable, _Part] = {}
+        self._parts: dict[Hashable, _Memo] = {}
         self._settled, self._like_parts = (like.made, like._parts) if like else ({}, {})
         self._changed = {name for name, _ in values.items() ^ like.values.items()} if like else set()
 
@@ -139,11 +139,11 @@ class Chooser:
             known, self._read = len(made), {}
             result = function(self, *arguments)
             new = dict(islice(made.items(), known, None))
-            part = _Part(result, new, {name: choice for name, choice in self._read.items() if name not in new})
+            part = _Memo(result, new, {name: choice for name, choice in self._read.items() if name not in new})
         self._parts[key] = part
         return part.result  # type: ignore[no-any-return]
 
-    def _is_unchanged(self, part: _Part) -> bool:
+    def _is_unchanged(self, part: _Memo) -> bool:
         is_still_open = self._changed.isdisjoint(part.made) and self.made.keys().isdisjoint(part.made)
         return is_still_open and part.read.items() <= self.made.items()
 

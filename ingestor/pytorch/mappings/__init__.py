@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ingestor.pytorch.draft import GraphDraft, Input, Squeezed, Translation, Unmapped
 from ingestor.pytorch.forms import Form
 from ingestor.pytorch.mappings import attention, norms, pointwise, products, reductions  # noqa: F401
 from ingestor.pytorch.mappings.table import ELEMENTWISE, MAIN_OPS, MAPPERS
-from ingestor.pytorch.program import Call, Program
-from ingestor.pytorch.sketch import Input, Sketch, Squeezed, Translation, Unmapped
+from ingestor.pytorch.program import AtenCall, AtenProgram
 
 __all__ = ["ELEMENTWISE", "MAPPERS", "main_op", "main_ops", "translate"]
 
@@ -24,21 +24,21 @@ def main_ops(nodes: Sequence[Any]) -> list[str]:
     return [*filter(None, map(main_op, nodes))]
 
 
-def translate(program: Program, forms: Sequence[Form], channels_last: bool) -> Translation:
+def translate(program: AtenProgram, forms: Sequence[Form], channels_last: bool) -> Translation:
     """The graph of a program, for the forms of its inputs and then its outputs. Raises GraphError if it has none."""
-    sketch = Sketch(forms, channels_last)
+    draft = GraphDraft(forms, channels_last)
 
-    def apply(call: Call, number: int) -> Any:
+    def apply(call: AtenCall, number: int) -> Any:
         if any(each is None or isinstance(each, Squeezed) for each in _operands(program.calls[number], call)):
             raise Unmapped("hipDNN does not give a result in the form in which it is used")
-        sketch.used = program.used_results(number)
-        result = MAPPERS[call.op](sketch, *call.args, **call.kwargs)
+        draft.used = program.used_results(number)
+        result = MAPPERS[call.op](draft, *call.args, **call.kwargs)
         return result if type(result) is tuple else (result,)
 
-    return sketch.finish(program.run([Input(*each) for each in enumerate(forms)], apply), forms)
+    return draft.finish(program.run([Input(*each) for each in enumerate(forms)], apply), forms)
 
 
-def _operands(written: Call, filled: Call) -> list[Any]:
+def _operands(written: AtenCall, filled: AtenCall) -> list[Any]:
     """The arguments that were not None before the values were filled in."""
     pairs = zip((*written.args, *written.kwargs.values()), (*filled.args, *filled.kwargs.values()), strict=True)
     return [value for argument, value in pairs if argument is not None]

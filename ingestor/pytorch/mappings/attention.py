@@ -2,60 +2,62 @@
 
 from typing import Any
 
+from ingestor.pytorch.draft import GraphDraft, Squeezed
 from ingestor.pytorch.mappings.table import maps, require
-from ingestor.pytorch.sketch import Sketch, Squeezed
 
 
 @maps("_scaled_dot_product_flash_attention_for_cpu", "sdpa_fwd")
 def attention(
-    sketch: Sketch, q: Any, k: Any, v: Any, dropout: float = 0, is_causal: bool = False, **options: Any
+    draft: GraphDraft, q: Any, k: Any, v: Any, dropout: float = 0, is_causal: bool = False, **options: Any
 ) -> Any:
-    inputs, attributes = _common(sketch, q, k, v, dropout, is_causal, **options)
-    o = sketch.result((*q.dims[:3], v.dims[3]), inputs["q"])
-    stats = sketch.result((*q.dims[:3], 1)) if 1 in sketch.used else None
-    sketch.node("sdpa_fwd", inputs, {"o": o, "stats": stats}, generate_stats=bool(stats) or None, **attributes)
+    inputs, attributes = _common(draft, q, k, v, dropout, is_causal, **options)
+    o = draft.result((*q.dims[:3], v.dims[3]), inputs["q"])
+    stats = draft.result((*q.dims[:3], 1)) if 1 in draft.used else None
+    draft.node("sdpa_fwd", inputs, {"o": o, "stats": stats}, generate_stats=bool(stats) or None, **attributes)
     return o, Squeezed(stats) if stats else None, *[None] * 7
 
 
 @maps("_scaled_dot_product_flash_attention", "sdpa_fwd")
-def flash(sketch: Sketch, q: Any, k: Any, v: Any, *settings: Any, **options: Any) -> Any:
+def flash(draft: GraphDraft, q: Any, k: Any, v: Any, *settings: Any, **options: Any) -> Any:
     _require_square(q, k, any(settings[1:2]))
-    return attention(sketch, q, k, v, *settings[:2], **options)
+    return attention(draft, q, k, v, *settings[:2], **options)
 
 
 @maps("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention", "sdpa_fwd")
-def masked(sketch: Sketch, q: Any, k: Any, v: Any, mask: Any, has_stats: bool, *settings: Any, **options: Any) -> Any:
-    return attention(sketch, q, k, v, *settings[:2], attn_mask=mask, **options)
+def masked(
+    draft: GraphDraft, q: Any, k: Any, v: Any, mask: Any, has_stats: bool, *settings: Any, **options: Any
+) -> Any:
+    return attention(draft, q, k, v, *settings[:2], attn_mask=mask, **options)
 
 
 @maps("_scaled_dot_product_flash_attention_for_cpu_backward", "sdpa_bwd")
 def backward(
-    sketch: Sketch, do: Any, q: Any, k: Any, v: Any, o: Any, stats: Any, *settings: Any, **options: Any
+    draft: GraphDraft, do: Any, q: Any, k: Any, v: Any, o: Any, stats: Any, *settings: Any, **options: Any
 ) -> Any:
-    require(sketch.used == {0, 1, 2}, "backward attention that gives only some of the gradients")
-    inputs, attributes = _common(sketch, q, k, v, *settings, **options)
-    inputs |= {"o": sketch.read(o, "o"), "do": sketch.read(do, "do")}
-    inputs["stats"] = sketch.read(stats, "stats", (*q.dims[:3], 1))
-    gradients = {f"d{edge}": sketch.result(inputs[edge].dims, inputs[edge]) for edge in "qkv"}
-    sketch.node("sdpa_bwd", inputs, gradients, **attributes)
+    require(draft.used == {0, 1, 2}, "backward attention that gives only some of the gradients")
+    inputs, attributes = _common(draft, q, k, v, *settings, **options)
+    inputs |= {"o": draft.read(o, "o"), "do": draft.read(do, "do")}
+    inputs["stats"] = draft.read(stats, "stats", (*q.dims[:3], 1))
+    gradients = {f"d{edge}": draft.result(inputs[edge].dims, inputs[edge]) for edge in "qkv"}
+    draft.node("sdpa_bwd", inputs, gradients, **attributes)
     return tuple(gradients.values())
 
 
 @maps("_scaled_dot_product_flash_attention_backward", "sdpa_bwd")
-def flash_backward(sketch: Sketch, *args: Any, **options: Any) -> Any:
+def flash_backward(draft: GraphDraft, *args: Any, **options: Any) -> Any:
     (_, q, k, *_), (dropout, is_causal) = args, args[10:12]
     _require_square(q, k, is_causal)
-    return backward(sketch, *args[:6], dropout, is_causal, **options)
+    return backward(draft, *args[:6], dropout, is_causal, **options)
 
 
 @maps("_scaled_dot_product_efficient_attention_backward", "sdpa_bwd")
-def efficient_backward(sketch: Sketch, *args: Any, **options: Any) -> Any:
-    return backward(sketch, *args[:4], *args[5:7], args[9], any(args[11:]), attn_mask=args[4], **options)
+def efficient_backward(draft: GraphDraft, *args: Any, **options: Any) -> Any:
+    return backward(draft, *args[:4], *args[5:7], args[9], any(args[11:]), attn_mask=args[4], **options)
 
 
 @maps("_scaled_dot_product_cudnn_attention_backward", "sdpa_bwd")
-def cudnn_backward(sketch: Sketch, *args: Any, **options: Any) -> Any:
-    return backward(sketch, *args[:6], *args[13:15], attn_mask=args[8], **options)
+def cudnn_backward(draft: GraphDraft, *args: Any, **options: Any) -> Any:
+    return backward(draft, *args[:6], *args[13:15], attn_mask=args[8], **options)
 
 
 def _require_square(q: Any, k: Any, is_causal: bool) -> None:
@@ -64,11 +66,11 @@ def _require_square(q: Any, k: Any, is_causal: bool) -> None:
 
 
 def _common(
-    sketch: Sketch, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, attn_mask: Any = None, scale: Any = None
+    draft: GraphDraft, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, attn_mask: Any = None, scale: Any = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     require(not dropout, "dropout with PyTorch's random numbers")
-    inputs = {"q": sketch.read(q, "q"), "k": sketch.read(k, "k"), "v": sketch.read(v, "v")}
+    inputs = {"q": draft.read(q, "q"), "k": draft.read(k, "k"), "v": draft.read(v, "v")}
     if attn_mask is not None:
-        inputs["attn_mask"] = sketch.read(attn_mask, "attn_mask", (1, 1, 1, *attn_mask.dims)[-4:])
+        inputs["attn_mask"] = draft.read(attn_mask, "attn_mask", (1, 1, 1, *attn_mask.dims)[-4:])
     # An unset scale is 1 in hipDNN's frontend, so it is always given.
     return inputs, {"causal_mask": is_causal, "attn_scale_value": q.dims[3] ** -0.5 if scale is None else scale}

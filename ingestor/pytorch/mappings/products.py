@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ingestor.pytorch.draft import GraphDraft, Squeezed
 from ingestor.pytorch.mappings.pointwise import add, scaled
 from ingestor.pytorch.mappings.table import maps, require
-from ingestor.pytorch.sketch import Sketch, Squeezed
 from umd.graph.layout import Ints
 
 
@@ -20,49 +20,49 @@ def per_channel(dims: Ints) -> Ints:
 
 
 @maps("convolution", "convolution_fwd")
-def convolution(sketch: Sketch, x: Any, w: Any, bias: Any, *settings: Any) -> Any:
+def convolution(draft: GraphDraft, x: Any, w: Any, bias: Any, *settings: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups = settings
     window = _window(len(x.dims) - 2, stride, padding, dilation)
     if transposed:
-        x, w = sketch.read(x, "dy"), sketch.read(w, "w")
+        x, w = draft.read(x, "dy"), draft.read(w, "w")
         axes = zip(x.dims[2:], w.dims[2:], per_axis(extra, x.rank - 2), *window.values(), strict=True)
         extents = [
             (size - 1) * step - 2 * pad + gap * (taps - 1) + 1 + more for size, taps, more, step, pad, gap in axes
         ]
-        y = sketch.result((x.dims[0], w.dims[1] * groups, *extents), x)
-        sketch.node("convolution_bwd_data", {"dy": x, "w": w}, {"dx": y}, **_attributes(**window))
+        y = draft.result((x.dims[0], w.dims[1] * groups, *extents), x)
+        draft.node("convolution_bwd_data", {"dy": x, "w": w}, {"dx": y}, **_attributes(**window))
     else:
-        y = sketch.builder.conv(sketch.read(x, "x"), sketch.read(w, "w"), **window)  # type: ignore[arg-type]
-    return y if bias is None else sketch.builder.add(y, sketch.read(bias, "bias", per_channel(y.dims)))
+        y = draft.builder.conv(draft.read(x, "x"), draft.read(w, "w"), **window)  # type: ignore[arg-type]
+    return y if bias is None else draft.builder.add(y, draft.read(bias, "bias", per_channel(y.dims)))
 
 
 @maps("convolution_backward", "convolution_bwd_data")
-def convolution_backward(sketch: Sketch, dy: Any, x: Any, w: Any, bias_sizes: Any, *settings: Any) -> Any:
+def convolution_backward(draft: GraphDraft, dy: Any, x: Any, w: Any, bias_sizes: Any, *settings: Any) -> Any:
     stride, padding, dilation, transposed = settings[:4]
     require(not transposed, "gradient of a transposed convolution")
     attributes = _attributes(**_window(len(x.dims) - 2, stride, padding, dilation))
-    dy, dx, dw, dbias = sketch.read(dy, "dy"), None, None, None
-    if 0 in sketch.used:
-        dx = sketch.result(x.dims, dy)
-        sketch.node("convolution_bwd_data", {"dy": dy, "w": sketch.read(w, "w")}, {"dx": dx}, **attributes)
-    if 1 in sketch.used:
-        dw = sketch.result(w.dims, dy)
-        sketch.node("convolution_bwd_filter", {"x": sketch.read(x, "x"), "dy": dy}, {"dw": dw}, **attributes)
-    if 2 in sketch.used:
-        dbias = Squeezed(sketch.result(per_channel(dy.dims)))
-        sketch.node("reduction", {"in": dy}, {"out": dbias.tensor}, mode="ADD")
+    dy, dx, dw, dbias = draft.read(dy, "dy"), None, None, None
+    if 0 in draft.used:
+        dx = draft.result(x.dims, dy)
+        draft.node("convolution_bwd_data", {"dy": dy, "w": draft.read(w, "w")}, {"dx": dx}, **attributes)
+    if 1 in draft.used:
+        dw = draft.result(w.dims, dy)
+        draft.node("convolution_bwd_filter", {"x": draft.read(x, "x"), "dy": dy}, {"dw": dw}, **attributes)
+    if 2 in draft.used:
+        dbias = Squeezed(draft.result(per_channel(dy.dims)))
+        draft.node("reduction", {"in": dy}, {"out": dbias.tensor}, mode="ADD")
     return dx, dw, dbias
 
 
 @maps("mm bmm", "matmul")
-def matmul(sketch: Sketch, a: Any, b: Any) -> Any:
-    return sketch.builder.matmul(sketch.read(a, "a"), sketch.read(b, "b"))
+def matmul(draft: GraphDraft, a: Any, b: Any) -> Any:
+    return draft.builder.matmul(draft.read(a, "a"), draft.read(b, "b"))
 
 
 @maps("addmm baddbmm", "matmul")
-def linear(sketch: Sketch, bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
-    product = scaled(sketch, matmul(sketch, a, b), alpha)
-    return add(sketch, product, bias, beta) if beta else product
+def linear(draft: GraphDraft, bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
+    product = scaled(draft, matmul(draft, a, b), alpha)
+    return add(draft, product, bias, beta) if beta else product
 
 
 def _window(axes: int, stride: Any, padding: Any, dilation: Any) -> dict[str, Ints]:

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
+from ingestor.pytorch.draft import GraphDraft, Squeezed
 from ingestor.pytorch.mappings.products import per_axis
 from ingestor.pytorch.mappings.table import maps, require
-from ingestor.pytorch.sketch import Sketch, Squeezed
 from umd.graph.shapes.norms import collapsed
 from umd.graph.shapes.resampling import pooled_dims
 
@@ -18,11 +18,11 @@ _MODES = {
 }
 
 
-def reduction(mode: str, sketch: Sketch, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    x = sketch.read(x, "x")
+def reduction(mode: str, draft: GraphDraft, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    x = draft.read(x, "x")
     axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
-    y = sketch.result(collapsed(x.dims, [axis % x.rank for axis in axes]), x)
-    sketch.node("reduction", {"in": x}, {"out": y}, mode=mode)
+    y = draft.result(collapsed(x.dims, [axis % x.rank for axis in axes]), x)
+    draft.node("reduction", {"in": x}, {"out": y}, mode=mode)
     return y if keepdim else Squeezed(y)
 
 
@@ -31,35 +31,42 @@ for _mode, _names in _MODES.items():
 
 
 @maps("linalg_vector_norm", "reduction")
-def vector_norm(sketch: Sketch, x: Any, ord: float = 2, *args: Any, **kwargs: Any) -> Any:
+def vector_norm(draft: GraphDraft, x: Any, ord: float = 2, *args: Any, **kwargs: Any) -> Any:
     modes = {1: "NORM1", 2: "NORM2", float("inf"): "AMAX"}
     require(ord in modes, f"norm of order {ord}")
-    return reduction(modes[ord], sketch, x, *args, **kwargs)
+    return reduction(modes[ord], draft, x, *args, **kwargs)
 
 
 def max_pool(
-    axes: int, sketch: Sketch, x: Any, size: Any, stride: Any = (), pad: Any = 0, dilation: Any = 1, ceil: bool = False
+    axes: int,
+    draft: GraphDraft,
+    x: Any,
+    size: Any,
+    stride: Any = (),
+    pad: Any = 0,
+    dilation: Any = 1,
+    ceil: bool = False,
 ) -> Any:
     require(max(per_axis(dilation, axes)) == 1, "dilated pooling")
-    x, attributes = sketch.read(x, "x"), _window(axes, x.dims, size, stride, pad, ceil)
-    return _pool(sketch, x, attributes | {"resample_mode": "MAXPOOL", "padding_mode": "NEG_INF_PAD"}), None
+    x, attributes = draft.read(x, "x"), _window(axes, x.dims, size, stride, pad, ceil)
+    return _pool(draft, x, attributes | {"resample_mode": "MAXPOOL", "padding_mode": "NEG_INF_PAD"}), None
 
 
-def average_pool(axes: int, sketch: Sketch, x: Any, *settings: Any) -> Any:
-    return _pool(sketch, sketch.read(x, "x"), _average(axes, x.dims, *settings))
+def average_pool(axes: int, draft: GraphDraft, x: Any, *settings: Any) -> Any:
+    return _pool(draft, draft.read(x, "x"), _average(axes, x.dims, *settings))
 
 
-def average_pool_backward(axes: int, sketch: Sketch, dy: Any, x: Any, *settings: Any) -> Any:
-    dy = sketch.read(dy, "dy")
-    dx = sketch.result(x.dims, dy)
-    sketch.node("resample_bwd", {"dy": dy}, {"dx": dx}, **_average(axes, x.dims, *settings))
+def average_pool_backward(axes: int, draft: GraphDraft, dy: Any, x: Any, *settings: Any) -> Any:
+    dy = draft.read(dy, "dy")
+    dx = draft.result(x.dims, dy)
+    draft.node("resample_bwd", {"dy": dy}, {"dx": dx}, **_average(axes, x.dims, *settings))
     return dx
 
 
-def adaptive_average_pool(axes: int, sketch: Sketch, x: Any, extents: Any) -> Any:
+def adaptive_average_pool(axes: int, draft: GraphDraft, x: Any, extents: Any) -> Any:
     pairs = list(zip(x.dims[-axes:], extents, strict=True))
     require(all(extent and size % extent == 0 for size, extent in pairs), "pooling with uneven windows")
-    return average_pool(axes, sketch, x, [size // extent for size, extent in pairs])
+    return average_pool(axes, draft, x, [size // extent for size, extent in pairs])
 
 
 for _axes in (2, 3):
@@ -100,7 +107,7 @@ def _window(axes: int, dims: Any, size: Any, stride: Any, pad: Any, ceil: bool) 
     return {"window": window, "stride": steps, "pre_padding": before, "post_padding": tuple(after)}
 
 
-def _pool(sketch: Sketch, x: Any, attributes: dict[str, Any]) -> Any:
-    y = sketch.result(pooled_dims(x.dims, attributes), x)
-    sketch.node("resample_fwd", {"x": x}, {"y": y}, **attributes)
+def _pool(draft: GraphDraft, x: Any, attributes: dict[str, Any]) -> Any:
+    y = draft.result(pooled_dims(x.dims, attributes), x)
+    draft.node("resample_fwd", {"x": x}, {"y": y}, **attributes)
     return y

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ingestor.pytorch.sketch import Unmapped
+from ingestor.pytorch.draft import Unmapped
 
-# Takes a `Sketch` and the operator's own arguments. Gives its result, or a tuple with None for any that hipDNN lacks.
+# Takes a `GraphDraft` and the operator's own arguments. Gives its result, or a tuple with None for any that hipDNN lacks.
 Mapper = Callable[..., Any]
 Function = TypeVar("Function", bound=Mapper)
 

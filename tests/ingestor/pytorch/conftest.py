@@ -8,7 +8,7 @@ import torch
 from functorch.compile import make_boxed_func
 
 from ingestor.pytorch import backend, internals, report
-from ingestor.pytorch.choosing import Chooser
+from ingestor.pytorch.choosing import KernelChooser
 from ingestor.pytorch.launching import Launcher
 from tests.ingestor.pytorch.engines import run_reference
 
@@ -49,8 +49,8 @@ def launches(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(Chooser, "start_compiling", lambda *_: [])
-    monkeypatch.setattr(Chooser, "load", lambda _, recipe: SimpleNamespace(recipe=recipe))
+    monkeypatch.setattr(KernelChooser, "start_compiling", lambda *_: [])
+    monkeypatch.setattr(KernelChooser, "load", lambda _, recipe: SimpleNamespace(recipe=recipe))
     monkeypatch.setattr(Launcher, "_run_plan", run_plan)
     return seen
 

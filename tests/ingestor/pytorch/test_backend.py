@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from ingestor import Library
 from ingestor.backends import CompileError
 from ingestor.pytorch import backend, internals, measuring, report
-from ingestor.pytorch.choosing import Chooser
+from ingestor.pytorch.choosing import KernelChooser
 from ingestor.pytorch.costs import RATES, Rates
 from tests.conftest import REPOSITORY
 from tests.ingestor.authoring import Authored
@@ -98,13 +98,13 @@ def test_built_in_engines_stay_off_the_cpu(compiled):
     [("sm_90", 1e3, True, "against 2000.0"), ("sm_90", 0, False, "against 0.0"), ("gfx942", 1e3, False, "nothing")],
 )
 def test_a_built_in_engine_must_be_known_to_win(compiled, monkeypatch, arch, launch_us, is_taken, words):
-    make = Chooser.__init__
+    make = KernelChooser.__init__
 
     def on_a_gpu(self, engines, *arguments):
         make(self, engines, *arguments)
         self.device, self.built_in = arch, engines.library.engines
 
-    monkeypatch.setattr(Chooser, "__init__", on_a_gpu)
+    monkeypatch.setattr(KernelChooser, "__init__", on_a_gpu)
     monkeypatch.setitem(RATES, "sm_90", defaultdict(lambda: Rates(launch_us, inf, inf)))
     with torch.no_grad():
         compiled(nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU()))(torch.randn(1, 8, 4, 4))

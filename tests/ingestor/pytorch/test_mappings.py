@@ -5,7 +5,7 @@ import torch
 
 from ingestor.pytorch.forms import Form
 from ingestor.pytorch.mappings import MAPPERS, translate
-from ingestor.pytorch.program import Call, Program, Value
+from ingestor.pytorch.program import AtenCall, AtenProgram, Value
 from tests.ingestor.pytorch.engines import run_reference
 from umd import GraphError
 
@@ -117,12 +117,12 @@ def by_reference(name, *args):
         inputs.append(argument)
         return Value(None, len(inputs) - 1)
 
-    call = Call(operator(name), tuple(map(value, args)), {key: value(each) for key, each in kwargs.items()})
+    call = AtenCall(operator(name), tuple(map(value, args)), {key: value(each) for key, each in kwargs.items()})
     results = call.op(*args, **kwargs)
     results = results if isinstance(results, tuple) else (results,)
     wanted = [each for each in results if each.numel() and each.dtype != torch.int64]
     outputs = [torch.zeros_like(each) for each in wanted]
-    program = Program((call,), tuple(Value(0, index) for index in range(len(wanted))))
+    program = AtenProgram((call,), tuple(Value(0, index) for index in range(len(wanted))))
     run_reference(*translate(program, [*map(Form.of, inputs + outputs)], False), inputs + outputs)
     return outputs, wanted
 

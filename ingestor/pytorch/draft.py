@@ -39,7 +39,7 @@ class Translation(NamedTuple):
     places: dict[int, int]
 
 
-class Sketch:
+class GraphDraft:
     """`used` holds the results of the current call that something reads."""
 
     def __init__(self, forms: Sequence[Form], channels_last: bool) -> None:
