@@ -99,6 +99,17 @@ class Axes:
                 _check(node, final)
         return final
 
+    def leaders(self, axes: Iterable[Axis]) -> dict[Axis, Axis]:
+        """For each of some axes, the first of them that it goes with, which may be itself."""
+        leaders: dict[Axis, Axis] = {}
+        for first in axes:
+            reached = [first]
+            for axis in reached:
+                if axis not in leaders:
+                    leaders[axis] = first
+                    reached += chain(self._firm.get(axis, ()), self._loose.get(axis, ()))
+        return leaders
+
     def _size(self, axis: Axis) -> int:
         return self._template.tensors[axis[0]].dims[axis[1]]
 

@@ -3,10 +3,11 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from ingestor.problems.axes import Axes
 from ingestor.starter.naming import GraphNames, NamedTensor, is_number
-from umd import Graph
+from umd import Graph, GraphError
 from umd.float32 import round_to_float32
 from umd.graph import OPS, Node, Tensor
 from umd.graph.layout import LAYOUTS
@@ -19,20 +20,62 @@ _is_plain_text = re.compile(r"[A-Za-z0-9_ .:/-]{0,200}").fullmatch
 _LARGEST = {"float32": "3.4028234663852886e38", "float64": "1.7976931348623157e308"}
 
 
-def criteria(graph: Graph, names: GraphNames) -> list[list[Clause]]:
-    """A group of clauses for the graph, for each tensor and for each node."""
+class ClauseGroup(NamedTuple):
+    """Clauses that stand together, under a comment if there is one."""
+
+    clauses: list[Clause]
+    comment: str = ""
+
+
+def criteria(graph: Graph, names: GraphNames) -> list[ClauseGroup]:
+    """A group of clauses for the graph's sizes, for each tensor and for each node, and the count of nodes."""
     states_alignment = graph.version_floor >= (1, 3)
-    return [
-        [f"$graph.node_count == {len(graph.nodes)}"],
-        *(list(_tensor_clauses(operand, states_alignment)) for operand in names.operands),
-        *(list(_node_clauses(node, f"${id}")) for node, id in zip(graph.nodes, names.nodes, strict=True)),
+    sizes, shapes = _dims_clauses(graph, names)
+    groups = [
+        ClauseGroup(sizes, "Delete a line to accept any size there. `ukd verify` then shows what else must hold."),
+        *(ClauseGroup([*shapes[each.name], *_tensor_clauses(each, states_alignment)]) for each in names.operands),
+        *(ClauseGroup([*_node_clauses(node, f"${id}")]) for node, id in zip(graph.nodes, names.nodes, strict=True)),
+        ClauseGroup([f"$graph.node_count == {len(graph.nodes)}"]),
     ]
+    return [group for group in groups if group.clauses]
+
+
+def _dims_clauses(graph: Graph, names: GraphNames) -> tuple[list[Clause], dict[str, list[Clause]]]:
+    """A clause for each size that stands alone, and by each tensor's name those that tie its dims to those sizes.
+
+    The ties remain when an author frees a size, and go on declining graphs whose dims contradict each other.
+    """
+    references = {each.tensor.uid: each.reference for each in reversed(names.operands)}
+    axes = [(each.tensor.uid, axis) for each in names.operands for axis in range(each.tensor.rank)]
+    try:
+        leaders = Axes(graph).leaders(axes)
+    except GraphError:
+        leaders = {axis: axis for axis in axes}
+    followed = {leader for axis, leader in leaders.items() if leader != axis}
+    sizes: list[Clause] = []
+    shapes: dict[str, list[Clause]] = {}
+    for tensor, name, reference in names.operands:
+        tied = {}
+        for axis, size in enumerate(tensor.dims):
+            uid, leading = leader = leaders[tensor.uid, axis]
+            if (references[uid], leading) != (reference, axis):
+                tied[axis] = f"{references[uid]}.dims[{leading}]"
+            elif size == 1 and leader not in followed:
+                # It is broadcast or reduced, so no other size would mean the same.
+                tied[axis] = "1"
+            else:
+                sizes.append(f"{reference}.dims[{axis}] == {size}")
+        if len(tied) == tensor.rank:
+            shapes[name] = [f"{reference}.dims == [{', '.join(tied.values())}]"]
+        else:
+            ties = (f"{reference}.dims[{axis}] == {size}" for axis, size in tied.items())
+            shapes[name] = [f"{reference}.rank == {tensor.rank}", *ties]
+    return sizes, shapes
 
 
 def _tensor_clauses(operand: NamedTensor, states_alignment: bool) -> Iterator[Clause]:
     tensor, _, reference = operand
     yield f"{reference}.dtype == '{tensor.dtype}'"
-    yield f"{reference}.dims == {list(tensor.dims)}"
     if is_number(tensor):
         return
     if tensor.virtual:

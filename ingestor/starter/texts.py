@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from uuid import uuid4
 
-from ingestor.starter.criteria import Clause
+from ingestor.starter.criteria import ClauseGroup
 from ingestor.starter.naming import GraphNames, NamedTensor
 from ingestor.starter.parameters import ParameterGroup
 from umd import Graph
@@ -36,7 +36,7 @@ class _Json(str):
 
 
 def graph_files(
-    engine: str, graph: Graph, names: GraphNames, criteria: list[list[Clause]], groups: list[ParameterGroup]
+    engine: str, graph: Graph, names: GraphNames, criteria: list[ClauseGroup], groups: list[ParameterGroup]
 ) -> dict[str, str]:
     stem = engine.partition(":")[2]
     ids = {kind: str(uuid4()) for kind in _HEADINGS}
@@ -88,16 +88,20 @@ def graph_files(
     return texts
 
 
-def _matcher(graph: Graph, names: GraphNames, criteria: list[list[Clause]]) -> dict[str, Any]:
+def _matcher(graph: Graph, names: GraphNames, criteria: list[ClauseGroup]) -> dict[str, Any]:
     keys: dict[str, Any] = {"name": ", ".join(names.nodes)}
     if graph.version_floor > (1, 0):
         keys["sdk_version"] = ".".join(map(str, graph.version_floor))
     if graph.is_override_shape_enabled:
         keys["allow_override_shape"] = True
     keys["nodes"] = _list(_node(node, id, names) for node, id in zip(graph.nodes, names.nodes, strict=True))
-    lines = ([_json(f"= {each}" if isinstance(each, str) else each) for each in group] for group in criteria)
-    clauses = ",\n\n".join(",\n".join(group) for group in lines)
+    clauses = ",\n\n".join(map(_clauses, criteria))
     return keys | {"criteria": _Json(f'{{"and": {_block("[", [clauses], "]")}}}')}
+
+
+def _clauses(group: ClauseGroup) -> str:
+    lines = ",\n".join(_json(f"= {each}" if isinstance(each, str) else each) for each in group.clauses)
+    return f"// {group.comment}\n{lines}" if group.comment else lines
 
 
 def _node(node: Node, id: str, names: GraphNames) -> _Json:

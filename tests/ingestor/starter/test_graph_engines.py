@@ -116,6 +116,28 @@ def test_the_criteria_decline_a_graph_that_differs_in_anything(start):
     assert not any(map(library.select, others))
 
 
+def linear(m, k, n, other_k=None, bias_rows=1):
+    builder = GraphBuilder()
+    product = builder.matmul(builder.tensor("a", (m, k)), builder.tensor("b", (k, n)))
+    builder.output(builder.add(product, builder.tensor("bias", (bias_rows, n))), "y")
+    graph = builder.build()
+    return replace(graph, tensors={uid: _with_k(each, other_k) for uid, each in graph.tensors.items()})
+
+
+def _with_k(tensor, k):
+    return replace(tensor, dims=(k, tensor.dims[1])) if k and tensor.name == "b" else tensor
+
+
+def test_deleting_a_size_frees_it_and_keeps_the_dims_in_step(start, tmp_path):
+    start(linear(8, 8, 24))
+    file = tmp_path / "mine" / "mine.umd.json"
+    text = file.read_text()
+    file.write_text(text.replace('"= $a.dims[0] == 8",', "").replace('"= $a.dims[1] == 8",', ""))
+    library = Library(file.parent, builtin=False, device="cpu")
+    assert library.select(linear(3, 50, 24))
+    assert not any(map(library.select, [linear(3, 50, 25), linear(3, 50, 24, 49), linear(3, 50, 24, bias_rows=3)]))
+
+
 @pytest.mark.parametrize("id", ["$x", "$$", "= 1 + 1", "it's \\ \"\n\u2028\U0001f600", "", "z" * 5000], ids=len)
 def test_the_id_of_a_custom_op_stays_text(start, id):
     assert not start(custom(id=id)).select(custom(id=f"{id}x"))
