@@ -36,6 +36,7 @@ class Share(Struct):
     name: str
     served: int
     chosen: int
+    built_in: bool
     packs: "list[Share]" = []
 
 
@@ -87,7 +88,7 @@ def coverage(library: Library, benchmarks: Collection[Benchmark], allow: Collect
         if selection := index.select(query, None, "estimate"):
             tally.add(benchmark.name, selection)
         else:
-            declines.add(benchmark.name, query)
+            declines.add(str(benchmark.file or benchmark.name), query)
     return Coverage(
         target.arch,
         len(benchmarks),
@@ -123,8 +124,11 @@ class _CoverageCounter:
     def shares(self, index: PackIndex) -> Iterator[Share]:
         chosen = Counter(pack for pack, _ in self.chosen.elements())
         for engine in sorted(index.engines, key=lambda engine: -self._served[engine]):
-            packs = [Share(pack.name, self._served[pack], chosen[pack]) for pack in engine.packs]
-            yield Share(engine.name, self._served[engine], sum(pack.chosen for pack in packs), packs)
+            packs = [
+                Share(pack.name, self._served[pack], chosen[pack], pack.kdp.root.is_built_in) for pack in engine.packs
+            ]
+            built_in = engine.ued.root.is_built_in
+            yield Share(engine.name, self._served[engine], sum(pack.chosen for pack in packs), built_in, packs)
 
     def unused(self, index: PackIndex) -> Iterator[UnusedKernel]:
         for engine in index.engines:
@@ -193,8 +197,10 @@ class _Declines:
 
     def _decline(self, query: Query) -> tuple[str, Decline]:
         ops = dict.fromkeys(node.op for node in query.graph.nodes)
-        if not (packs := [pack for pack in self._packs if pack.is_for(ops)]):
-            return "", Decline(f"no pack is for {' or '.join(ops) or 'a graph with no nodes'}")
+        # A pack that has only the bias of a matrix product is not near to serving it.
+        main_ops = [op for op in ops if op != "pointwise"] or list(ops)
+        if not (packs := [pack for pack in self._packs if pack.is_for(ops) and _has_one_of(pack, main_ops)]):
+            return "", Decline(f"no pack is for {' or '.join(main_ops) or 'a graph with no nodes'}")
         misses = [self._miss(pack, query) for pack in packs]
         _, pack, failure = min(misses, key=lambda miss: miss.distance)
         if failure:
@@ -218,6 +224,11 @@ class _Declines:
             failed = [clause for clause, holds in self._clauses(pack) if not holds(binding, {})]
             misses.append(_NearestDecline((step, len(failed)), pack, (failed[0], binding) if failed else None))
         return min(misses, key=lambda miss: miss.distance)
+
+
+def _has_one_of(pack: Pack, ops: Collection[str]) -> bool:
+    steps = pack.pattern.steps
+    return not steps or any(step.opcodes is None or not step.opcodes.isdisjoint(ops) for step in steps)
 
 
 def _lowered_clauses(pack: Pack) -> list[tuple[Expr, Predicate]]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from ingestor.backends import find_device, find_target
@@ -10,7 +9,7 @@ from ingestor.bounded import remember
 from ingestor.loading.engine import Engine
 from ingestor.loading.files import Root
 from ingestor.loading.linker import Linked, link
-from ingestor.loading.packages import offered_folders
+from ingestor.loading.packages import built_in_folder, offered_folders
 from ingestor.selection import natives
 from ingestor.selection.catalog import EngineOrder, PackIndex, Selection
 from ingestor.selection.filtering import Query
@@ -29,7 +28,7 @@ def default_roots(builtin: bool = True) -> list[StrPath]:
     """What comes after the caller's own roots: `UKD_PATH`, installed packages, then the built-in engines."""
     roots: list[StrPath] = [path for path in os.environ.get("UKD_PATH", "").split(os.pathsep) if path]
     roots += offered_folders()
-    return [*roots, str(files("ingestor.descriptors"))] if builtin else roots
+    return [*roots, str(built_in_folder())] if builtin else roots
 
 
 class Library:

@@ -160,7 +160,7 @@ def _render(summary: "Summary", has_table: bool) -> None:
             say("The --budget was too short to finish a problem.")
     if summary.unverified:
         say(f"The results of {counted(summary.unverified, 'problem')} are unchecked. Give a reference with --import.")
-    say_list("No kernel applies to these problems, and `ukd select` says why:", summary.declined)
+    say_list("No kernel applies to these problems, and `ukd coverage` says why:", summary.declined)
     say_list("These problems could not be tried:", [f"{name}: {why}" for name, why in summary.skipped.items()])
     say_list(
         "These kernels failed. Fix them, or tighten their matchers:",

@@ -75,12 +75,16 @@ def _render(report: "Coverage", passed_over: int) -> None:
         return f"{count:,} ({part:.1%})"
 
     unread = f", and {passed_over:,} more could not be read as graphs" if passed_over else ""
-    say(f"Served on {report.target}: {share(report.served)} of {counted(report.problems, 'problem')}{unread}.\n")
+    say(f"Served on {report.target}: {share(report.served)} of {counted(report.problems, 'problem')}{unread}.")
     rows = []
     for engine in report.engines:
-        rows.append((engine.name, share(engine.served), share(engine.chosen)))
-        rows += [(f"  {pack.name}", share(pack.served), share(pack.chosen)) for pack in engine.packs if engine.served]
-    say_table(("engine and pack", "serves", "is chosen"), rows)
+        packs = [pack for pack in engine.packs if pack.served or not pack.built_in]
+        if packs or not engine.built_in:
+            rows.append((engine.name, share(engine.served), share(engine.chosen)))
+            rows += [(f"  {pack.name}", share(pack.served), share(pack.chosen)) for pack in packs if engine.served]
+    if rows:
+        say()
+        say_table(("engine and pack", "serves", "is chosen"), rows)
     say_list("\nThe commonest reasons for a decline:", [_reason(each) for each in report.declined])
     say_list("\nKernels that are never chosen:", _unused(report))
     say_list(
@@ -103,11 +107,19 @@ def _reason(reason: "Reason") -> str:
 
 
 def _unused(report: "Coverage") -> list[str]:
-    """A line for each pack's kernels that apply, and one for those that do not. The table shows idle engines."""
-    idle = {engine.name for engine in report.engines if not engine.served}
+    """A line for each pack's kernels that apply, and one for those that do not.
+
+    The table shows idle engines, and the built-in packs are not the user's to prune.
+    """
+    listed = {
+        (engine.name, pack.name)
+        for engine in report.engines
+        for pack in engine.packs
+        if engine.served and not pack.built_in
+    }
     names = defaultdict(list)
     for each in report.never_chosen:
-        if each.engine not in idle:
+        if (each.engine, each.pack) in listed:
             names[not each.applies, f"{each.engine} / {each.pack}"].append(each.kernel)
     return [
         f"{pack}: {counted(len(kernels), 'kernel')} {'with no problem to serve' if never else 'always outranked'}: "

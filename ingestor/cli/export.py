@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Write engines as a C++ project: a hipDNN plugin, and a selection library."""
     from ingestor.export.project import export
-    from ingestor.library import Library, default_roots
+    from ingestor.library import Library
 
     library = Library(*folders, *roots, builtin=not no_builtin)
     # What a fault quarantined would be missing from the plugin.
@@ -36,7 +36,7 @@ def command(
     elif no_builtin:
         engines = list(library.engines)
     else:
-        engines = [engine for engine in library.engines if engine.ued.root.folder == Path(default_roots()[-1])]
+        engines = [engine for engine in library.engines if engine.ued.root.is_built_in]
     if not engines:
         raise UkdError(f"there is no engine to export in {', '.join(map(str, folders)) or 'the library'}")
     warnings = [fault for fault in library.diagnostics if fault.severity == "warning"] + export(engines, output)

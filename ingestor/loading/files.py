@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from ingestor.loading.formats import KINDS, Kdp, Ukd
+from ingestor.loading.packages import built_in_folder
 from umd.files import documents
 from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
 from umd.files.disk import walk_files
@@ -38,6 +39,10 @@ class Root(Struct, frozen=True):
         if not path.is_dir():
             raise UkdError(f"{path}: no such file or folder")
         return cls(path, rank, tuple(find_files(path)))
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.folder == built_in_folder()
 
 
 class Entry(Struct, Generic[Descriptor]):

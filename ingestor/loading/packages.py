@@ -1,10 +1,11 @@
-"""The descriptor folders that installed packages offer through the entry point group `ukd.descriptors`."""
+"""The descriptor folders that are installed: ukd's own, and those in the entry point group `ukd.descriptors`."""
 
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from umd.files.diagnostics import one_line
 GROUP = "ukd.descriptors"
 
 _log = logging.getLogger("ukd")
+
+
+def built_in_folder() -> Path:
+    return Path(str(files("ingestor.descriptors")))
 
 
 def offered_folders() -> list[Path]:

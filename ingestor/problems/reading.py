@@ -35,10 +35,11 @@ _TABLES = (
 
 
 class Benchmark(NamedTuple):
-    """A problem, with the name that the timing table gives it."""
+    """A problem, with the name that the timing table gives it, and its `file` if it has one to itself."""
 
     name: str
     source: Graph | Convolution
+    file: Path | None = None
 
     @property
     def graph(self) -> Graph:
@@ -108,7 +109,7 @@ class Problems:
                 raise
             self.skipped["file", 'JSON with no list of "nodes" or "tensors" is not a hipDNN graph'] += 1
         else:
-            self._add(name, graph)
+            self._add(name, graph, path)
 
     def _read_list(self, path: Path) -> None:
         """Reads a table, a list or commands. The file's name says only which to try first."""
@@ -180,12 +181,12 @@ class Problems:
         convolution.check()
         self._add(f"{group}/{convolution}", convolution)
 
-    def _add(self, name: str, source: Graph | Convolution) -> None:
+    def _add(self, name: str, source: Graph | Convolution, file: Path | None = None) -> None:
         # A table keeps neither a line break nor the space around a cell.
         if not name.isprintable():
             name = "".join(letter if letter.isprintable() else "_" for letter in name)
         key = graph_id(source) if isinstance(source, Graph) else source
-        self.benchmarks.setdefault(key, Benchmark(name.strip() or "_", source))
+        self.benchmarks.setdefault(key, Benchmark(name.strip() or "_", source, file))
         if len(self.benchmarks) > MOST_PROBLEMS:
             raise UkdError(f"there are more problems than the limit of {MOST_PROBLEMS:,}")
 

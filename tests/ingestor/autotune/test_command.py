@@ -68,7 +68,7 @@ def test_problems_span_the_built_in_engines(ukd, tmp_path):
     status, printed = ukd("autotune", *problems, "-o", tmp_path / "out", "--no-train")
     assert status == 0
     assert "on 2 problems" in printed
-    assert "`ukd select` says why:\n  unserved" in printed
+    assert "`ukd coverage` says why:\n  unserved" in printed
     assert "failed" not in printed
     for name, benchmark in (("ukd:conv_fwd", "shapes/1x2x4x4_k2x2x2_float_nchw_bias_relu"), ("ukd:relu", "relu")):
         assert set(read_timings([tmp_path / "out" / "timings.csv"], name).benchmark) == {benchmark}

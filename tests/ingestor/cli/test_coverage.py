@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.ingestor.authoring import Authored, negation
+from umd import GraphBuilder
 
 
 @pytest.fixture
@@ -73,6 +74,17 @@ def test_packs_tie_where_only_an_id_decides(cover, engine, priority, tied):
 def test_engines_of_one_root_tie(cover, engine):
     Authored(engine.folder / "second", "test:second").write()
     assert "test:neg / kdp and test:second / kdp, on 1 problem" in cover("1")[1]
+
+
+def test_a_missing_op_is_named_with_a_file_to_start_from_and_no_idle_built_in_pack(ukd, tmp_path):
+    builder = GraphBuilder()
+    a, b, bias = (builder.tensor(name, (4, 4)) for name in ("a", "b", "bias"))
+    builder.output(builder.add(builder.matmul(a, b), bias), "y")
+    builder.build().save(tmp_path / "linear.json")
+    status, printed = ukd("coverage", tmp_path, "MIOpenDriver conv -n 1", "--device", "gfx942")
+    assert status == 1 and "ukd:conv_fwd" in printed
+    assert printed.endswith(f"1 problem: no pack is for matmul\n    such as {tmp_path / 'linear.json'}\n")
+    assert "0 (0.0%)   0 (0.0%)" not in printed and "ukd:relu" not in printed
 
 
 def test_a_relaxation_serves_only_where_it_is_allowed(cover, engine):
