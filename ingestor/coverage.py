@@ -13,7 +13,7 @@ from msgspec import Struct
 from ingestor.backends import find_target
 from ingestor.library import Library
 from ingestor.loading.kernel import Kernel
-from ingestor.loading.pack import Pack
+from ingestor.loading.pack import Pack, main_ops
 from ingestor.problems.reading import Benchmark
 from ingestor.selection.catalog import PackIndex, Selection
 from ingestor.selection.declines import pack_declines
@@ -197,10 +197,8 @@ class _Declines:
 
     def _decline(self, query: Query) -> tuple[str, Decline]:
         ops = dict.fromkeys(node.op for node in query.graph.nodes)
-        # A pack that has only the bias of a matrix product is not near to serving it.
-        main_ops = [op for op in ops if op != "pointwise"] or list(ops)
-        if not (packs := [pack for pack in self._packs if pack.is_for(ops) and _has_one_of(pack, main_ops)]):
-            return "", Decline(f"no pack is for {' or '.join(main_ops) or 'a graph with no nodes'}")
+        if not (packs := [pack for pack in self._packs if pack.is_for(ops)]):
+            return "", Decline(f"no pack is for {' or '.join(main_ops(ops)) or 'a graph with no nodes'}")
         misses = [self._miss(pack, query) for pack in packs]
         _, pack, failure = min(misses, key=lambda miss: miss.distance)
         if failure:
@@ -224,11 +222,6 @@ class _Declines:
             failed = [clause for clause, holds in self._clauses(pack) if not holds(binding, {})]
             misses.append(_NearestDecline((step, len(failed)), pack, (failed[0], binding) if failed else None))
         return min(misses, key=lambda miss: miss.distance)
-
-
-def _has_one_of(pack: Pack, ops: Collection[str]) -> bool:
-    steps = pack.pattern.steps
-    return not steps or any(step.opcodes is None or not step.opcodes.isdisjoint(ops) for step in steps)
 
 
 def _lowered_clauses(pack: Pack) -> list[tuple[Expr, Predicate]]:

@@ -8,11 +8,12 @@ from uuid import UUID
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ingestor.loading.formats import KINDS, Kdp, Ukd
 from ingestor.loading.packages import built_in_folder
 from umd.files import documents
-from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, has_errors
+from umd.files.diagnostics import DescriptorError, Diagnostic, Document, Place, Severity, has_errors
 from umd.files.disk import walk_files
 from umd.files.documents import Header
 from umd.files.errors import UkdError
@@ -79,14 +80,17 @@ class DescriptorTable:
         entry = self.entries.get(id.int)
         return entry if entry and type(entry.descriptor) is kind else None
 
-    def why_missing(self, id: UUID, kind: type[Header]) -> str:
-        entry = self.entries.get(id.int)
+    def why_missing(self, id: UUID, kind: type[Header], place: Place, severity: Severity) -> Diagnostic:
+        entry, name = self.entries.get(id.int), kind.kind.upper()
         if entry and entry.descriptor.kind != kind.kind:
-            return f"expected a {kind.kind.upper()}, but this is the id of {entry.place.document.file}"
+            return place.report(severity, f"expected a {name}, but this is the id of {entry.place.document.file}")
         if file := (entry.place.document.file if entry else self.refused.get(id.int)):
-            return f"this {kind.kind.upper()} cannot be used; see the faults of {file}"
-        unless = f", unless {file} does, which cannot be read" if (file := self._unreadable.get(kind)) else ""
-        return f"no {kind.kind.upper()} has the id {id}{unless}"
+            message = f"this {name} cannot be used; see the faults of {file}"
+        elif file := self._unreadable.get(kind):
+            message = f"no {name} has the id {id}, unless {file} does, which cannot be read"
+        else:
+            return place.report(severity, f"no {name} has the id {id}")
+        return replace(place.report(severity, message), follows=True)
 
     def _read(self, document: Document, root: Root) -> None:
         members, place = documents.parse(document), Place(document)

@@ -62,7 +62,7 @@ class Linked:
     ) -> Entry[Descriptor] | None:
         entry = self.table.find(id, kind)
         if entry is None or not entry.sound:
-            self._faults.append(place.report(severity, self.table.why_missing(id, kind)))
+            self._faults.append(self.table.why_missing(id, kind, place, severity))
         return entry
 
     def _engine(self, ued: Entry[Ued], trusted: bool) -> Engine | None:

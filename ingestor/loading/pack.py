@@ -1,6 +1,6 @@
 """A pack, once its matchers, its UDD and its kernels are checked against one another."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from ingestor.loading import archs
 from ingestor.loading.definition import EngineDefinition
@@ -108,9 +108,13 @@ class Pack:
         named = [self.native_graph_match, *(umd.match_symbol for umd in self.native_matchers)]
         return [symbol for symbol in (*named, self.udd.descriptor.dispatch_symbol) if symbol]
 
-    def is_for(self, opcodes: Iterable[str]) -> bool:
-        """Whether the pattern can start from one of these ops. A pack with no pattern is for any."""
-        return not self.pattern.steps or not set(opcodes).isdisjoint(self.pattern.steps[0].opcodes or ())
+    def is_for(self, opcodes: Collection[str]) -> bool:
+        """Whether the pattern starts from one of a graph's ops, and has a main one. An empty one is for any graph."""
+        steps, main = self.pattern.steps, main_ops(opcodes)
+        return not steps or (
+            not set(opcodes).isdisjoint(steps[0].opcodes or ())
+            and any(step.opcodes is None or not step.opcodes.isdisjoint(main) for step in steps)
+        )
 
     def _knob_target(self, knob: RuntimeKnob) -> tuple[int, str]:
         place = self.engine.ued.place / "knobs" / self.engine.ued.descriptor.knobs.index(knob) / "sets"
@@ -168,3 +172,8 @@ class Pack:
                 except Fault as fault:
                     key = "metadata" if name in kernel.family.descriptor.metadata else "variants"
                     faults.append((kernel.family.place / key / name).report("warning", str(fault)))
+
+
+def main_ops(opcodes: Collection[str]) -> list[str]:
+    """The ops that say what a graph is. A pack that has only the bias of a matrix product is not near to serving it."""
+    return [op for op in opcodes if op != "pointwise"] or list(opcodes)

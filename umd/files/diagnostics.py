@@ -43,6 +43,8 @@ class Diagnostic(Struct, frozen=True):
     path: str
     message: str
     excerpt: str = ""
+    # Whether mending another file would end it.
+    follows: bool = False
 
     def __str__(self) -> str:
         where = f" (at {self.path})" if self.path else ""
@@ -152,7 +154,8 @@ class Place(Struct, frozen=True, gc=False):
 
 
 def in_order(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    return sorted(dict.fromkeys(diagnostics), key=lambda diagnostic: (diagnostic.file, diagnostic.line))
+    """By file and line, but causes before what follows from them, since most commands show only the first."""
+    return sorted(dict.fromkeys(diagnostics), key=lambda each: (each.follows, each.file, each.line))
 
 
 def folded(diagnostics: Iterable[Diagnostic]) -> list[Fold]:

@@ -130,7 +130,14 @@ def test_metadata_that_can_equal_no_data_type_is_a_warning(ukd, engine, dtype, m
 def test_an_id_that_is_missing_points_to_the_file_that_cannot_be_read(ukd, engine, graph):
     matcher = engine.write() / "neg.umd.json"
     matcher.write_text(matcher.read_text()[:-5])
-    assert f"unless {matcher} does, which cannot be read" in ukd("select", graph, "-d", engine.folder)[1]
+    assert f"unless {matcher} does, which cannot be read" in ukd("check", engine.folder)[1]
+    assert ukd("select", graph, "-d", engine.folder)[1].count(f"{matcher}:") == 1
+
+
+def test_the_one_error_that_a_command_shows_is_the_cause(ukd, engine, graph):
+    engine.kmd["fields"][0]["type"] = "INT"
+    printed = ukd("select", graph, "-d", engine.write())[1]
+    assert 'did you mean "int"?' in printed and "and 2 more" in printed
 
 
 def test_compile_gives_the_defines_that_a_kernel_gets(ukd, tmp_path):
