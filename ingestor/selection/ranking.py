@@ -126,7 +126,12 @@ class Ranker:
 
     def _listed_for(self, role: str, arch: str) -> list[Heuristic]:
         ids = dict.fromkeys(entry.descriptor.id for entry in self._engine.heuristics_for(role, arch))
-        return [self._heuristics[id] for id in ids]
+        chain = [self._heuristics[id] for id in ids]
+        if role != _PREDICT:
+            return chain
+        # An estimate is the speed of the best kernel that it was trained on. One that has seen more packs goes first.
+        seen = {each: _matchers(each.uhd.trained_against) & _matchers(self.revisions) for each in chain}
+        return sorted(chain, key=lambda each: any(set() < seen[each] < others for others in seen.values()))
 
     def _first_to_rank(self, chain: Sequence[Heuristic], matches: Sequence[PackMatch], arch: str) -> Ranking:
         fallbacks: tuple[str, ...] = ()
@@ -249,6 +254,10 @@ def _native_score(symbol: str, pack: Checker, binding: Binding, kernel: Metadata
         return natives.call(symbol, natives.Problem(pack, binding, kernel))
     except UkdError as error:
         raise ModelError(str(error)) from error
+
+
+def _matchers(revisions: TrainedAgainst | None) -> set[Any]:
+    return {each.id for each in (revisions and revisions.umd) or ()}
 
 
 def _dependency(entry: Entry[Any]) -> Dependency:

@@ -328,3 +328,13 @@ def test_the_reserved_role_is_checked_and_not_used(engine):
     assert (engine.selected(), engine.faults()) == (STATIC, [])
     (engine.folder / "model.bin").write_bytes(b"torn")
     assert [fault.partition(":")[0] for fault in engine.faults()] == ["error"]
+
+
+@pytest.mark.parametrize(("seen", "tflops"), [(1, 2), (2, 1)])
+def test_an_estimate_yields_to_one_that_has_seen_more_packs(engine, seen, tflops):
+    newer = engine.add("umd", "newer", nodes=engine.umd["nodes"], criteria=engine.umd["criteria"])
+    engine.add_pack("newer", engine.kernel("b128", block=128), matchers=[newer["id"]])
+    matchers = [{"id": each["id"], "revision": "1.0"} for each in (engine.umd, newer)]
+    for score, umd in (1, matchers[:seen]), (2, matchers):
+        engine.rank_by("formula", {"score": score}, "predict_engine", score=CALIBRATED, trained_against={"umd": umd})
+    assert engine.library().select(negation()).catalogs[0].tflops("estimate") == tflops
