@@ -172,7 +172,7 @@ class Library:
         if measure and selection:
             from ingestor.trial.winners import fastest
 
-            return Plan(fastest(selection.candidates, measure, where), where)
+            return Plan(fastest(selection.candidates, measure, where).recipe(), where)
         return Plan(selection.best.recipe(), where)
 
     def _select(self, query: Query, preferred: str | None, order: EngineOrder) -> Selection:

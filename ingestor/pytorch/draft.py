@@ -8,7 +8,7 @@ from umd.files.errors import GraphError
 from umd.graph import Graph, GraphBuilder, Tensor
 from umd.graph.layout import Ints
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
 
 
 class Unmapped(GraphError):

@@ -3,8 +3,10 @@
 import hashlib
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from ingestor.bounded import remember
@@ -15,7 +17,9 @@ from ingestor.pytorch.settings import Settings
 from umd.files.disk import walk_files
 
 _TAIL_OPS = ("pointwise", "batchnorm_inference", "batchnorm_inference_variance_ext")
-_SOURCES = (".hip", ".h", ".hpp", ".cu", ".cuh", ".cpp", ".inc", ".bin", ".hsaco", ".co", ".so")
+# What a run may write beside the descriptors. A source, a header or a model may have any other name.
+_NOT_READ = (".csv", ".gz", ".log", ".out", ".md", ".html", ".py", ".pyc", ".pt", ".pth")
+_DUMPED = re.compile(r"\w+-\d+-[0-9a-f]{12}\.json")
 _MAX_LIBRARIES = 8
 
 _log = logging.getLogger("ukd")
@@ -68,7 +72,10 @@ def _has_room(pack: Pack, counts: Counter[str]) -> bool:
 
 def _file_states(root: str) -> list[tuple[str, int, int]]:
     path = Path(root)
-    files = map(Path, walk_files(path.parent if path.is_file() else path, bool)) if path.exists() else ()
-    # A graph, such as one that `dump` saves beside the descriptors, has only one suffix.
-    read = (file for file in files if file.suffix in _SOURCES or (file.suffix == ".json" and len(file.suffixes) > 1))
+    files = (
+        map(Path, walk_files(path.parent if path.is_file() else path, partial(os.access, mode=os.R_OK)))
+        if path.exists()
+        else ()
+    )
+    read = (file for file in files if file.suffix not in _NOT_READ and not _DUMPED.fullmatch(file.name))
     return [(str(file), (status := file.stat()).st_mtime_ns, status.st_size) for file in read if file.exists()]

@@ -129,6 +129,9 @@ def _rms_norm(editor: Editor, square: Node) -> Iterator[Head]:
     def other(node: Node, operand: Node | None) -> Any:
         return node.args[node.args[0] is operand]
 
+    def kind(node: Node) -> tuple[Any, Any]:
+        return value_of(node).dtype, value_of(node).device
+
     x, exponent = square.args
     mean = following(square, aten.mean.dim)
     padded = following(mean, aten.add.Tensor, aten.add.Scalar)
@@ -142,8 +145,8 @@ def _rms_norm(editor: Editor, square: Node) -> Iterator[Head]:
     count, source = len(mean.args[1]), x
     if x.target is aten._to_copy.default and value_of(x).dtype == torch.float32:
         source = x.args[0]
-    last = scaled if value_of(scaled).dtype == value_of(source).dtype else following(scaled, aten._to_copy.default)
-    if last is None or value_of(last).dtype != value_of(source).dtype or value_of(source).device != value_of(x).device:
+    last = scaled if kind(scaled) == kind(source) else following(scaled, aten._to_copy.default)
+    if last is None or kind(last) != kind(source):
         source, last = x, scaled
     if (
         other(normed, inverse) in (x, source)
@@ -154,7 +157,9 @@ def _rms_norm(editor: Editor, square: Node) -> Iterator[Head]:
         and isinstance(value_of(weight), torch.Tensor)
         and all(isinstance(size, int) for size in value_of(weight).shape)
         and value_of(weight).shape == shape[-count:]
-        and value_of(last).dtype == value_of(source).dtype
+        and kind(last) == kind(source)
+        and value_of(weight).device == value_of(x).device == value_of(source).device
+        and (early_cast is None or kind(early_cast) in (kind(source), kind(weight)))
     ):
         norm = editor.call(last, aten._fused_rms_norm.default, source, list(value_of(weight).shape), weight, epsilon)
         members = dict.fromkeys(filter(None, (square, mean, padded, inverse, normed, early_cast, scaled, last)))

@@ -75,9 +75,25 @@ def compile_with_inductor(
     step = _Rewriting(rewrite, held_back, inductor_option(options, "joint_custom_pre_pass"))
     # The pass may change the layout setting, so it is patched, to be put back afterwards.
     forces_layout = inductor_option(options, "force_layout_optimization")
+    weights = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     # A hit in this cache would skip the pass. Inductor's own cache, which comes after the pass, still serves.
     with autograd_config.patch(enable_autograd_cache=False), config.patch(force_layout_optimization=forces_layout):
-        return compile_fx(module, inputs, _generate, options | {"joint_custom_pre_pass": step}, table | opened)
+        compiled = compile_fx(module, inputs, _generate, options | {"joint_custom_pre_pass": step}, table | opened)
+    _guard_frozen(module, weights)
+    return compiled
+
+
+def _guard_frozen(module: GraphModule, weights: Sequence[tuple[str, Any]]) -> None:
+    """Makes a call compile again if it finds that a frozen weight has been written, which Inductor does not."""
+    context = TracingContext.try_get()
+    # Freezing leaves None in the place of each weight that it has made a constant.
+    for (name, weight), left in zip(weights, (context and context.params_flat) or (), strict=False):
+        if left is None and not weight.is_inference():
+            _guard(AttrSource(module._param_name_to_source[name], "_version"))
+
+
+def _guard(source: Any) -> None:
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def _generate(*args: Any, get_decomp_fn: Any = None, **kwargs: Any) -> Any:
@@ -184,8 +200,7 @@ def is_freezing() -> bool:
 def guarded_setting(path: str) -> Any:
     """A setting such as "backends.cudnn.enabled". A call that finds it changed compiles again."""
     if TracingContext.try_get():
-        source = reduce(AttrSource, path.split("."), ImportSource("torch"))
-        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+        _guard(reduce(AttrSource, path.split("."), ImportSource("torch")))
     return reduce(getattr, path.split("."), torch)
 
 

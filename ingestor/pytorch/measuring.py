@@ -1,6 +1,5 @@
-"""Timing a region's top kernels, and what Inductor would run in their place. The times are remembered on disk."""
+"""Measuring a region's top kernels, and racing the winner against Inductor. Both results are remembered on disk."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,46 +14,51 @@ from ingestor.pytorch.forms import Form
 from ingestor.pytorch.internals import outside_tracing
 from ingestor.pytorch.offers import Offer
 from ingestor.pytorch.program import AtenProgram, Value
-from ingestor.recipe import Recipe
+from ingestor.runtime.plan import Plan
 from ingestor.selection.catalog import Candidate, Catalog
 from ingestor.trial.fingerprints import DeviceKind, Fingerprints, graph_id
+from ingestor.trial.problem import MAX_ELEMENTS
+from ingestor.trial.winners import fastest
 
 _TIMES = DiskCache("regions", max_bytes=4 << 20)
 _CALLS_IN_A_GRAPH, _REPEATS = 10, 5
 
 
-def measure(chooser: KernelChooser, catalog: Catalog, offer: Offer, with_inductor: bool) -> tuple[Candidate, Times]:
-    """The fastest of the top kernels. Inductor's time is infinite unless it is asked for."""
-    candidates = catalog.candidates[: chooser.settings.measure]
-    recipes = [candidate.recipe() for candidate in candidates]
-    kind = DeviceKind.of(find_device(chooser.device))
-    rival = with_inductor and (torch.__version__, offer.needs_pass, chooser.tf32, torch.backends.cudnn.benchmark)
-    key = repr((graph_id(offer.graph), kind.product, rival, [*map(Fingerprints(kind), recipes)]))
+def choose(chooser: KernelChooser, catalog: Catalog) -> Candidate:
+    """The fastest of the top kernels that gives the right result, or the top one if nothing is to be measured."""
+    count, tensors = chooser.settings.measure, catalog.query.graph.tensors.values()
+    # No result that large can be checked, and an unchecked time favours a kernel that does too little.
+    if count and len(catalog.candidates) > 1 and all(tensor.numel <= MAX_ELEMENTS for tensor in tensors):
+        return fastest(catalog.candidates, count, find_device(chooser.device))
+    assert catalog.best
+    return catalog.best
+
+
+def race(chooser: KernelChooser, kernel: Candidate, offer: Offer) -> Times:
+    """The times of a kernel and of what Inductor would run, on the same tensors and by the same clock."""
+    recipe, kind = kernel.recipe(), DeviceKind.of(find_device(chooser.device))
+    rival = torch.__version__, offer.needs_pass, chooser.tf32, torch.backends.cudnn.benchmark
+    key = repr((graph_id(offer.graph), kind.product, rival, Fingerprints(kind)(recipe)))
     if not (stored := _TIMES.get(key)):
         with outside_tracing(), torch.no_grad(), torch.autocast(offer.device.type, enabled=False):
-            stored = msgspec.json.encode(_times(chooser, recipes, offer, with_inductor))
+            stored = msgspec.json.encode(_times(chooser.load(recipe), offer))
         _TIMES.put(key, stored)
     ours, theirs = msgspec.json.decode(stored)
-    return candidates[ours.index(min(ours))], Times(min(ours), theirs or float("inf"), "measured")
+    return Times(ours, theirs, "measured")
 
 
-def _times(chooser: KernelChooser, recipes: Sequence[Recipe], offer: Offer, with_inductor: bool) -> tuple[Any, ...]:
-    for recipe in recipes:
-        chooser.start_compiling(recipe)
+def _times(plan: Plan, offer: Offer) -> list[float]:
     # The user's own random numbers must not depend on what was measured.
     generator = torch.Generator(offer.device).manual_seed(0)
     tensors = [_random(form, generator) for form in offer.forms]
-    buffers = {uid: tensors[place] for uid, place in offer.places.items()}
-    timed, ours = partial(microseconds, offer.device), []
-    for plan in map(chooser.load, recipes):
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=offer.device)
-        addresses = [buffers[uid].data_ptr() for uid in plan.operands.uids]
-        ours.append(timed(partial(_launch, plan, addresses, workspace)))
-    return ours, timed(_like_inductor(offer, tensors)) if with_inductor else None
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=offer.device)
+    addresses = [tensors[offer.places[uid]].data_ptr() for uid in plan.operands.uids]
+    runs = partial(_launch, plan, addresses, workspace), _like_inductor(offer, tensors)
+    return [microseconds(offer.device, run) for run in runs]
 
 
-def _launch(plan: Any, addresses: Sequence[int], workspace: Any) -> None:
-    stream = torch.cuda.current_stream(workspace.device).cuda_stream if workspace.is_cuda else 0
+def _launch(plan: Plan, addresses: Sequence[int], workspace: Any) -> None:
+    stream = torch.cuda.current_stream(workspace.device).cuda_stream
     plan.enqueue(addresses, {}, workspace.data_ptr(), stream, keep=False)
 
 
@@ -84,9 +88,7 @@ def _random(form: Form, generator: Any) -> Any:
 
 
 def microseconds(device: Any, run: Callable[[], None]) -> float:
-    """The least of a few times. On a GPU the calls are replayed as a graph, so that the host's time does not count."""
-    if device.type == "cpu":
-        return min(_host_microseconds(run) for _ in range(_REPEATS))
+    """The least of a few times. The calls are replayed as a graph, so that the host's time does not count."""
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -104,9 +106,3 @@ def microseconds(device: Any, run: Callable[[], None]) -> float:
                 event.record()
             events[-1].synchronize()
     return 1e3 * float(min(map(torch.cuda.Event.elapsed_time, events, events[1:]))) / _CALLS_IN_A_GRAPH
-
-
-def _host_microseconds(run: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    run()
-    return 1e6 * (time.perf_counter() - start)

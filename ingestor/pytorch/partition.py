@@ -7,22 +7,25 @@ import torch
 from torch.fx import Graph, Node
 
 from ingestor.loading.engine import Engine
-from ingestor.pytorch.choosing import KernelChooser, Times
+from ingestor.pytorch.choosing import KernelChooser
 from ingestor.pytorch.editing import Editor, value_of
 from ingestor.pytorch.engines import Engines, have_room
 from ingestor.pytorch.findings import Findings
 from ingestor.pytorch.heads import SQUARE, heads, split_gradients
 from ingestor.pytorch.internals import guarded_setting, inductor_puts_channels_last, is_freezing
 from ingestor.pytorch.mappings import ELEMENTWISE, MAPPERS, main_op, main_ops
-from ingestor.pytorch.measuring import measure
+from ingestor.pytorch.measuring import choose, race
 from ingestor.pytorch.offers import Offer, Offers
 from ingestor.pytorch.regions import can_be_step, candidates
 from ingestor.pytorch.replacing import replace
 from ingestor.pytorch.settings import Settings
 from ingestor.selection.catalog import Catalog
 
-# PyTorch's older flags set these too.
-_TF32_FLAGS = {"convolution": "backends.cudnn.conv.fp32_precision", "matmul": "backends.cuda.matmul.fp32_precision"}
+# Where each kind of device has its `fp32_precision`. PyTorch's older flags set these too.
+_TF32_FLAGS = {
+    "cuda": {"convolution": "cudnn.conv", "matmul": "cuda.matmul"},
+    "cpu": {"convolution": "mkldnn.conv", "matmul": "mkldnn.matmul"},
+}
 # An author's engine that declines the first shape of a dynamic region is asked again, with these for every free size.
 _OTHER_SIZES = (2, 16, 128, 1024)
 
@@ -111,12 +114,13 @@ class Partition:
     def _consider(self, offer: Offer, catalog: Catalog, reason: str | None) -> None:
         """Takes a region that an engine accepts. With no `reason` to, the engine must first be shown to be faster."""
         candidate = offer.source.candidate
-        chooser, kernel = self._chooser(candidate.steps), catalog.best
-        times: Times | None = None
-        if self._settings.measure and (reason is None or len(catalog.candidates) > 1):
-            kernel, times = measure(chooser, catalog, offer, with_inductor=reason is None)
+        chooser = self._chooser(candidate.steps)
+        kernel = choose(chooser, catalog)
         if reason is None:
-            if not (times := times or chooser.estimate(catalog, offer.needs_pass)):
+            times = (
+                race(chooser, kernel, offer) if self._settings.measure else chooser.estimate(catalog, offer.needs_pass)
+            )
+            if not times:
                 name, arch = catalog.engine.name, catalog.query.target.arch
                 self._findings.slower(offer, f'nothing shows that {name} beats Inductor on {arch}; try "max-autotune"')
                 return
@@ -124,7 +128,6 @@ class Partition:
             if times.ours >= times.inductor:
                 self._findings.slower(offer, reason)
                 return
-        assert kernel
         chooser.start_compiling(kernel.recipe())
         if main_op(candidate.steps[0]) == "convolution_fwd" and chooser.device != "cpu":
             self._has_put_channels_last |= offer.channels_last
@@ -135,7 +138,10 @@ class Partition:
     def _chooser(self, steps: Sequence[Node]) -> KernelChooser:
         tensor = next(each for each in map(value_of, steps[0].all_input_nodes) if isinstance(each, torch.Tensor))
         floats = [step for step in steps if value_of(step.all_input_nodes[0]).dtype == torch.float32]
-        flags = {flag for op in main_ops(floats) for name, flag in _TF32_FLAGS.items() if op.startswith(name)}
+        owners = _TF32_FLAGS[tensor.device.type].items()
+        flags = {
+            f"backends.{at}.fp32_precision" for op in main_ops(floats) for name, at in owners if op.startswith(name)
+        }
         key = tensor.device, bool(flags) and all(guarded_setting(flag) == "tf32" for flag in sorted(flags))
         if key not in self._choosers:
             self._choosers[key] = KernelChooser(self._engines, self._settings, *key)

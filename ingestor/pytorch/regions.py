@@ -216,4 +216,5 @@ def _same_form(one: Any, other: Any) -> bool:
     def steps(tensor: Any) -> list[Any]:
         return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if str(size) != "1"]
 
-    return same_sizes(one.shape, other.shape) and same_sizes(steps(one), steps(other))
+    # A view to or from no axes changes how PyTorch promotes types.
+    return one.dtype == other.dtype and same_sizes(one.shape, other.shape) and same_sizes(steps(one), steps(other))

@@ -21,7 +21,11 @@ class Settings(msgspec.Struct, frozen=True):
     @classmethod
     def split(cls, options: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
         """The settings among the options, and the other options."""
-        own = {name: _plain(value) for name, value in options.items() if name in cls.__struct_fields__}
+        own = {
+            name: _plain(value)
+            for name, value in options.items()
+            if name in cls.__struct_fields__ and value is not None
+        }
         for name in ("descriptors", "allow"):
             if isinstance(own.get(name), str):
                 own[name] = [own[name]]
@@ -33,7 +37,7 @@ class Settings(msgspec.Struct, frozen=True):
             raise UkdError(f"measure is how many kernels to time, and cannot be {settings.measure}")
         # A backward graph or a new shape may be compiled after the working folder has changed.
         descriptors = tuple(str(Path(each).absolute()) for each in settings.descriptors)
-        rest = {name: value for name, value in options.items() if name not in own}
+        rest = {name: value for name, value in options.items() if name not in cls.__struct_fields__}
         dump = None if settings.dump is None else str(Path(settings.dump).absolute())
         return msgspec.structs.replace(settings, descriptors=descriptors, dump=dump), rest
 

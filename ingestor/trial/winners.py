@@ -1,4 +1,4 @@
-"""`Library.plan(measure=k)`: the fastest of a few candidates, remembered on disk."""
+"""`measure=k`, in `Library.plan` and `torch.compile`: the fastest of a few candidates, remembered on disk."""
 
 import warnings
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from umd.files.errors import UkdError
 _WINNERS = DiskCache("winners", max_bytes=4 << 20)
 
 
-def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Recipe:
+def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Candidate:
     """The fastest of the first `count` candidates that gives the right result.
 
     A winner is stored under the graph's structure and all the kernels that took part. So equal layers share one, and
@@ -28,12 +28,12 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
         raise UkdError(f"measure is how many kernels to time, and cannot be {count!r:.60}")
     recipes = [candidate.recipe() for candidate in candidates[:count]]
     if not recipes[0].launches:
-        return recipes[0]
+        return candidates[0]
     fingerprint = Fingerprints(DeviceKind.of(device))
     names = ["+".join((fingerprint(_renumbered(recipe)), *sorted(recipe.relaxations))) for recipe in recipes]
     key = " ".join((structure_key(recipes[0].graph).hex(), device.product, *sorted(set(names))))
     if (remembered := (_WINNERS.get(key) or b"").decode()) in names:
-        return recipes[names.index(remembered)]
+        return candidates[names.index(remembered)]
     # Of kernels that are the same, only the best ranked takes part.
     distinct = {rank: recipes[rank] for rank in map(names.index, names)}
     winner, uncovered = _measure(distinct, device)
@@ -41,7 +41,7 @@ def fastest(candidates: Sequence[Candidate], count: int, device: Device) -> Reci
         warnings.warn(f"the times are not used, since no result was checked: {uncovered}", stacklevel=3)
     else:
         _WINNERS.put(key, names[winner].encode())
-    return recipes[winner]
+    return candidates[winner]
 
 
 def _renumbered(recipe: Recipe) -> Recipe:

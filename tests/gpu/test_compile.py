@@ -148,7 +148,7 @@ def test_tf32_can_be_turned_off_after_compiling(torch):
     model, x = small_network(torch), torch.randn(8, 3, 32, 32, device="cuda")
     run = compiled(torch, model, builtin="always")
     with torch.no_grad():
-        run(x)
+        assert error(run(x), deepcopy(model).double()(x.double())) < 3e-3
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             assert error(run(x), deepcopy(model).double()(x.double())) < 2e-6
 
@@ -171,6 +171,44 @@ def test_a_built_in_engine_is_taken_only_if_it_is_faster(torch, gpu, options, ho
         words = region.reason.split()
         ours, theirs = float(words[2]), float(words[5])
         assert words[0] == how and (ours <= theirs if region.taken else ours >= theirs)
+
+
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_backward_passes_get_what_pytorchs_own_kernels_would(torch, tmp_path, monkeypatch, kernel):
+    """No engine ships for these, so the reference stands in. It reads the statistics that PyTorch's kernels saved."""
+    from torch.nn import attention, functional
+
+    from ingestor.pytorch.launching import Launcher
+    from tests.ingestor.pytorch.engines import run_reference, write_training_engines
+
+    def run_plan(self, plan, places, *_):
+        return lambda tensors, addresses: run_reference(plan.recipe().graph, places, tensors)
+
+    def model(q, k, v, weight):
+        q = functional.rms_norm(q, [64], weight, 1e-3)
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.1)
+
+    monkeypatch.setattr("ingestor.pytorch.choosing.KernelChooser.start_compiling", lambda *_: [])
+    monkeypatch.setattr("ingestor.pytorch.choosing.KernelChooser.plan", lambda _, kernel: kernel)
+    monkeypatch.setattr(Launcher, "_run_plan", run_plan)
+    write_training_engines(tmp_path)
+    shapes = [(2, 2, 64, 64)] * 3 + [(64,)]
+    inputs = [torch.randn(shape, device="cuda").half().requires_grad_() for shape in shapes]
+    dy = torch.randn_like(inputs[0])
+    run = compiled(torch, model, descriptors=[tmp_path / "sdpa_bwd", tmp_path / "rms_norm_bwd"])
+    with attention.sdpa_kernel(getattr(attention.SDPBackend, kernel)):
+        ours, theirs = (torch.autograd.grad(each(*inputs), inputs, dy) for each in (run, model))
+    assert max(error(one, other.float()) for one, other in zip(ours, theirs, strict=True)) < 5e-3
+    assert [each.engine for each in taken()] == ["test:sdpa_bwd", "test:rms_norm_bwd"]
+
+
+def test_a_frozen_model_follows_load_state_dict(torch):
+    model, x = small_network(torch).half(), torch.randn(2, 3, 16, 16, device="cuda").half()
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        run = compiled(torch, model, builtin="always")
+        for _ in range(2):
+            assert error(run(x), model(x).float()) < 5e-3
+            model.load_state_dict(small_network(torch).state_dict())
 
 
 def test_each_gpu_runs_its_own_regions(torch):

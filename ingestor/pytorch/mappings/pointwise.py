@@ -3,9 +3,12 @@
 from functools import partial
 from typing import Any
 
-from ingestor.pytorch.draft import GraphDraft
+import numpy as np
+
+from ingestor.pytorch.draft import FLOATS, GraphDraft, Input
 from ingestor.pytorch.mappings import table
 from ingestor.pytorch.mappings.table import require
+from ingestor.runtime.arrays import numpy_dtype
 
 maps = partial(table.maps, main_op="pointwise", elementwise=True)
 
@@ -34,17 +37,28 @@ _DIRECT = {
     "LOGICAL_AND": "logical_and",
     "LOGICAL_OR": "logical_or",
     "LOGICAL_NOT": "logical_not",
-    "CMP_NEQ": "ne.Tensor ne.Scalar",
-    **{f"CMP_{name.upper()}": f"{name}.Tensor {name}.Scalar" for name in ("eq", "ge", "gt", "le", "lt")},
 }
+_COMPARISONS = {"CMP_EQ": "eq", "CMP_NEQ": "ne", "CMP_GE": "ge", "CMP_GT": "gt", "CMP_LE": "le", "CMP_LT": "lt"}
 
 
 def _direct(operation: str, draft: GraphDraft, *operands: Any) -> Any:
     return draft.pointwise(operation, *operands)
 
 
+def _compare(operation: str, draft: GraphDraft, a: Any, b: Any) -> Any:
+    """PyTorch first rounds a number, or a tensor with no axes, to the type of the other operand."""
+    if isinstance(a, Input) and a.form.dtype in FLOATS and isinstance(b, int | float):
+        with np.errstate(over="ignore"):
+            b = float(np.float64(b).astype(numpy_dtype(FLOATS[a.form.dtype])))
+    elif isinstance(a, Input) and isinstance(b, Input) and bool(a.dims) != bool(b.dims):
+        require(a.form.dtype == b.form.dtype, "comparison that rounds an operand")
+    return draft.pointwise(operation, a, b)
+
+
 for _operation, _names in _DIRECT.items():
     maps(_names)(partial(_direct, _operation))
+for _operation, _name in _COMPARISONS.items():
+    maps(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, _operation))
 
 
 def scaled(draft: GraphDraft, x: Any, factor: float) -> Any:

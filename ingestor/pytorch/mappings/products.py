@@ -1,6 +1,7 @@
 """Convolutions and matrix products."""
 
 from collections.abc import Sequence
+from operator import lt
 from typing import Any
 
 from ingestor.pytorch.draft import GraphDraft, Squeezed
@@ -24,8 +25,10 @@ def convolution(draft: GraphDraft, x: Any, w: Any, bias: Any, *settings: Any) ->
     stride, padding, dilation, transposed, extra, groups = settings
     window = _window(len(x.dims) - 2, stride, padding, dilation)
     if transposed:
+        extra = per_axis(extra, len(x.dims) - 2)
+        require(all(map(lt, extra, window["stride"])), "transposed convolution that pads its output by a whole stride")
         x, w = draft.read(x, "dy"), draft.read(w, "w")
-        axes = zip(x.dims[2:], w.dims[2:], per_axis(extra, x.rank - 2), *window.values(), strict=True)
+        axes = zip(x.dims[2:], w.dims[2:], extra, *window.values(), strict=True)
         extents = [
             (size - 1) * step - 2 * pad + gap * (taps - 1) + 1 + more for size, taps, more, step, pad, gap in axes
         ]

@@ -19,6 +19,7 @@ _MODES = {
 
 
 def reduction(mode: str, draft: GraphDraft, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    require(dtype is None or dtype.is_floating_point, "reduction in a type that is not floating-point")
     x = draft.read(x, "x")
     axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
     y = draft.result(collapsed(x.dims, [axis % x.rank for axis in axes]), x)

@@ -7,7 +7,7 @@ import torch
 
 from ingestor.pytorch.draft import Unmapped
 
-# Takes a `GraphDraft` and the operator's own arguments. Gives its result, or a tuple with None for any that hipDNN lacks.
+# Takes a `GraphDraft` and the operator's arguments. Gives its result, or a tuple with None for any that hipDNN lacks.
 Mapper = Callable[..., Any]
 Function = TypeVar("Function", bound=Mapper)
 

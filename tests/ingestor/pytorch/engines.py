@@ -47,12 +47,24 @@ def write_engine(folder, name, *nodes, criteria=(), **pack):
     assert not engine.errors()
 
 
+def write_training_engines(folder):
+    """Engines for attention in both passes, and for the gradients of RMS norm."""
+    edges = {
+        "sdpa_fwd": ("o stats", "q k v"),
+        "sdpa_bwd": ("dq dk dv", "q k v o do stats"),
+        "rms_norm_bwd": ("dx dscale", "dy x scale inv_rms"),
+    }
+    for op, names in edges.items():
+        results, operands = ({edge: edge for edge in each.split()} for each in names)
+        write_engine(folder, op, node(op, results, **operands))
+
+
 def run_reference(graph, places, tensors):
     """Reads and writes the tensors where the graph's own dims and strides say that their elements lie."""
     views = {
         uid: tensors[place].detach().as_strided(graph.tensors[uid].dims, graph.tensors[uid].strides)
         for uid, place in places.items()
     }
-    inputs = {each.uid: views[each.uid].double().numpy() for each in graph.inputs}
+    inputs = {each.uid: views[each.uid].double().cpu().numpy() for each in graph.inputs}
     for uid, estimate in expected(graph, inputs).items():
         views[uid].copy_(torch.tensor(estimate.values))

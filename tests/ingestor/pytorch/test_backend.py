@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from ingestor import Library
 from ingestor.backends import CompileError
-from ingestor.pytorch import backend, internals, measuring, report
+from ingestor.pytorch import backend, internals, report
 from ingestor.pytorch.choosing import KernelChooser
 from ingestor.pytorch.costs import RATES, Rates
 from tests.conftest import REPOSITORY
@@ -119,15 +119,15 @@ def test_a_kernel_that_does_not_compile_is_named(tmp_path, graphs):
         with_engine(engine)(torch.ones(4))
 
 
-def test_measuring_picks_the_fastest_kernel_and_remembers(tmp_path, graphs, monkeypatch):
+def test_measuring_picks_a_kernel_that_is_right_and_remembers(tmp_path, graphs, monkeypatch):
     monkeypatch.setenv("UKD_CACHE", str(tmp_path / "cache"))
-    times, real = iter([2.0, 1.0]), measuring.microseconds
-    monkeypatch.setattr(measuring, "microseconds", lambda *arguments: real(*arguments) and next(times))
     engine, x = Authored(tmp_path / "engine"), torch.randn(4)
+    engine.source = engine.source.replace("i < count", "i < count && blockDim.x > 64")
     for _ in range(2):
         torch.compiler.reset()
         assert_close(with_engine(engine, mode="max-autotune")(x), -x)
         assert [(each.kernel, *each.choices.values()) for each in report().taken] == [("b256", "test:neg / b256")]
+        monkeypatch.setattr("ingestor.trial.winners._measure", None)
 
 
 def test_inductor_calls_kernels_directly_and_its_cache_follows_the_descriptors(tmp_path, monkeypatch):

@@ -194,27 +194,21 @@ def test_autocast_decides_the_types(compiled, tmp_path, launches):
     assert {each.dtype for each in (*launches[0].graph.inputs, *launches[0].graph.outputs)} == {"BFLOAT16"}
 
 
-def test_tf32_follows_the_old_and_the_new_flags_after_compiling(compiled, tmp_path, launches, request):
+def test_tf32_follows_the_flags_of_the_device_after_compiling(compiled, tmp_path, launches, request):
     write_engine(tmp_path, "conv", CONV, relaxations=["tf32"])
     write_engine(tmp_path, "matmul", MATMUL, relaxations=["tf32"])
-    run, cudnn, matmul = (
-        compiled(lambda x, w: F.conv1d(x, w)[0] @ w[0]),
-        torch.backends.cudnn,
-        torch.backends.cuda.matmul,
-    )
-    request.addfinalizer(lambda: (setattr(cudnn, "allow_tf32", True), setattr(matmul, "allow_tf32", False)))
+    run, flags = compiled(lambda x, w: F.conv1d(x, w)[0] @ w[0]), torch.backends.mkldnn
+    request.addfinalizer(lambda: [setattr(each, "fp32_precision", "none") for each in (flags.conv, flags.matmul)])
 
     def engines():
         launches.clear()
         run(torch.randn(1, 2, 3), torch.randn(2, 2, 2))
         return [recipe.engine for recipe in launches]
 
-    assert engines() == ["test:conv"]
-    cudnn.allow_tf32 = False
-    assert engines() == []
-    matmul.allow_tf32 = True
+    assert torch.backends.cudnn.allow_tf32 and engines() == []
+    flags.matmul.fp32_precision = "tf32"
     assert engines() == ["test:matmul"]
-    cudnn.conv.fp32_precision = "tf32"
+    flags.conv.fp32_precision = "tf32"
     assert engines() == ["test:conv", "test:matmul"]
 
 
@@ -261,3 +255,17 @@ def test_the_operator_passes_opcheck(compiled, tmp_path, graphs):
     compiled(lambda a, b: a @ b)(*inputs)
     (call,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.ukd.region.default)
     torch.library.opcheck(torch.ops.ukd.region.default, (inputs, call.args[1]))
+
+
+def test_a_cast_that_truncates_is_no_part_of_rms_norm(compiled, tmp_path):
+    write_engine(tmp_path, "rms", node("rms_norm", {"y": "y"}, x="x", scale="scale", epsilon="epsilon"))
+
+    def model(x, weight):
+        return (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).int() * weight
+
+    agree(compiled, model, torch.randn(2, 8), torch.randn(8))
+
+
+def test_a_view_that_changes_type_promotion_ends_a_region(compiled, tmp_path):
+    write_engine(tmp_path, "fused", pointwise("EXP", "power", "x"), pointwise("ADD", "y", "power", "other"))
+    agree(compiled, lambda x, other: x.exp().view(1) + other, torch.zeros(()).half(), torch.ones(()))
