@@ -51,7 +51,7 @@ def verify(
     unmatched = [pattern for pattern in packs if not any(_fits(pack, pattern) for pack in chosen)]
     if unmatched or not chosen:
         wanted = f" that fits {', '.join(unmatched)}" if unmatched else ""
-        cause = f"\n{errors[0]}" if errors else wanted
+        cause = ", because of the errors that `ukd check` lists" if errors else wanted
         raise UkdError(f"{folder or 'the library'} has no usable pack{cause}")
     rules = [PackRule(pack, device.target) for pack in chosen]
     reports = [PackReport.of(rule.pack, rule.meant_for_device()) for rule in rules]

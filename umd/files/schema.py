@@ -36,7 +36,10 @@ def _capped(keyword: str) -> Callable[..., Iterator[ValidationError]]:
 
 # Under "anyOf", every fault of a long list or map would be collected before the first is given.
 _Validator = validators.extend(  # type: ignore[no-untyped-call]
-    Draft202012Validator, {keyword: _capped(keyword) for keyword in ("items", "additionalProperties", "propertyNames")}
+    Draft202012Validator,
+    {keyword: _capped(keyword) for keyword in ("items", "additionalProperties", "propertyNames")},
+    # JSON Schema counts 2.0 as an integer, and the typed loader does not.
+    type_checker=Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int),
 )
 
 

@@ -91,6 +91,7 @@ def knob(sets, range=(0, 1)):
         (change("udd", grid={"x": "$x.packed"}), "expected a number, but $x.packed is Bool", NONE),
         (change("udd", dispatch_symbol="s"), '"grid" cannot stand beside "dispatch_symbol"', NONE),
         (argument(pointer("z")), "$z is not bound by the pattern", NONE),
+        (argument(scalar("n", "i32", "$x.dims", length=2.0)), "expected a whole number, found 2.0", NONE),
         (argument(scalar("n", "i32", "$x.dims")), "$x.dims is IntArray", NONE),
         (argument(scalar("n", "i32", "$x.rank", length=4)), "expected IntArray, but $x.rank is Int", NONE),
     ],
