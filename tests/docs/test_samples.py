@@ -63,7 +63,7 @@ class Reader:
         elif language == "diff":
             apply_diff(fence.content)
         elif language == "python":
-            self.unless_skipped(self.run_python, fence)
+            self.run_python(fence)
         elif language == "sh":
             for command in fence.content.replace("\\\n", "").splitlines():
                 self.unless_skipped(self.run_command, command, "(?s:.*)")
@@ -72,7 +72,7 @@ class Reader:
                 self.unless_skipped(self.run_command, command, pattern(shown, "numbers-vary" in options))
 
     def unless_skipped(self, step, *arguments):
-        """What this machine lacks costs only the steps that need it."""
+        """A missing compiler costs one command. Without PyTorch the page ends, as later steps read what it wrote."""
         try:
             step(*arguments)
         except pytest.skip.Exception as skipped:
@@ -89,7 +89,8 @@ class Reader:
             return
         if arch := re.search(r"ukd compile .*--device (gfx|sm_)", command):
             self.request.getfixturevalue("hiprtc" if arch[1] == "gfx" else "nvrtc")
-        arguments = shlex.split(command, comments=True)[1:]
+        words = shlex.split(command, comments=True)[1:]
+        arguments = [each for word in words for each in ("*" in word and sorted(map(str, Path().glob(word)))) or [word]]
         done = subprocess.run([sys.executable, "-m", "ingestor.cli", *arguments], capture_output=True, text=True)
         status = re.search(r"# exits with (\d+)", command)
         what_happened = f"{self.page.name}: {command}\n{done.stdout}{done.stderr}"

@@ -24,7 +24,7 @@ from tests.umd.expr import generating
 from uhd.models import flatbuffer
 from uhd.models.features import is_one_of
 from uhd.models.format import features_hash
-from umd.graph import OPS
+from umd.graph import OPS, GraphBuilder
 from umd.graph.fields import ATTRIBUTE_TYPES, TENSOR_FIELDS
 from umd.matching.positional import RAGGED_FIELDS
 from umd.matching.scope import DEVICE_FIELDS, GRAPH_FIELDS
@@ -67,8 +67,12 @@ def write_samplers(folder):
 def _tutorial(folder):
     """The engine as the tutorial leaves it."""
     page = REPOSITORY / "docs" / "tutorial.md"
-    with chdir(folder), patch("ingestor.starter.uuid4", (uid(str(n)) for n in itertools.count()).__next__):
-        new(["acme:matmul"], standalone_mode=False)
+    builder = GraphBuilder()
+    product = builder.matmul(builder.tensor("a", (20, 48)), builder.tensor("b", (48, 80), layout=[1, 0]))
+    builder.output(builder.relu(builder.add(product, builder.tensor("in", (1, 80)))), "y")
+    builder.build().save(folder / "layer.json")
+    with chdir(folder), patch("ingestor.starter.texts.uuid4", (uid(str(n)) for n in itertools.count()).__next__):
+        new(["acme:linear", "--from", "layer.json"], standalone_mode=False)
         for fence in fences(page):
             if fence.info == "diff" or "file=" in fence.info:
                 Reader(page, None).follow(fence)

@@ -75,7 +75,7 @@ def test_the_built_in_engines_and_the_tutorial_s_on_generated_graphs(twins):
             for graph in explored(pack, arch, 1, 2):
                 verdicts.add((engine.name, bool(twins.agree(graph, arch, allow=sorted(pack.relaxations), every=9))))
     assert verdicts == {(engine.name, verdict) for engine in engines for verdict in (False, True)}
-    assert "acme:matmul" in dict(verdicts)
+    assert "acme:linear" in dict(verdicts)
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942:sramecc+:xnack-", "gfx1100", "cpu"])
