@@ -1,11 +1,11 @@
 """Convolution + bias + ReLU on published networks' layers, beside PyTorch with cuDNN. Needs an NVIDIA GPU.
 
-python -m benchmarks.conv [--networks resnet50 ...] [--dtypes float half] [--batches 1 32] [--pick-only]
-python -m benchmarks.conv --replay benchmarks/timings/networks_h100.csv.gz    # today's picks on stored times
+python -m benchmarks.conv [--networks resnet50 ...] [--precisions half float exact] [--batches 1 16] [--sample 100]
+python -m benchmarks.conv --replay benchmarks/timings/networks_h100.csv.gz    # the stored times
 
-Float is NCHW, and the 16-bit types are NHWC. The peer is the faster of conv2d(...).relu_() and cudnn_convolution_relu,
-with cudnn.benchmark on. In float it is timed twice: with TF32 on, which is PyTorch's default, and off.
-Both sides are timed by replaying a captured graph.
+Channels are last. The peer is the faster of conv2d(...).relu_() and cudnn_convolution_relu, with cudnn.benchmark on.
+In "float" both sides may use TF32, which is PyTorch's default, and in "exact" neither may. Both are timed by replaying
+a captured graph. Ours is the library's pick. On a sample of the problems every kernel is timed, to judge the picks.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import csv
 import gzip
 import math
 import os
+import random
 import statistics
 from collections import defaultdict
 from itertools import chain, pairwise, product
@@ -21,41 +22,39 @@ from typing import NamedTuple
 
 from benchmarks.compiling import compile_all
 from benchmarks.measure import print_table
-from benchmarks.networks import NETWORKS, Layer
+from benchmarks.networks import CHOSEN_ON, HELD_OUT, PRECISIONS, Layer, layers_of
 from ingestor import Library
 from ingestor.backends import find_device
 from ingestor.runtime.plan import Plan
 from umd.graph import GraphBuilder
 
 # The largest relative distance from PyTorch's result that counts as the same.
-TOLERANCES = {"float": 1e-4, "half": 5e-3, "bfloat16": 3e-2}
+TOLERANCES = {"exact": 1e-4, "float": 2e-3, "half": 5e-3, "bfloat16": 3e-2}
 REPLAY_US = 400
 ROUNDS = 3
 MOST_CALLS = 100
-# The peers, by whether each may round float inputs to TF32.
-PEERS = {"PyTorch": True, "PyTorch without TF32": False}
+PEER = "PyTorch"
 
 
 class Problem(NamedTuple):
     network: str
     layer: Layer
     batch: int
-    dtype: str
+    precision: str
 
     @property
-    def kind(self):
-        return f"{self.dtype} {'depthwise' if self.layer.groups > 1 else 'dense'}, batch {self.batch}"
+    def dtype(self):
+        return PRECISIONS[self.precision][0]
 
     @property
-    def peers(self):
-        return list(PEERS) if self.dtype == "float" else ["PyTorch"]
+    def allows_tf32(self):
+        return PRECISIONS[self.precision][1]
 
     def graph(self):
         size, inputs, outputs, taps, stride, groups = self.layer
-        layout = "nchw" if self.dtype == "float" else "nhwc"
         builder = GraphBuilder(dtype=self.dtype)
-        x = builder.tensor("x", (self.batch, inputs, size, size), layout=layout)
-        w = builder.tensor("w", (outputs, inputs // groups, taps, taps), layout=layout)
+        x = builder.tensor("x", (self.batch, inputs, size, size), layout="nhwc")
+        w = builder.tensor("w", (outputs, inputs // groups, taps, taps), layout="nhwc")
         y = builder.conv(x, w, padding=self.layer.padding, stride=stride)
         builder.output(builder.relu(builder.add(y, builder.tensor("bias", (1, outputs, 1, 1)))), "y")
         return builder.build()
@@ -68,7 +67,7 @@ class Contest:
         import torch  # Not at the top: the processes that compile import this module too.
 
         self.torch, self.problem = torch, problem
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, problem.allows_tf32
         self.arrays = {
             tensor.name: torch.empty_strided(
                 tensor.dims, tensor.strides, dtype=getattr(torch, problem.dtype), device="cuda"
@@ -82,8 +81,7 @@ class Contest:
         self.geometry = ((layer.stride,) * 2, (layer.padding,) * 2, (1, 1), layer.groups)
         self.expected = self._unfused().float()
 
-    def peer_us(self, tf32):
-        self.torch.backends.cudnn.allow_tf32 = tf32
+    def peer_us(self):
         return min(self._time(self._unfused), self._time(self._fused))
 
     def kernel_us(self, recipe):
@@ -92,7 +90,7 @@ class Contest:
         self.arrays["y"].fill_(math.nan)
         plan.execute(self.arrays, workspace=workspace)
         distance = float((self.arrays["y"] - self.expected).norm() / self.expected.norm())
-        if not distance < TOLERANCES[self.problem.dtype]:
+        if not distance < TOLERANCES[self.problem.precision]:
             raise SystemExit(f"{recipe.kernel} is {distance:.2g} away from PyTorch on {self.problem}")
         tensors = recipe.graph.tensors.values()
         addresses = {tensor.uid: self.arrays[tensor.name].data_ptr() for tensor in tensors if not tensor.virtual}
@@ -131,10 +129,10 @@ class Contest:
 
 
 class Result(NamedTuple):
-    """Microseconds for each peer, and for each of our kernels with the library's pick first."""
+    """Microseconds for the peer, and for each of our kernels with the library's pick first."""
 
     problem: Problem
-    peers: dict[str, float]
+    peer: float
     times: dict[str, float]
 
     @property
@@ -146,87 +144,87 @@ class Result(NamedTuple):
         return min(self.times.values())
 
 
-def entrants(selection, pick_only):
-    """The pick, then the others. One block size stands for the thread-per-output kernel, which is slow to time."""
-    pick, *others = selection.candidates
-    others = [each for each in others if each.metadata["family"] != "direct" or each.metadata["block_size"] == 128]
-    return [candidate.recipe() for candidate in (pick, *([] if pick_only else others))]
+class Contenders:
+    """Our kernels for a problem, with the pick first."""
+
+    def __init__(self, *roots, allow=()):
+        self._libraries = {tf32: Library(*roots, allow=[*allow, *["tf32"] * tf32]) for tf32 in (False, True)}
+
+    def __call__(self, problem, device):
+        pick, *others = self._libraries[problem.allows_tf32].select(problem.graph(), device).candidates
+        # One block size stands for the thread-per-output kernel, which is slow to time.
+        others = [each for each in others if each.metadata["family"] != "direct" or each.metadata["block_size"] == 128]
+        return [pick, *others]
 
 
-def measure(problems, library, pick_only):
+def measure(problems, contenders, sample):
     import torch
 
     device = find_device("cuda")
-    work = [entrants(library.select(problem.graph(), device=device.name), pick_only) for problem in problems]
+    in_full = set(random.Random(0).sample(problems, min(sample, len(problems))))
+    work = [
+        [each.recipe() for each in contenders(problem, device.name)[: None if problem in in_full else 1]]
+        for problem in problems
+    ]
     compile_all(chain.from_iterable(work), device)
     # The default stream cannot be captured.
     torch.cuda.set_stream(torch.cuda.Stream())
     for problem, recipes in zip(problems, work, strict=True):
         contest = Contest(problem)
-        peers = {peer: contest.peer_us(PEERS[peer]) for peer in problem.peers}
-        yield Result(problem, peers, {recipe.kernel: contest.kernel_us(recipe) for recipe in recipes})
+        yield Result(problem, contest.peer_us(), {recipe.kernel: contest.kernel_us(recipe) for recipe in recipes})
         torch.cuda.empty_cache()
 
 
-def replayed(path, library):
-    """Results from a table that --csv wrote, with the picks that the library now makes for sm_90 among them."""
+def replayed(path, contenders):
+    """Results from a table that --csv wrote. Where every kernel was timed, the pick is the one made now for sm_90."""
     stored = defaultdict(dict)
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="") as file:
         for row in csv.DictReader(file):
             layer = Layer(*(int(row[name]) for name in Layer._fields))
-            problem = Problem(row["network"], layer, int(row["batch"]), row["dtype"])
+            problem = Problem(row["network"], layer, int(row["batch"]), row["precision"])
             stored[problem][row["kernel"]] = float(row["microseconds"])
     for problem, times in stored.items():
-        recipes = entrants(library.select(problem.graph(), device="sm_90"), pick_only=False)
-        peers = {peer: times[peer] for peer in problem.peers}
-        yield Result(problem, peers, {each.kernel: times[each.kernel] for each in recipes if each.kernel in times})
+        peer = times.pop(PEER)
+        kernels = [each.kernel.name for each in contenders(problem, "sm_90")] if len(times) > 1 else times
+        yield Result(problem, peer, {kernel: times[kernel] for kernel in kernels})
 
 
-def layer_row(result):
-    """Where there is a pick only, the row ends with it."""
-    row = [result.problem.network, result.problem.layer, *result.peers.values(), result.pick]
-    if len(result.times) > 1:
-        direct = min(time for kernel, time in result.times.items() if kernel.startswith("direct"))
-        row += [result.best, direct, min(result.times, key=result.times.get)]
-    return row
-
-
-def summary_row(name, peer, results, pick_only):
-    mean = statistics.geometric_mean
-    speeds = [each.peers[peer] / each.pick for each in results]
-    summed = sum(each.peers[peer] for each in results) / sum(each.pick for each in results)
-    row = [name, peer, len(results), mean(speeds), summed, min(speeds), sum(speed < 1 for speed in speeds)]
-    if not pick_only:
-        row.append(mean(each.best / each.pick for each in results))
-    return row
-
-
-def report(results, pick_only, where):
-    kinds, wholes = defaultdict(list), defaultdict(list)
-    for result in sorted(results, key=lambda each: each.problem.kind):
-        kinds[result.problem.kind].append(result)
-        wholes[f"{result.problem.dtype}, all"].append(result)
-    wholes["all"] = results
-    ours = ["pick"] + ([] if pick_only else ["best", "thread per output", "best kernel"])
-    for kind, members in kinds.items():
-        print_table(f"{kind}, in µs", ["network", "layer", *members[0].peers, *ours], map(layer_row, members))
-    columns = ["layers", "peer", "count", "geometric mean", "summed", "worst", "slower"]
-    columns += [] if pick_only else ["best time / pick's"]
-    rows = [
-        summary_row(name, peer, members, pick_only)
-        for name, members in (kinds | wholes).items()
-        for peer in PEERS
-        if all(peer in each.peers for each in members)
+def speed_row(name, results):
+    speeds = [each.peer / each.pick for each in results]
+    summed = sum(each.peer for each in results) / sum(each.pick for each in results)
+    return [
+        name,
+        len(results),
+        statistics.geometric_mean(speeds),
+        summed,
+        min(speeds),
+        sum(each < 1 for each in speeds),
     ]
-    print_table(f"The pick's speed against PyTorch ({where})", columns, rows)
+
+
+def report(results, where):
+    rows = ([*each.problem, each.peer, each.pick, next(iter(each.times))] for each in results)
+    print_table("Each layer, in µs", [*Problem._fields, PEER, "pick", "its kernel"], rows)
+    groups = defaultdict(list)
+    for result in results:
+        _, layer, batch, precision = result.problem
+        groups[f"{precision}, batch {batch}"].append(result)
+        groups[f"{precision}, batch {batch}, {layer.kind}"].append(result)
+    header = ["layers", "count", "geometric mean", "summed", "worst", "slower"]
+    print_table(
+        f"The pick's speed against PyTorch ({where})", header, (speed_row(*each) for each in sorted(groups.items()))
+    )
+    if scores := [each.best / each.pick for each in results if len(each.times) > 1]:
+        row = [len(scores), statistics.geometric_mean(scores), min(scores)]
+        print_table("The best kernel's time over the pick's", ["problems", "geometric mean", "worst"], [row])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=["float", "half"])
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
-    parser.add_argument("--pick-only", action="store_true", help="time only the kernel that the library picks")
+    parser.add_argument("--networks", nargs="+", choices=CHOSEN_ON + HELD_OUT, default=HELD_OUT)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["half", "float", "exact"])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--sample", type=int, default=100, help="time every kernel on so many of the problems")
     parser.add_argument(
         "-d", dest="roots", action="append", default=[], help="a descriptor folder, such as a tuned one"
     )
@@ -234,21 +232,24 @@ def main():
     parser.add_argument("--csv", type=Path, default=os.devnull, help="write every time here, as it is measured")
     parser.add_argument("--replay", type=Path, metavar="CSV", help="measure nothing, and take the times from here")
     options = parser.parse_args()
-    library = Library(*options.roots, allow=options.allow)
+    contenders = Contenders(*options.roots, allow=options.allow)
     if options.replay:
-        report(list(replayed(options.replay, library)), False, options.replay.name)
+        report(list(replayed(options.replay, contenders)), options.replay.name)
         return
-    layers = [(network, layer) for network in options.networks for layer in NETWORKS[network]]
-    problems = [Problem(*layer, *rest) for layer, *rest in product(layers, options.batches, options.dtypes)]
+    layers = layers_of(options.networks)
+    # Only a layer that no choice was made on is held out.
+    seen = layers_of(CHOSEN_ON) if set(options.networks) <= set(HELD_OUT) else {}
+    cases = product(options.precisions, options.batches, (layer for layer in layers if layer not in seen))
+    problems = [Problem(layers[layer], layer, batch, precision) for precision, batch, layer in cases]
     results = []
     with options.csv.open("w", buffering=1, newline="") as file:
         table = csv.writer(file)
-        table.writerow(["network", *Layer._fields, "batch", "dtype", "kernel", "microseconds"])
-        for result in measure(problems, library, options.pick_only):
+        table.writerow(["network", *Layer._fields, "batch", "precision", "kernel", "microseconds"])
+        for result in measure(problems, contenders, options.sample):
             results.append(result)
             network, layer, *rest = result.problem
-            table.writerows([network, *layer, *rest, *each] for each in (result.peers | result.times).items())
-    report(results, options.pick_only, find_device("cuda").product)
+            table.writerows([network, *layer, *rest, *each] for each in ({PEER: result.peer} | result.times).items())
+    report(results, find_device("cuda").product)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,34 @@
-"""The distinct convolutions of five published networks, worked out from their papers' tables."""
+"""The published networks that kernels are chosen on, those that they are judged on, and their convolutions.
 
-from collections.abc import Iterator
+python -m benchmarks.networks    # lists the layers again in networks.csv, which needs timm and torchvision
+"""
+
+import csv
+from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
+
+from uhd.timings.csv_files import write_csv
+
+TABLE = Path(__file__).with_suffix(".csv")
+# These serve to choose kernels, to fit costs and to train the model. The names are timm's, or else torchvision's.
+CHOSEN_ON = (
+    *("resnet50", "mobilenetv2_100", "convnext_tiny", "vgg16", "efficientnet_b0", "resnext50_32x4d", "regnetx_008"),
+    *("resnet34", "wide_resnet50_2", "efficientnet_b3", "mobilenetv1_100", "mobilenetv3_large_100", "densenet121"),
+    *("inception_v3", "alexnet"),
+)
+# These have no part in any choice.
+HELD_OUT = (
+    *("darknet53", "vovnet39a", "squeezenet1_1", "regnety_016"),
+    *("mnasnet_100", "tf_efficientnetv2_b0", "convnext_nano"),
+)
+# A precision is a type, and whether both sides may round floats to TF32, as PyTorch does by default.
+PRECISIONS = {
+    "half": ("half", True),
+    "bfloat16": ("bfloat16", True),
+    "float": ("float", True),
+    "exact": ("float", False),
+}
 
 
 class Layer(NamedTuple):
@@ -19,73 +46,54 @@ class Layer(NamedTuple):
         # The even filters here cut the image into patches.
         return self.filter // 2 if self.filter % 2 else 0
 
+    @property
+    def kind(self) -> str:
+        return "dense" if self.groups == 1 else "depthwise" if self.groups == self.inputs else "grouped"
+
     def __str__(self) -> str:
-        channels = f"{self.inputs} depthwise" if self.groups > 1 else f"{self.inputs}>{self.outputs}"
-        return f"{self.size}x{self.size} {channels} {self.filter}x{self.filter}/{self.stride}"
+        groups = f" in {self.groups} groups" if self.groups > 1 else ""
+        return f"{self.size}x{self.size} {self.inputs}>{self.outputs} {self.filter}x{self.filter}/{self.stride}{groups}"
 
 
-def _resnet50() -> Iterator[Layer]:
-    """Version 1.5, which strides in the 3x3 layer."""
-    yield Layer(224, 3, 64, 7, 2)
-    size, inputs = 56, 64
-    for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
-        yield Layer(size, inputs, width)
-        yield Layer(size, width, width, 3, stride)
-        yield Layer(size, inputs, 4 * width, 1, stride)
-        size, inputs = size // stride, 4 * width
-        yield Layer(size, width, inputs)
-        yield Layer(size, inputs, width)
-        yield Layer(size, width, width, 3)
+def build(name):
+    """The network with random weights, and the dims of the image that it was designed for."""
+    import timm
+    import torchvision
+
+    if not timm.is_model(name):
+        return torchvision.models.get_model(name), (3, 224, 224)
+    network = timm.create_model(name)
+    return network, network.default_cfg["input_size"]
 
 
-def _mobilenet_v2() -> Iterator[Layer]:
-    yield Layer(224, 3, 32, 3, 2)
-    size, inputs = 112, 32
-    stages = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
-    for expansion, outputs, repeats, first_stride in stages:
-        for stride in (first_stride, *[1] * (repeats - 1)):
-            hidden = inputs * expansion
-            if expansion > 1:
-                yield Layer(size, inputs, hidden)
-            yield Layer(size, hidden, hidden, 3, stride, groups=hidden)
-            size, inputs = size // stride, outputs
-            yield Layer(size, hidden, outputs)
-    yield Layer(size, inputs, 1280)
+def layers_of(names):
+    """The distinct layers of these networks, each with the first network that has it."""
+    by_network = defaultdict(list)
+    with TABLE.open(newline="") as file:
+        for row in csv.DictReader(file):
+            by_network[row["network"]].append(Layer(*(int(row[field]) for field in Layer._fields)))
+    layers = {}
+    for name in names:
+        for layer in by_network[name]:
+            layers.setdefault(layer, name)
+    return layers
 
 
-def _convnext_tiny() -> Iterator[Layer]:
-    """Without its linear layers."""
-    size, inputs = 224, 3
-    for width, patch in ((96, 4), (192, 2), (384, 2), (768, 2)):
-        yield Layer(size, inputs, width, patch, patch)
-        size, inputs = size // patch, width
-        yield Layer(size, width, width, 7, groups=width)
+def _trace(name):
+    import torch
+
+    network, image = build(name)
+    layers = []
+
+    def note(conv, inputs, _):
+        if isinstance(conv, torch.nn.Conv2d) and len(set(conv.kernel_size)) == 1:
+            channels = (conv.in_channels, conv.out_channels)
+            layers.append(Layer(inputs[0].shape[-1], *channels, conv.kernel_size[0], conv.stride[0], conv.groups))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        network.eval().to("meta")(torch.empty(1, *image, device="meta"))
+    return ({"network": name, **layer._asdict()} for layer in dict.fromkeys(layers))
 
 
-def _vgg16() -> Iterator[Layer]:
-    inputs = 3
-    for size, width in ((224, 64), (112, 128), (56, 256), (28, 512), (14, 512)):
-        yield Layer(size, inputs, width, 3)
-        yield Layer(size, width, width, 3)
-        inputs = width
-
-
-def _yolo_v3_tiny() -> Iterator[Layer]:
-    inputs = 3
-    for size, width in ((416, 16), (208, 32), (104, 64), (52, 128), (26, 256), (13, 512), (13, 1024)):
-        yield Layer(size, inputs, width, 3)
-        inputs = width
-    yield from (Layer(13, 1024, 256), Layer(13, 512, 255))
-    yield from (Layer(13, 256, 128), Layer(26, 384, 256, 3), Layer(26, 256, 255))
-
-
-NETWORKS = {
-    name: tuple(dict.fromkeys(layers))
-    for name, layers in {
-        "resnet50": _resnet50(),
-        "mobilenet_v2": _mobilenet_v2(),
-        "convnext_tiny": _convnext_tiny(),
-        "vgg16": _vgg16(),
-        "yolo_v3_tiny": _yolo_v3_tiny(),
-    }.items()
-}
+if __name__ == "__main__":
+    write_csv(TABLE, (row for name in CHOSEN_ON + HELD_OUT for row in _trace(name)))
