@@ -21,11 +21,11 @@ from umd.graph.shapes import output_extent
 # Each choice with its weight. Most of the weight is on what torch.compile asks for.
 KINDS = {"1x1": 40, "dense": 24, "depthwise": 14, "grouped": 9, "stem": 5, "patch": 3, "dilated": 2, "1-D": 2, "3-D": 1}
 FORMATS = {
-    ("half", "nhwc"): 40,
-    ("float", "nhwc"): 36,
-    ("bfloat16", "nhwc"): 10,
-    ("float", "nchw"): 10,
-    ("half", "nchw"): 4,
+    ("half", "channels_last"): 40,
+    ("float", "channels_last"): 36,
+    ("bfloat16", "channels_last"): 10,
+    ("float", "contiguous"): 10,
+    ("half", "contiguous"): 4,
 }
 BATCHES = {1: 32, 2: 4, 4: 5, 8: 8, 16: 32, 32: 12, 64: 4, 128: 2, 256: 1}
 TAILS = {

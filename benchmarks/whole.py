@@ -181,7 +181,7 @@ def main():
             table.writerows([*result[:3], *kernel] for kernel in result.kernels)
             yield [*result[:3], *result.microseconds.values(), result.speed, result.error_ratio]
 
-    with open(options.profile or os.devnull, "w", buffering=1, newline="") as file:
+    with (options.profile or Path(os.devnull)).open("w", buffering=1, newline="") as file:
         table = csv.writer(file)
         table.writerow(["network", "batch", "precision", "contender", "kernel", "microseconds"])
         header = ["network", "batch", "precision", "eager", "Inductor", "ukd", "speed", "our error / PyTorch's"]
