@@ -68,14 +68,14 @@ class Contest:
         self.truth = copy.deepcopy(network).double()(self.x.double())
         self.contenders = {
             "eager": network,
-            "Inductor": torch.compile(network, options={"freezing": True}),
+            "Inductor": torch.compile(network),
             "ukd": torch.compile(network, backend="ukd"),
         }
 
     def compile(self, precision):
         self.torch.backends.cudnn.allow_tf32 = PRECISIONS[precision][1]
         for contender in self.contenders.values():
-            # Dynamo reads this setting too, before Inductor gets its options.
+            # As an option of torch.compile, this would reach Inductor too late to freeze anything.
             with self.torch._inductor.config.patch(freezing=contender is self.contenders["Inductor"]):
                 contender(self.x)
 
