@@ -80,12 +80,23 @@ class Contest:
                 contender(self.x)
 
     def measure(self, precision, profile):
+        # PyTorch keeps cuDNN's choices for each thread. A new one makes it choose again, now that the machine is quiet.
+        with ThreadPoolExecutor(1) as thread:
+            graphs, errors = thread.submit(self._capture, precision).result()
+        times = defaultdict(list)
+        for _, (name, graph) in product(range(ROUNDS), graphs.items()):
+            times[name] += self._replay(graph)
+        kernels = [(name, *each) for name in ("Inductor", "ukd") if profile for each in self._kernels(graphs[name])]
+        medians = {name: statistics.median(each) for name, each in times.items()}
+        return Result(self.name, self.batch, precision, medians, errors, kernels)
+
+    def _capture(self, precision):
         torch = self.torch
         torch.set_grad_enabled(False)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, PRECISIONS[precision][1]
         torch.cuda.set_stream(torch.cuda.Stream())
         torch.compiler.set_stance("fail_on_recompile")
-        graphs, errors, times = {}, {}, defaultdict(list)
+        graphs, errors = {}, {}
         for name, contender in self.contenders.items():
             contender(self.x)
             graphs[name] = torch.cuda.CUDAGraph()
@@ -94,11 +105,7 @@ class Contest:
             graphs[name].capture_end()
             graphs[name].replay()
             errors[name] = float((y - self.truth).norm() / self.truth.norm())
-        for _, (name, graph) in product(range(ROUNDS), graphs.items()):
-            times[name] += self._replay(graph)
-        kernels = [(name, *each) for name in ("Inductor", "ukd") if profile for each in self._kernels(graphs[name])]
-        medians = {name: statistics.median(each) for name, each in times.items()}
-        return Result(self.name, self.batch, precision, medians, errors, kernels)
+        return graphs, errors
 
     def _as_if_trained(self, network, image):
         """New networks start with scales of zero and no statistics, and zeros run faster than real data."""
@@ -135,9 +142,7 @@ def prepare(name, batch, dtype, precisions):
 
 
 def measure(precision, profile):
-    # PyTorch keeps cuDNN's choices for each thread. A new one makes it choose again, now that the machine is quiet.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(Contest.current.measure, precision, profile).result()
+    return Contest.current.measure(precision, profile)
 
 
 def contests(networks, batches, precisions, profile):
