@@ -21,27 +21,18 @@ from umd.graph.shapes import output_extent
 # Each choice with its weight. Most of the weight is on what torch.compile asks for.
 KINDS = {"1x1": 40, "dense": 24, "depthwise": 14, "grouped": 9, "stem": 5, "patch": 3, "dilated": 2, "1-D": 2, "3-D": 1}
 FORMATS = {
-    ("half", "channels_last"): 40,
-    ("float", "channels_last"): 36,
-    ("bfloat16", "channels_last"): 10,
-    ("float", "contiguous"): 10,
+    ("half", "channels_last"): 45,
+    ("float", "channels_last"): 41,
+    ("bfloat16", "channels_last"): 4,
+    ("float", "contiguous"): 6,
     ("half", "contiguous"): 4,
 }
 BATCHES = {1: 32, 2: 4, 4: 5, 8: 8, 16: 32, 32: 12, 64: 4, 128: 2, 256: 1}
-TAILS = {
-    "norm relu": 35,
-    "bias relu": 15,
-    "norm residual relu": 12,
-    "norm": 10,
-    "norm swish": 10,
-    "norm residual": 6,
-    "bias": 5,
-    "": 4,
-    "bias gelu": 3,
-}
+# Each tail in each type is also checked on hard data, which takes time, so there are few.
+TAILS = {"norm relu": 45, "bias relu": 25, "norm residual relu": 18, "norm swish": 12}
 
 # The reference then takes a few seconds at most, which is less than the problem's kernels take to compile.
-MOST_ELEMENTS, MOST_WINDOW_ELEMENTS, MOST_FLOPS = 40e6, 500e6, 64e9
+MOST_ELEMENTS, MOST_WINDOW_ELEMENTS, MOST_FLOPS = 28e6, 250e6, 64e9
 GENERATED = 3000
 
 

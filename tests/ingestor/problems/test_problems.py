@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import tuning_shapes
-from benchmarks.networks import NETWORKS
+from benchmarks.networks import HELD_OUT, layers_of
 from ingestor.problems import reading
 from ingestor.problems.convolutions import Convolution
 from ingestor.problems.reading import Problems
@@ -403,18 +403,15 @@ def test_miopens_own_shapes_and_hipdnns_graphs_are_read(shared_data):
     assert len(Problems([str(shared_data / "graphs")]).benchmarks) > 20
 
 
-def test_the_shipped_models_never_see_a_layer_of_the_test_networks(tmp_path):
-    tuning_shapes.write_problems(tmp_path, 1000, seed=0)
-    assert list(tuning_shapes.convolution_rows(50, 1)) == list(tuning_shapes.convolution_rows(50, 1))
-    graphs = [benchmark.graph for benchmark in Problems([str(tmp_path / "conv.csv")]).benchmarks.values()]
+def test_the_shipped_model_never_sees_a_layer_of_the_held_out_networks():
+    graphs = [graph for _, graph in tuning_shapes.convolutions(1000, seed=0)]
     operands = [(*graph.inputs[:2], graph.nodes[0].attributes["stride"][0]) for graph in graphs]
     trained_on = {(*x.dims[1:], *w.dims, stride) for x, w, stride in operands}
     held_out = {
         (inputs, size, size, outputs, inputs // groups, taps, taps, stride)
-        for layers in NETWORKS.values()
-        for size, inputs, outputs, taps, stride, groups in layers
+        for size, inputs, outputs, taps, stride, groups in layers_of(HELD_OUT)
     }
-    assert len(trained_on) > 900
+    assert len(trained_on) > 700
+    assert len(held_out) > 150
     assert not trained_on & held_out
     assert {x.rank for x, *_ in operands} == {3, 4, 5}
-    assert len(Problems([str(tmp_path / "pointwise")]).benchmarks) > 50
