@@ -94,6 +94,14 @@ _PARAMETRIC: dict[str, tuple[str, Function]] = {
 }
 # Their results are exact, unless an operand's error carries it over a step.
 _STEPPED = ("LOGICAL_", "CEIL", "FLOOR", "BINARY_SELECT")
+# Where a mode has its pole or its dip.
+_TURNS = {
+    "DIV": 0.0,
+    "RECIPROCAL": 0.0,
+    "SWISH_FWD": -1.2784645,
+    "GELU_FWD": -0.7517915,
+    "GELU_APPROX_TANH_FWD": -0.7524614,
+}
 _UNSETTLED = "the reference does not cover an operand whose error decides whether a pointwise result is finite"
 # Their usual float32 formulas cancel near zero, so the error there does not shrink with the result.
 _CANCELLING = ("_FWD", "ERF", "LOG", "SIN", "TAN")
@@ -115,8 +123,10 @@ def pointwise(node: Node, tensors: Tensors, **edges: Estimate) -> dict[str, Esti
         return {"out_0": _propagate(function, operands, breaks_at=0.0)}
     if mode == "TAN" and not (x := operands[0]).is_exact and (np.abs(np.cos(x.values)) <= x.error).any():
         raise Uncovered(_UNSETTLED)
-    pole = 0.0 if mode in ("DIV", "RECIPROCAL") else None
-    values, error = _propagate(function, [_rounded(x) for x in operands], pole)
+    turn = _TURNS.get(mode)
+    if mode == "SWISH_FWD":
+        turn = _TURNS[mode] / (_attribute(node, "swish_beta", 1.0) or 1.0)
+    values, error = _propagate(function, [_rounded(x) for x in operands], turn)
     if mode == "SIN":  # It may turn between the ends of its operand's range.
         error = error + np.minimum(np.square(operands[0].error) / 2, 2)
     scale = np.abs(values) + (1 + np.abs(operands[0].values) if mode.endswith(_CANCELLING) else 0)
@@ -236,7 +246,7 @@ def _operands(node: Node, tensors: Tensors, edges: dict[str, Estimate]) -> list[
 def _propagate(function: Function, operands: list[Estimate], breaks_at: float | None = None) -> Estimate:
     """The function's values, and how far they move when the operands move by their errors.
 
-    `breaks_at` is where the function has a step or a pole, which the ends of a range may not show.
+    `breaks_at` is where the function has a step, a pole or a dip, which the ends of a range may not show.
     """
     values = np.asarray(function(*(operand.values for operand in operands)), np.float64)
     if all(operand.is_exact for operand in operands):

@@ -218,3 +218,14 @@ def test_the_bound_of_a_square_allows_for_the_square_of_its_operand_s_error():
     y = builder.output(builder.pointwise("MUL", difference, difference), "y")
     graph = builder.build()
     assert expected(graph, {each.uid: [5e5] for each in graph.inputs})[y.uid].error > 0.5
+
+
+@pytest.mark.parametrize(("mode", "dip"), [("SWISH_FWD", 0.278), ("GELU_FWD", 0.169), ("GELU_APPROX_TANH_FWD", 0.17)])
+def test_a_bound_allows_for_a_dip_between_the_ends_of_its_operand_s_range(mode, dip):
+    builder = GraphBuilder()
+    difference = builder.pointwise("SUB", *(builder.pointwise("NEG", builder.tensor(name, (1,))) for name in "ab"))
+    y = builder.output(builder.pointwise(mode, difference), "y")
+    graph = builder.build()
+    # The operand is -6, give or take 6, and the mode is nearly zero at both ends.
+    values, bound = expected(graph, {graph.inputs[0].uid: [3.1e6 + 6], graph.inputs[1].uid: [3.1e6]})[y.uid]
+    assert dip < bound - values < 0.3
