@@ -46,7 +46,7 @@ class FittingJob:
     """The data and settings of one model. `cost` is each feature's share of a ranking's time for features.
 
     With `problem`, the target is each row's efficiency, and the model ranks the rows of a problem.
-    `formula` is the column, if any, that holds a formula's scores. Boosting starts from those.
+    `formula` is the column, if any, that holds a formula's scores. Boosting starts from their logarithm.
     `relaxations` has what each row's kernel needs to have allowed.
     """
 
@@ -98,12 +98,16 @@ class FittingJob:
 
     def grow(self, rows: Mask, features: Indices, trees: int) -> Fitted:
         matrix, target, given, gradient = self.rows[np.ix_(rows, features)], self.target[rows], [], None
-        if self.problem is not None:
-            problem, start = self.problem[rows], np.zeros(len(target))
-            if self.formula is not None:
-                position = int(features.searchsorted(self.formula))
-                given = logarithm_as_trees(position, matrix[:, position], merit(target), problem)
-                start = Forest(given, len(features)).predict(matrix)
+        start = np.zeros(len(target))
+        problem = np.zeros(len(target), np.intp) if self.problem is None else self.problem[rows]
+        if self.formula is not None:
+            position = int(features.searchsorted(self.formula))
+            explained = target if self.problem is None else merit(target)
+            given = logarithm_as_trees(position, matrix[:, position], explained, problem)
+            start = Forest(given, len(features)).predict(matrix)
+        if self.problem is None:
+            target = target - start
+        else:
             relaxations = self.relaxations and list(compress(self.relaxations, rows))
             gradient = ranking_gradient(contests(target, problem, relaxations), start, self.seed)
         grown = grow(matrix, target, gradient, trees, self.leaves, self.seed)

@@ -312,7 +312,9 @@ def _train_estimator(
     features = np.flatnonzero(~inputs.reads_kernel & is_shared)
     if len(set(group[rows][~is_reserved[rows]])) < 2 or not len(features):
         return None, None
-    written, columns = [inputs.written[column] for column in features], [inputs.matrix[np.ix_(rows, features)]]
+    # Small problems all take about as long, so the speed is mostly a power of the flops, which trees learn poorly.
+    written = [{"value_or_default": ["$graph.flops", 1]}, *(inputs.written[column] for column in features)]
+    columns = [flops[rows, None], inputs.matrix[np.ix_(rows, features)]]
     best = np.zeros(len(rows))
     for needed in sorted(set(relaxations), key=sorted):
         times = np.where([own <= needed for own in relaxations], timings.milliseconds, np.inf)
@@ -323,8 +325,8 @@ def _train_estimator(
             columns.append(needs[:, None])
     target = np.log(flops[rows] / best * 1e-9)
     # A quarter of the ranker's features, as every engine that applies is asked for its estimate.
-    cost = np.pad(inputs.cost[features] * 4, (0, len(columns) - 1), constant_values=inputs.cost.min())
-    job = FittingJob(np.hstack(columns), target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed)
+    cost = np.pad(inputs.cost[features] * 4, (1, len(columns) - 2), constant_values=inputs.cost.min())
+    job = FittingJob(np.hstack(columns), target, None, cost, _ESTIMATOR_TREES, _ESTIMATOR_LEAVES, seed, formula=0)
     fold = folds(group[rows], ~is_reserved[rows], seed)
     model, scores = job.run(fold, is_reserved[rows], lambda rows, scores: np.abs(scores - target[rows]).mean())
     median, high = np.nanpercentile(np.abs(np.expm1(scores - target)), [50, 95]).tolist()
