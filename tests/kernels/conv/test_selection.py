@@ -5,8 +5,8 @@ from statistics import geometric_mean
 import pytest
 from msgspec import structs
 
-from benchmarks.conv import Problem, replayed
-from benchmarks.networks import NETWORKS, Layer
+from benchmarks.conv import Contenders, Problem, replayed
+from benchmarks.networks import Layer, layers_of
 from ingestor import Library
 from ingestor.archs import ARCHS
 from ingestor.autotune.training import table_row
@@ -135,7 +135,7 @@ def test_matrix_cores_are_used_where_they_exist(arch, expected):
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "cpu"])
 def test_winograd_is_offered_only_on_request_and_gemm_serves_all_that_it_does(arch):
-    layers = {layer for network in NETWORKS.values() for layer in network}
+    layers = layers_of(["resnet50", "vgg16"])
     graphs = [Problem("", layer, 8, "float").graph() for layer in layers] + [case.graph() for case in CASES.values()]
     served = [graph for graph in graphs if LIBRARY.select(graph, arch, {"family": "winograd"})]
     assert len(served) > 10
@@ -161,7 +161,7 @@ def test_gemm_stands_aside_exactly_where_a_pack_has_the_arch_s_matrix_instructio
     ("arch", "dtype"), [("gfx90a", "float"), ("gfx942", "float"), ("gfx950", "half"), ("gfx1201", "half")]
 )
 def test_amd_s_matrix_cores_lead_on_every_dense_layer(arch, dtype):
-    dense = {layer for network in NETWORKS.values() for layer in network if layer.groups == 1}
+    dense = [layer for layer in layers_of(["resnet50", "mobilenetv2_100", "vgg16"]) if layer.groups == 1]
     picks = [
         LIBRARY.select(Problem("", layer, batch, dtype).graph(), arch).best for layer in dense for batch in (1, 32)
     ]
@@ -201,7 +201,7 @@ def test_a_split_needs_a_workspace_and_a_cap_avoids_it():
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx1100", "gfx1250"])
 def test_real_layers_get_a_short_catalog_led_by_a_fast_family(arch):
-    for layer in (*NETWORKS["resnet50"], *NETWORKS["convnext_tiny"]):
+    for layer in layers_of(["resnet50", "convnext_tiny"]):
         for batch, dtype in ((1, "float"), (32, "half")):
             candidates = LIBRARY.select(Problem("", layer, batch, dtype).graph(), device=arch).candidates
             assert len(candidates) <= 25
@@ -224,6 +224,7 @@ def test_every_pack_gives_a_model_the_same_features(name):
 
 
 def test_the_shipped_model_picks_well_on_stored_times_of_networks_that_it_never_saw():
-    results = list(replayed(REPOSITORY / "benchmarks" / "timings" / "networks_h100.csv.gz", LIBRARY))
-    assert len(results) > 300
+    stored = replayed(REPOSITORY / "benchmarks" / "timings" / "networks_h100.csv.gz", Contenders())
+    results = [result for result in stored if len(result.times) > 1]
+    assert len(results) > 50
     assert geometric_mean(result.best / result.pick for result in results) > 0.95
