@@ -15,8 +15,8 @@ from ingestor.loading.engine import Engine
 from ingestor.loading.pack import Pack
 from ingestor.pytorch.settings import Settings
 from umd.files.disk import walk_files
+from umd.matching.tails import STEP_EDGES
 
-_TAIL_OPS = ("pointwise", "batchnorm_inference", "batchnorm_inference_variance_ext")
 # What a run may write beside the descriptors. A source, a header or a model may have any other name.
 _NOT_READ = (".csv", ".gz", ".log", ".out", ".md", ".html", ".py", ".pyc", ".pt", ".pth")
 _DUMPED = re.compile(r"\w+-\d+-[0-9a-f]{12}\.json")
@@ -65,7 +65,8 @@ def have_root(engines: Sequence[Engine], op: str) -> bool:
 def _has_room(pack: Pack, counts: Counter[str]) -> bool:
     steps, tail = pack.pattern.steps, pack.pattern.tail
     return not steps or all(
-        (tail and op in _TAIL_OPS) or sum(step.opcodes is None or op in step.opcodes for step in steps) >= count
+        (tail and (op == "pointwise" or op in STEP_EDGES))
+        or sum(step.opcodes is None or op in step.opcodes for step in steps) >= count
         for op, count in counts.items()
     )
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from umd.graph.layout import Ints, channels_last, dense_strides
 from umd.graph.tensor import DEFAULT_ALIGNMENT
 
-LAYOUTS = CHANNELS_LAST, AS_IT_IS, CONTIGUOUS = "channels_last", "as it is", "contiguous"
+CHANNELS_LAST, AS_IT_IS, CONTIGUOUS = "channels_last", "as it is", "contiguous"
 
 
 class Form(NamedTuple):
@@ -45,7 +45,7 @@ class Form(NamedTuple):
         return self.make(self.dtype, self.dims, dense_strides(self.dims, order))
 
     def in_layout(self, layout: str, rank: int) -> Self:
-        """The form in one of the LAYOUTS. Only a tensor of the region's own rank has channels to put last."""
+        """The form in one of those layouts. Only a tensor of the region's own rank has channels to put last."""
         if layout == CONTIGUOUS:
             return self.dense(tuple(range(len(self.dims))))
         if layout == CHANNELS_LAST and len(self.dims) == rank and not self.is_broadcast:
