@@ -16,9 +16,9 @@ from tests.ingestor.pytorch.engines import run_reference
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.manual_seed(0)
+    report(clear=True)
     yield
     torch.compiler.reset()
-    report(clear=True)
 
 
 @pytest.fixture
