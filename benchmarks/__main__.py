@@ -7,7 +7,7 @@ import sys
 from ingestor.backends import list_devices
 
 ON_THE_HOST = ("decode", "criteria", "ranking", "selection", "loading", "calls", "commands", "quality", "export")
-ON_A_GPU = ("launch", "elementwise", "conv", "whole")
+ON_A_GPU = ("launch", "elementwise", "conv", "whole", "starting")
 
 
 def main():

@@ -51,10 +51,10 @@ class Problem(NamedTuple):
         return PRECISIONS[self.precision][1]
 
     def graph(self):
-        size, inputs, outputs, taps, stride, groups = self.layer
+        size, inputs, outputs, _, stride, _ = self.layer
         builder = GraphBuilder(dtype=self.dtype)
         x = builder.tensor("x", (self.batch, inputs, size, size), layout="nhwc")
-        w = builder.tensor("w", (outputs, inputs // groups, taps, taps), layout="nhwc")
+        w = builder.tensor("w", self.layer.filters, layout="nhwc")
         y = builder.conv(x, w, padding=self.layer.padding, stride=stride)
         builder.output(builder.relu(builder.add(y, builder.tensor("bias", (1, outputs, 1, 1)))), "y")
         return builder.build()

@@ -1,6 +1,6 @@
 """Fits the rates in ingestor/pytorch/costs.py, by timing what Inductor runs for a convolution on this GPU.
 
-python -m benchmarks.inductor_rates        # needs PyTorch and torchvision
+python -m benchmarks.inductor_rates        # needs PyTorch
 
 The layers are those of the networks that the built-in kernels are tuned on, with channels last, at batch 1 and 16.
 """
@@ -11,36 +11,21 @@ from itertools import product
 
 import numpy as np
 import torch
-import torchvision
 
+from benchmarks.networks import CHOSEN_ON, layers_of
 from ingestor.pytorch.costs import convolution_kind
 from ingestor.pytorch.measuring import microseconds
 
-NETWORKS = "resnet50 mobilenet_v2 convnext_tiny vgg16 efficientnet_b0 resnext50_32x4d regnet_x_800mf"
-
-
-def layers():
-    found = {}
-
-    def note(layer, inputs, _):
-        found[inputs[0].shape[1:], layer.weight.shape, layer.stride, layer.padding, layer.groups] = None
-
-    for name in NETWORKS.split():
-        model = getattr(torchvision.models, name)().eval().to("meta")
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Conv2d):
-                layer.register_forward_hook(note)
-        model(torch.empty(1, 3, 224, 224, device="meta"))
-    return list(found)
+LAYERS = layers_of(CHOSEN_ON[:7])
 
 
 def time_layer(device, precision, batch, layer):
     """The flops, bytes and microseconds of the convolution, and of one pass over its result."""
-    image, filters, stride, padding, groups = layer
+    image = layer.inputs, layer.size, layer.size
     torch.backends.cudnn.allow_tf32 = precision == "tf32"
     form = {"dtype": torch.half if precision == "16-bit" else torch.float, "memory_format": torch.channels_last}
-    x, w = (torch.rand(dims, device=device).to(**form) for dims in ((batch, *image), filters))
-    convolve = partial(torch.conv2d, x, w, None, stride, padding, 1, groups)
+    x, w = (torch.rand(dims, device=device).to(**form) for dims in ((batch, *image), layer.filters))
+    convolve = partial(torch.conv2d, x, w, None, layer.stride, layer.padding, 1, layer.groups)
     y = convolve()
     convolution = 2 * y.numel() * w[0].numel(), x.nbytes + w.nbytes + y.nbytes, microseconds(device, convolve)
     return convolution, (0, 2 * y.nbytes, microseconds(device, y.neg_))
@@ -59,9 +44,9 @@ def fit(samples):
 
 def main():
     samples, device = defaultdict(list), torch.device("cuda", 0)
-    for layer, precision, batch in product(layers(), ("16-bit", "tf32", "float"), (1, 16)):
+    for layer, precision, batch in product(LAYERS, ("16-bit", "tf32", "float"), (1, 16)):
         convolution, one_pass = time_layer(device, precision, batch, layer)
-        samples[convolution_kind(layer[0][0], layer[1]), precision].append(convolution)
+        samples[convolution_kind(layer.inputs, layer.filters), precision].append(convolution)
         samples["pass", "any"].append(one_pass)
     for key, each in sorted(samples.items()):
         rates, (low, high) = fit(each)

@@ -47,6 +47,10 @@ class Layer(NamedTuple):
         return self.filter // 2 if self.filter % 2 else 0
 
     @property
+    def filters(self) -> tuple[int, ...]:
+        return self.outputs, self.inputs // self.groups, self.filter, self.filter
+
+    @property
     def kind(self) -> str:
         return "dense" if self.groups == 1 else "depthwise" if self.groups == self.inputs else "grouped"
 

@@ -13,6 +13,7 @@ import csv
 import multiprocessing
 import os
 import statistics
+import traceback
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from itertools import pairwise, product
@@ -145,7 +146,7 @@ def measure(precision, profile):
     return Contest.current.measure(precision, profile)
 
 
-def contests(networks, batches, precisions, profile):
+def contests(networks, batches, precisions, profile, failures):
     # The contests already fill the cores.
     os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
     by_type = defaultdict(list)
@@ -157,12 +158,14 @@ def contests(networks, batches, precisions, profile):
         process.submit(prepare, *case, by_type[case[2]]) for process, case in zip(processes, cases, strict=True)
     ]
     wait(compiles)
-    for process, compiled, (*_, dtype) in zip(processes, compiles, cases, strict=True):
-        compiled.result()
-        for precision in by_type[dtype]:
-            yield process.submit(measure, precision, profile).result()
-    for process in processes:
-        process.shutdown(wait=False)
+    for process, compiled, case in zip(processes, compiles, cases, strict=True):
+        try:
+            compiled.result()
+            for precision in by_type[case[2]]:
+                yield process.submit(measure, precision, profile).result()
+        except Exception:
+            # The others took minutes to compile, so they are still measured.
+            failures.append(f"{case} failed:\n{traceback.format_exc()}")
 
 
 def summary_row(name, results):
@@ -178,10 +181,10 @@ def main():
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--profile", type=Path, metavar="CSV", help="write the time of every kernel of a replay here")
     options = parser.parse_args()
-    results = []
+    results, failures = [], []
 
     def rows(table):
-        for result in contests(options.networks, options.batches, options.precisions, bool(options.profile)):
+        for result in contests(options.networks, options.batches, options.precisions, bool(options.profile), failures):
             results.append(result)
             table.writerows([*result[:3], *kernel] for kernel in result.kernels)
             yield [*result[:3], *result.microseconds.values(), result.speed, result.error_ratio]
@@ -197,8 +200,8 @@ def main():
         groups[f"{result.precision}, batch {result.batch}"].append(result)
     header = ["networks", "geometric mean", "summed", "worst", "best"]
     print_table("Speed against the peer", header, (summary_row(*group) for group in groups.items()))
-    if wrong := [result[:3] for result in results if not result.error_ratio < MOST_ERROR]:
-        raise SystemExit(f"These are too far from the true result: {wrong}")
+    failures += [f"{each[:3]} is too far from the true result" for each in results if not each.error_ratio < MOST_ERROR]
+    raise SystemExit("\n".join(failures) or 0)
 
 
 if __name__ == "__main__":
