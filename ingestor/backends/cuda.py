@@ -99,6 +99,16 @@ def _driver() -> Any:
     return driver
 
 
+def _may_read_past(layout: MapLayout, arch: str) -> bool:
+    """Whether a map needs its bit 85 cleared, which CUTLASS and Triton do too.
+
+    On Blackwell that bit promises 128 KiB of memory, and some drivers set it for smaller tensors, which then fault.
+    """
+    steps = zip(layout.dims, (layout.element_bytes, *layout.strides), strict=True)
+    nbytes = layout.element_bytes + sum((size - 1) * stride for size, stride in steps)
+    return 100 <= int(arch.removeprefix("sm_")) < 130 and nbytes < 128 << 10
+
+
 class CudaDevice(GpuDevice):
     """An NVIDIA GPU. It works in the primary context, as PyTorch and the CUDA runtime do."""
 
@@ -165,6 +175,8 @@ class CudaDevice(GpuDevice):
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         ctypes.memmove(to, first.getPtr(), TENSOR_MAP_BYTES)
+        if _may_read_past(layout, self.target.arch):
+            ctypes.c_uint64.from_address(to + 8).value &= ~(1 << 21)
         replace_address = driver.cuTensorMapReplaceAddress
 
         def encode(address: int) -> None:

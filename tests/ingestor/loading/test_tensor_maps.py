@@ -1,9 +1,15 @@
 """A UDD's tensor maps: what they copy on the cpu back end, and which of them are declined."""
 
+import ctypes
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from ingestor.backends import DeviceError
+from ingestor.backends import DeviceError, find_target
+from ingestor.backends.cuda import CudaDevice
+from ingestor.recipe import MapLayout
 from tests.ingestor.authoring import Authored, negation, pointer
 
 SOURCE = """
@@ -72,3 +78,16 @@ def test_a_tensor_that_may_be_misaligned_is_declined(tmp_path):
     engine = authored(tmp_path)
     engine.umd["sdk_version"] = "1.3"
     assert "needs an alignment" in engine.library().select(negation((4, 8), alignment=8), "sm_90").declined[0].reason
+
+
+@pytest.mark.parametrize(
+    ("arch", "rows", "cleared"), [("sm_90", 2, 0), ("sm_100", 2047, 1), ("sm_100", 2049, 0), ("sm_120", 2, 1)]
+)
+def test_a_small_map_on_blackwell_does_not_promise_more_memory(arch, rows, cleared):
+    driver = pytest.importorskip("cuda.bindings.driver")
+    made, kept = ctypes.create_string_buffer(b"\xff" * 128), ctypes.create_string_buffer(128)
+    encoded = driver.CUtensorMap(_ptr=ctypes.addressof(made))
+    device = SimpleNamespace(_driver=driver, target=find_target(arch), current=nullcontext, call=lambda *_: encoded)
+    layout = MapLayout((8, rows), (64,), (8, 1), (1, 1), (), (), 4, 0, False, False)
+    CudaDevice.map_encoder(device, layout, ctypes.addressof(kept))
+    assert int.from_bytes(kept.raw, "little") == 2**1024 - 1 - (cleared << 85)
