@@ -31,6 +31,8 @@ except ImportError:
 
 # How long a pool may take to start, or to come back after it was lost.
 _START_SECONDS = 60
+# Ray keeps a large result on the node that made it, and so can lose it with that node.
+_LOSSES = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)
 # The variables that choose a driver's devices. The first that is set counts.
 _VISIBLE_DEVICES = {
     "hip": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -96,7 +98,7 @@ class RemotePool:
         places = {path: Path(real.name) if is_built_in(real) else real for path, real in places.items()}
         try:
             yield from _get(self._actor.measure.remote(job, sent, places))
-        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+        except _LOSSES:
             self._await_restart()
             raise CancelledError("its actor on the cluster was lost, again and again") from None
 

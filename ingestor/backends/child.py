@@ -51,6 +51,10 @@ class Lost(DeviceError):
         super().__init__(f"the worker process {cause}")
         self.status, self.cause, self.output = status, cause, output
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A cluster sends it back pickled, which by default would pass only the message.
+        return Lost, (self.status, self.cause, self.output)
+
 
 class Child:
     """A child process that is started when it is needed, and again once it is lost. One thread at a time may call it.

@@ -19,7 +19,7 @@ _SETTINGS: dict[str, Any] = {
     "min_data_in_bin": 1,
     "feature_pre_filter": False,
     "use_missing": False,
-    # One thread gives the same trees on any machine. Folds run side by side instead.
+    # With one build of LightGBM, the trees are always the same. Folds run side by side, each on one thread.
     "num_threads": 1,
     "deterministic": True,
     "force_col_wise": True,

@@ -27,6 +27,8 @@ __device__ void stall_once() {
     if (symlink(parent, MARK) == 0) pause();
 }
 """
+# The process that computes the reference of one problem dies, as it would for lack of memory.
+DIE = '    if edges["inputs[0]"].values.size == 9: __import__("os")._exit(7)\n'
 
 
 @pytest.fixture
@@ -48,9 +50,9 @@ def cluster(monkeypatch):
 def test_the_work_spreads_over_a_cluster_and_survives_a_killed_worker(engine, cluster, tmp_path):
     mark = tmp_path / "stalled"
     engine.serve_a_custom_op()
-    (tmp_path / "negated.py").write_text(REFERENCE)
+    (tmp_path / "negated.py").write_text(REFERENCE.replace("    return", DIE + "    return"))
     engine.offer("right", "first_half")
-    engine.pose(*range(10, 20))
+    engine.pose(*range(9, 20))
     engine.source = '#include "stall.h"\n' + engine.source.replace("const int i", "stall_once(); const int i")
     (engine.write() / "stall.h").write_text(STALL.replace("MARK", json.dumps(str(mark))))
     options = ("--ray", cluster, "--device", "cpu", "--no-train", "--json", "--timeout", 600)
@@ -72,6 +74,7 @@ def test_the_work_spreads_over_a_cluster_and_survives_a_killed_worker(engine, cl
             process.kill()
     assert process.returncode == 1, errors
     summary = json.loads(printed)
-    assert (summary["measured"], summary["left"], summary["skipped"]) == (10, 0, {})
+    assert (summary["measured"], summary["left"]) == (10, 0)
+    assert summary["skipped"] == {"problems/9": "the worker process exited with status 7"}
     verdicts = [(row["kernel"], row["validation"].partition(":")[0]) for row in engine.rows()]
     assert sorted(verdicts) == [("first_half", "unwritten")] * 10 + [("right", "verified")] * 10
