@@ -113,7 +113,7 @@ class GraphFinder:
     def _to_work(self, case: Case) -> Gap:
         empty = [choice for choice in case.choices.values() if choice.topic == "size" and choice.value == 0]
         idle = Gap(0.5, (Miss(["size"], [choice.owner for choice in empty], 0, 2),)) if case.is_empty else Gap()
-        return all_of([self._rule.to_accept(case), self._to_fit(case), idle, Gap(len(case.defects), (Miss(),))])
+        return all_of([self.explorer.to_rule(case), self._to_fit(case), idle, Gap(len(case.defects), (Miss(),))])
 
     def _to_accept_large(self, case: Case, condition: Expr | None = None) -> Gap:
         return all_of([self._rule.to_accept(case, condition), self._large.to_fit(case)])

@@ -82,9 +82,9 @@ class PackRule(Rule):
         return next((str(decline) for decline, kernels in declines if kernel in kernels or not kernels), "")
 
     def _refusal(self, case: Case, meter: GapMeter) -> Gap:
-        misses = all_of(map(meter.to, self.pack.dispatch.limits.tests)).misses
-        # A launch may want a tensor by value, or in memory.
-        return Gap(0.25, (*misses, Miss(), Miss(["kind"])))
+        distance, misses = all_of(map(meter.to, self.pack.dispatch.limits.tests))
+        # This stays below the distance of any clause. A launch may want a tensor by value, or in memory.
+        return Gap(0.5 - 0.25 / (1 + distance), (*misses, Miss(), Miss(["kind"])))
 
     def _query(self, graph: Graph) -> Query:
         return Query(graph, self._target, {}, None, self.pack.relaxations)

@@ -22,21 +22,24 @@ class Interpreter:
         self._kernel = kernel or {}
         self._values: dict[str, Any] = {}
 
-    def __call__(self, expr: Expr, elements: Elements = NO_ELEMENTS) -> Any:
+    def value(self, expr: Expr, elements: Elements = NO_ELEMENTS) -> Any:
         if expr.reads_item:
             return self._evaluate(expr, elements)
         if expr.key not in self._values:
             self._values[expr.key] = self._evaluate(expr, elements)
         return self._values[expr.key]
 
+    # Python calls a method much faster than an object, so the recursion goes through the method.
+    __call__ = value
+
     def _evaluate(self, expr: Expr, elements: Elements) -> Any:
         if expr.op in LOOPS:
-            items = self(expr.args[0], elements)
+            items = self.value(expr.args[0], elements)
             if items is None or len(items) > MAX_LOOP_LENGTH:
                 return None
-            results = [self(expr.args[1], {**elements, expr.value: each}) for each in enumerate(items)]
+            results = [self.value(expr.args[1], {**elements, expr.value: each}) for each in enumerate(items)]
             return None if None in results else LOOPS[expr.op](results)
-        values = [self(arg, elements) for arg in expr.args]
+        values = [self.value(arg, elements) for arg in expr.args]
         if expr.op in TOLERANT:
             return TOLERANT[expr.op](*values)
         try:

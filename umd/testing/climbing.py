@@ -1,5 +1,6 @@
 """Local search: change one choice at a time, as the failing comparisons suggest, until a goal is met."""
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 from random import Random
@@ -115,7 +116,9 @@ class Climber:
         guesses = [value + want - have, value + random.choice((-1, 1)), want]
         if have and want:
             scaled = max(value, 1) * want / have
-            guesses += [scaled, scaled, scaled + 0.5, value + (want - have) / random.choice((2, 3, 4, 8, 32))]
+            # A multiple of the value is still divisible by whatever the value was.
+            multiple = value * math.ceil(want / have) if 0 < have < want < math.inf else scaled
+            guesses += [scaled, multiple, scaled + 0.5, value + (want - have) / random.choice((2, 3, 4, 8, 32))]
             guesses.append(random.choice([value * have / want, value - want + have, 1]))
         guess = round(max(min(random.choice(guesses), 2.0**62), -(2.0**62)))
         # An empty tensor satisfies nearly anything, and tests nearly nothing.

@@ -56,6 +56,9 @@ class Gap(NamedTuple):
     def __bool__(self) -> bool:
         return self.distance > 0
 
+    def times(self, weight: int) -> "Gap":
+        return Gap(self.distance * weight, self.misses)
+
 
 _NO_GAP = Gap()
 
@@ -89,7 +92,7 @@ class GapMeter:
 
     def __init__(self, binding: Binding, kernel: Metadata) -> None:
         self._binding = binding
-        self._evaluate = Interpreter(binding, kernel)
+        self._evaluate = Interpreter(binding, kernel).value
         self._elements: Elements = {}
         self._loops: tuple[Expr, ...] = ()
 
@@ -193,6 +196,11 @@ class GapMeter:
         match expr.op:
             case "let":
                 return self._to_pass(args[0], limit, is_upward)
+            case "if":
+                branches = zip(args[:-1:2], args[1::2], strict=True)
+                taken = next((branch for condition, branch in branches if self._value(condition)), args[-1])
+                if taken.reads_problem:
+                    return self._to_pass(taken, limit, is_upward)
             case "min" | "max":
                 gaps = [self._to_pass(arg, limit, is_upward) for arg in args if arg.reads_problem]
                 return (all_of if is_upward == (expr.op == "min") else any_of)(gaps)

@@ -19,6 +19,7 @@ from umd.testing.space import Case, Space
 PERSISTENT, PATIENT, HASTY = 150, 30, 8
 
 _POOL = 48
+_BREAKOUTS, _HEAVIER = 2, 5
 _FEW_KERNELS = 4
 _DECLINED_IN_AN_AIM = 12
 _MENDED_ONE_IN = 4
@@ -37,6 +38,7 @@ class Explorer(Climber):
         # For each choice, an accepted case that has it.
         self._homes: dict[str, Case] = {}
         self._by_kernel: dict[int | None, Case] = {}
+        self._weights: dict[Expr, int] = {}
 
     def reach(self, goal: Goal, attempts: int, pinned: Mapping[str, Any] = {}, patience: int = PATIENT) -> Case | None:
         """A case that meets the goal. Attempts start in turn from a known graph, a random one and the simplest."""
@@ -53,6 +55,10 @@ class Explorer(Climber):
             if start and (found := self._settle(start, goal, patience, pinned)):
                 return found
         return None
+
+    def to_rule(self, case: Case, condition: Expr | None = None) -> Gap:
+        """The gap to the rule's accepting the case."""
+        return self.rule.to_accept(case, condition, self._weights)
 
     def accepted(self, attempts: int, pinned: Mapping[str, Any] = {}) -> Case | None:
         return self.keep(self.reach(self._to_accept, attempts, pinned, PERSISTENT))
@@ -93,7 +99,7 @@ class Explorer(Climber):
             yield self.space.make({**like.values, **pin}, self.random, like, 0)
 
     def _to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
-        return all_of([self.rule.to_accept(case, condition), self.demand(case)])
+        return all_of([self.to_rule(case, condition), self.demand(case)])
 
     def _changed(self, like: Case, pin: Mapping[str, Any], patience: int) -> Case | None:
         """An accepted case with the pin. Where nothing is to be mended, the gap of a declined one is not measured."""
@@ -110,7 +116,21 @@ class Explorer(Climber):
         case, gap = self.climb(start, goal, patience, pinned)
         if gap and not self._homes and (not self.nearest or gap.distance < self.nearest[1].distance):
             self.nearest = case, gap
+        if gap and patience > PATIENT:
+            case, gap = self._break_out(case, gap, goal, patience, pinned)
         return None if gap else case
+
+    def _break_out(
+        self, case: Case, gap: Gap, goal: Goal, patience: int, pinned: Mapping[str, Any]
+    ) -> tuple[Case, Gap]:
+        """Climbs on with more weight on the clauses that still fail, since mending one may break several others."""
+        for _ in range(_BREAKOUTS):
+            if not gap or not (failures := self.rule.failures(case)):
+                break
+            self._weights |= {clause: _HEAVIER * self._weights.get(clause, 1) for clause in failures}
+            case, gap = self.climb(case, goal, patience, pinned)
+        self._weights = {}
+        return case, gap
 
     def keep(self, case: Case | None) -> Case | None:
         if case is None or (self.pool and (case.is_empty or case.defects)):

@@ -1,6 +1,6 @@
 """A matcher, or a pack's matchers, as something that a search can aim at."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 
 from umd.expr import BOOL, INT, NUMBER, Binding, Expr, Metadata, lower_values
@@ -60,9 +60,18 @@ class Rule:
         decline = decline or nearest_miss(self.clauses, self.bindings(case), case.kernel)
         return str(decline or "the pattern does not fit the graph")
 
-    def to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
-        """The gap to being accepted, with `condition` holding too."""
-        return self._nearest(case, lambda meter: meter.to(condition) if condition else Gap())
+    def to_accept(self, case: Case, condition: Expr | None = None, weights: Mapping[Expr, int] = {}) -> Gap:
+        """The gap to being accepted, with `condition` holding too. A clause that is not in `weights` counts once."""
+        return self._nearest(case, lambda meter: meter.to(condition) if condition else Gap(), weights=weights)
+
+    def failures(self, case: Case) -> list[Expr]:
+        """The clauses that fail, under the assignment that has the fewest."""
+        return min(self._failures(case), key=len, default=[])
+
+    def _failures(self, case: Case) -> Iterator[list[Expr]]:
+        for binding in islice(self.bindings(case), _MOST_BINDINGS):
+            verdicts = zip(self.clauses, self._verdicts(binding, case.kernel), strict=True)
+            yield [clause for clause, holds in verdicts if not holds]
 
     def to_miss_only(self, case: Case, clause: Expr) -> Gap:
         """The gap to being declined because of this clause, while every other holds."""
@@ -71,9 +80,7 @@ class Rule:
 
     def sole_failure(self, case: Case) -> Expr | None:
         """The clause that declines the graph, if every other holds."""
-        for binding in islice(self.bindings(case), _MOST_BINDINGS):
-            verdicts = zip(self.clauses, self._verdicts(binding, case.kernel), strict=True)
-            failures = [clause for clause, holds in verdicts if not holds]
+        for failures in self._failures(case):
             if len(failures) == 1 and not self.accepts(case):
                 return failures[0]
         return None
@@ -114,13 +121,20 @@ class Rule:
         """What stands in the way when every clause holds."""
         return _REFUSED
 
-    def _nearest(self, case: Case, to_aim: Callable[[GapMeter], Gap], spared: Expr | None = None) -> Gap:
+    def _nearest(
+        self,
+        case: Case,
+        to_aim: Callable[[GapMeter], Gap],
+        spared: Expr | None = None,
+        weights: Mapping[Expr, int] = {},
+    ) -> Gap:
         """The least gap, among the first assignments, to meeting an aim and every clause but the spared one."""
         gaps = []
         for binding in islice(self.bindings(case), _MOST_BINDINGS):
             meter = GapMeter(binding, case.kernel)
             verdicts = zip(self.clauses, self._verdicts(binding, case.kernel), strict=True)
-            gap = all_of(meter.to(clause) for clause, holds in verdicts if not holds and clause is not spared)
+            failures = (clause for clause, holds in verdicts if not holds and clause is not spared)
+            gap = all_of(meter.to(clause).times(weights.get(clause, 1)) for clause in failures)
             if not gap and not spared and not self.accepts(case):
                 gap = self._refusal(case, meter)
             gaps.append(all_of([gap, to_aim(meter)]))
