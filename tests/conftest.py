@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -15,6 +16,8 @@ from umd.testing import space
 REPOSITORY = Path(__file__).parents[1]
 SHARED_DATA = Path(os.environ.get("UKD_SHARED_DATA", REPOSITORY.parent / "shared" / "data"))
 NO_SHARED_DATA = f"hipDNN's sample data is not in {SHARED_DATA}"
+# Tests that take a sample of kernels, cases or archs then take them all. That takes many minutes.
+EXHAUSTIVE = bool(os.environ.get("UKD_TEST_EXHAUSTIVE"))
 # CI has no GPU, but installs all else. So there a skip is a failure, unless its reason has one of these.
 EXCUSES = [
     "there is no GPU",
@@ -48,6 +51,8 @@ def pytest_configure(config):
     if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
         sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(REPOSITORY / ".pytest_cache" / "bytecode")
         sys.dont_write_bytecode = False
+    # A shell's background jobs ignore Ctrl-C, and the tests that send it would then wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # As the command line does. Importing the tests makes many objects and little garbage.
     gc.set_threshold(100_000)
 
@@ -112,6 +117,13 @@ def nvrtc():
 def needs_flatc():
     if not shutil.which("flatc"):
         pytest.skip("flatc is not installed")
+
+
+@pytest.fixture
+def without_builtin(monkeypatch, tmp_path_factory):
+    """Hides the built-in engines, for a test of other ones. Loading them takes longer than most commands do."""
+    empty = tmp_path_factory.mktemp("builtin")
+    monkeypatch.setattr("ingestor.library.built_in_folder", lambda: empty)
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import os
 from itertools import islice
 
 import pytest
@@ -11,9 +10,9 @@ from ingestor.trial.harness import Harness
 from ingestor.verify.finding import GraphFinder
 from ingestor.verify.rule import PackRule
 from ingestor.verify.sizes import size_limits
+from tests.conftest import EXHAUSTIVE
 from umd import GraphBuilder
 
-EXHAUSTIVE = bool(os.environ.get("UKD_TEST_EXHAUSTIVE"))
 EVERY_FAULT = [(engine, fault) for engine, faults in FAULTS.items() for fault in faults]
 
 

@@ -39,6 +39,7 @@ def test_the_folders_have_no_faults():
     assert (files, [fault for fault in faults if fault.severity != "note"]) == (2, [])
 
 
+@pytest.mark.usefixtures("without_builtin")
 @pytest.mark.parametrize("graph", [graph for graph in SCORES if graph.startswith("graphs/")])
 def test_a_tuned_folder_ranks_as_it_did(graph):
     scores, _ = ranked(graph, "cpu", STORED / "tuned", STORED / "mul")
@@ -101,8 +102,9 @@ def test_that_model_outlives_a_new_family(tmp_path):
     known = [(kernel, score) for kernel, score in before.items() if score is not None]
     assert [(kernel, score) for kernel, score in after.items() if score is not None] == known
     # It knows of a bias and a ReLU alone, so it must not be given the tails that the engine has since learnt.
+    library = Library(tmp_path)
     for graph in TAILS.values():
-        families = {each.metadata["family"] for each in Library(tmp_path).select(graph, "sm_90").candidates}
+        families = {each.metadata["family"] for each in library.select(graph, "sm_90").candidates}
         assert "direct" in families and "new" not in families
 
 
@@ -111,6 +113,7 @@ def document(printed):
     return json.JSONDecoder().raw_decode(printed)[0]
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_autotune_resumes(ukd, tmp_path):
     tuned = shutil.copytree(STORED / "tuned", tmp_path / "tuned")
     options = ["-d", STORED / "mul", "-o", tuned, "--device", "cpu", "-j", 1, "--json"]

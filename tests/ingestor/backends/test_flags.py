@@ -74,7 +74,8 @@ def test_a_fingerprint_changes_only_with_the_flags_that_apply(engine):
     assert fingerprints(recipe({"hip": ["-O2"]})) == plain != fingerprints(recipe(["-O2"]))
     # Stored tables hold digests of this form.
     (launch,) = recipe([]).launches
-    stored = replace(launch, code={"path": None, "entry": "negate", "defines": ()})
+    stored = {"code": {"path": None, "entry": "negate", "defines": ()}}
+    stored |= {name: getattr(launch, name) for name in ("grid", "block", "shared_mem_bytes", "arguments")}
     covered = ("toolchain", 0, [(fingerprints._digest(launch.code), stored)])
     assert plain == "k" + hashlib.sha256(msgpack.encode(covered)).hexdigest()[:20]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 from ingestor.backends.cache import DiskCache
 from ingestor.problems.reading import Problems
 from umd.files.disk import write_atomically
+
+pytestmark = pytest.mark.usefixtures("without_builtin")
 
 
 @pytest.fixture
@@ -77,7 +80,10 @@ def test_a_cxx_with_an_open_quote_is_an_error(ukd, engine, monkeypatch):
     )
 
 
-def test_folders_nested_past_the_recursion_limit_are_searched(ukd, engine, tmp_path):
+def test_folders_nested_past_the_recursion_limit_are_searched(ukd, engine, tmp_path, request):
+    # Inductor doubles the limit for good, and no path can be that deep.
+    request.addfinalizer(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)
     deep = tmp_path / "top"
     deep.mkdir()
     try:

@@ -17,11 +17,13 @@ from ingestor.backends.targets import arch_runs
 from ingestor.export.heuristics import MODELS
 from ingestor.export.refusals import REFUSED_ADAPTERS
 from ingestor.verify.rule import PackRule
+from tests.conftest import EXHAUSTIVE
 from tests.docs.pages import REPOSITORY
 from tests.ingestor.authoring import negation
 from tests.ingestor.export.samplers import BUILT_FOR, HOSTILE, RANKED, write_samplers
 from tests.ingestor.export.twins import built_twins
 from tests.kernels.conv.cases import CASES
+from tests.kernels.conv.copy_engine import TMA_CASES
 from tests.kernels.conv.tails import TAILS
 from tests.umd.expr.generating import random_binding
 from uhd.models import flatbuffer
@@ -37,6 +39,8 @@ from umd.graph.numbers import ARRAY_DTYPES, DTYPE_BITS
 from umd.testing.explorer import Explorer
 
 RELEASED = REPOSITORY / "tests" / "released" / "d27dde1" / "conv"
+# A search takes seconds to find a graph for one of these packs, so they get the kernels' own cases.
+HARD_TO_REACH = "band", "sliced", "streamed", "tma", "mma", "wgmma"
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +74,23 @@ def test_the_built_in_engines_and_the_tutorial_s_on_generated_graphs(twins):
     engines = [engine for engine in twins.library.engines if not engine.name.startswith("test:")]
     verdicts = set()
     for engine in engines:
-        for pack in engine.packs:
+        for pack in (pack for pack in engine.packs if EXHAUSTIVE or not pack.name.startswith(HARD_TO_REACH)):
             arch = "sm_90" if PackRule(pack, find_target("sm_90")).is_usable and len(engine.packs) > 3 else "gfx942"
             for graph in explored(pack, arch, 1, 2):
                 verdicts.add((engine.name, bool(twins.agree(graph, arch, allow=sorted(pack.relaxations), every=9))))
     assert verdicts == {(engine.name, verdict) for engine in engines for verdict in (False, True)}
     assert "acme:linear" in dict(verdicts)
+
+
+def test_the_packs_that_are_hard_to_reach(twins):
+    packs = twins.library.engine("ukd:conv_fwd").packs
+    unseen = {pack.name for pack in packs if pack.name.startswith(HARD_TO_REACH)}
+    for case in (*CASES.values(), *TMA_CASES.values()):
+        offered = twins.agree(graph := case.graph(), "sm_90", allow=["tf32"], every=0).candidates
+        for family in unseen & {each.metadata["family"] for each in offered}:
+            assert twins.agree(graph, "sm_90", knobs=[f"family={family}"], allow=["tf32"], every=2)
+            unseen.remove(family)
+    assert not unseen
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942:sramecc+:xnack-", "gfx1100", "cpu"])

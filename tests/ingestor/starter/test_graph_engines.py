@@ -13,6 +13,8 @@ from umd.graph import OPS
 CONV = Path(__file__).parents[3] / "examples" / "conv_bias_relu.json"
 HOSTILE = ['a"b', "*/ }\n#error x\\", "int", "kernel", "X", "x", "", "$x", "= 1", "naïve \u2028\U0001f600", "n" * 5000]
 
+pytestmark = pytest.mark.usefixtures("without_builtin")
+
 
 @pytest.fixture
 def start(ukd, tmp_path):

@@ -14,16 +14,19 @@ from ingestor.verify.finding import GraphFinder
 from ingestor.verify.rule import PackRule
 from ingestor.verify.shrinking import FailureShrinker
 from ingestor.verify.sizes import size_limits
+from tests.conftest import EXHAUSTIVE
 from umd import Graph, GraphBuilder
 
 LIBRARY = Library(device="cpu")
 PACKS = [pack for engine in LIBRARY.engines for pack in engine.packs]
 
 
-def test_every_pack_passes():
-    report = verify(LIBRARY, Options(effort=0.01), clauses=False)
+def test_packs_pass():
+    """Most of the convolutions take many seconds each. CI verifies them all after the tests, with more effort."""
+    packs = [pack.name for pack in PACKS if EXHAUSTIVE or pack.name in ("dense", "strided", "direct", "amd_matrix")]
+    report = verify(LIBRARY, Options(effort=0.01), packs=packs, clauses=False)
     assert report.failures == []
-    assert [pack.ok for pack in report.packs] == [pack.name != "amd_matrix" for pack in PACKS]
+    assert [pack.ok for pack in report.packs] == [name != "amd_matrix" for name in packs]
     assert report.ok
 
 
@@ -35,7 +38,8 @@ def test_every_kernel_that_is_meant_for_a_device_with_little_shared_memory_is_re
 
 
 def test_every_kernel_is_reached_on_a_large_gpu_and_so_are_far_offsets():
-    for pack in PACKS:
+    # A pack for TF32 shares its matchers with one for 16 bits.
+    for pack in (pack for pack in PACKS if EXHAUSTIVE or not pack.name.endswith("_tf32")):
         target = find_target("gfx942" if pack.name == "amd_matrix" else "sm_90")
         rule = PackRule(pack, target)
         finder = GraphFinder(rule, size_limits(target, None, 2), seed=0)

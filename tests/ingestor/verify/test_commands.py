@@ -40,6 +40,7 @@ def test_a_new_engine_passes_and_its_coverage_is_shown(ukd):
     assert not Path("ukd-failures").exists()
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_a_failure_comes_with_the_command_that_shows_it(ukd):
     starter(Path("my engine"), ("if (i < count) ", ""))
     status, printed = ukd("verify", "my engine", "-o", "found", "--seed", 5, "--json", *QUICK)
@@ -60,6 +61,7 @@ def test_a_failure_comes_with_the_command_that_shows_it(ukd):
     ],
     ids=["impossible", "empty"],
 )
+@pytest.mark.usefixtures("without_builtin")
 def test_a_pack_that_was_never_exercised_does_not_pass(ukd, spoil, reason):
     engine = Authored(Path("engine"))
     del engine.kernels[1:]
@@ -70,6 +72,7 @@ def test_a_pack_that_was_never_exercised_does_not_pass(ukd, spoil, reason):
     assert reason in printed
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_a_pack_for_another_arch_neither_passes_nor_fails(ukd):
     engine = Authored(Path("engine/other"))
     engine.kdp.update(arch=["gfx942"])
@@ -84,12 +87,14 @@ def test_a_pack_for_another_arch_neither_passes_nor_fails(ukd):
     assert "1 of 1 packs passed" in printed
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_a_budget_that_ends_before_every_kernel_has_run_does_not_pass(ukd):
     status, printed = ukd("verify", starter(Path("engine")), "--budget", 1e-9, "-j", 1)
     assert status == 1
     assert "starter[dtype=FLOAT,block_size=64] never ran" in printed
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_a_kernel_without_its_source_does_not_pass(ukd):
     file = starter(Path("engine")) / "starter.kdp.json"
     pack = json.loads(file.read_text())
@@ -128,6 +133,7 @@ def test_winograd_fails_on_masked_data_unless_it_states_its_relaxation(ukd):
     assert "data    ordinary; its relaxations are winograd" in printed
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_hard_data_is_in_the_command_and_a_relaxation_in_the_report(ukd):
     file = starter(Path("engine"), ("ukd::to_float(a[i])", "fmaxf(ukd::to_float(a[i]), -1e30f)")) / "starter.kdp.json"
     (failure,) = report_of(ukd("verify", "engine", "--json", *QUICK)[1])["failures"]
@@ -143,6 +149,7 @@ def test_hard_data_is_in_the_command_and_a_relaxation_in_the_report(ukd):
     assert [ukd("run", failure["graph"], "-d", "engine", *flags)[0] for flags in ([], ["--allow", "finite"])] == [1, 0]
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_descriptors_that_did_not_load_do_not_pass(ukd):
     folder = starter(Path("engine"))
     (folder / "other.kdp.json").write_text("{")
@@ -151,6 +158,7 @@ def test_descriptors_that_did_not_load_do_not_pass(ukd):
     assert "did not load" in printed
 
 
+@pytest.mark.usefixtures("without_builtin")
 def test_an_imported_file_gives_the_reference(ukd):
     Path("mine.py").write_text(
         "from ingestor.reference import reference\n"

@@ -1,6 +1,5 @@
 """The kernels for AMD's matrix cores: run on the imitation of each target, and compiled with the real HIPRTC."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from functools import cache
@@ -12,10 +11,10 @@ import pytest
 from ingestor import Library
 from ingestor.backends import CompileError, find_device, find_target
 from ingestor.runtime.launches import compile_launch
+from tests.conftest import EXHAUSTIVE
 from tests.kernels.conv.cases import CASES, LAST, SAME, Case, assert_right, kernel_ids
 
 LIBRARY = Library()
-EXHAUSTIVE = bool(os.environ.get("UKD_TEST_EXHAUSTIVE"))
 INSTRUCTIONS = {
     ("gfx90a", "FLOAT"): "v_mfma_f32_16x16x4f32",
     # The half instruction of this arch would flush subnormal inputs.

@@ -1,16 +1,14 @@
 """The kernel that Hopper's copy engine feeds, on the cpu back end and through NVRTC."""
 
-import os
-
 import pytest
 
 from ingestor.backends import find_device, find_target
 from ingestor.runtime.launches import compile_launch
+from tests.conftest import EXHAUSTIVE
 from tests.kernels.conv.cases import LAST, Case, assert_right
 from tests.kernels.conv.copy_engine import *  # noqa: F403
 from tests.kernels.conv.copy_engine import TMA_CASES, tma_kernels
 
-EXHAUSTIVE = bool(os.environ.get("UKD_TEST_EXHAUSTIVE"))
 # What chooses each case's kernel, so that together they reach every path. The GPU's tests take every kernel.
 TURNS = {
     "many tiles": {"tile_m": 96},

@@ -1,7 +1,6 @@
 """Every kernel on the cpu back end, and through the real compilers."""
 
-import os
-from itertools import cycle
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from ingestor.backends import find_device, find_target
 from ingestor.reference import expected
 from ingestor.runtime.launches import compile_launch
 from ingestor.runtime.plan import Plan
+from tests.conftest import EXHAUSTIVE
 from tests.kernels.conv.cases import (
     CASES,
     FAR_CASES,
@@ -25,8 +25,6 @@ from tests.kernels.conv.cases import (
 from tests.kernels.conv.like_any_device import *  # noqa: F403
 from tests.kernels.conv.like_any_device import LIBRARY
 
-# Tries every kernel on every case that it applies to, and compiles it for every AMD arch. That takes minutes.
-EXHAUSTIVE = bool(os.environ.get("UKD_TEST_EXHAUSTIVE"))
 AMD = ("gfx942", "gfx1100", "gfx90a", "gfx1201")
 PAIRS = share_out(LIBRARY, "cpu", turns=99 if EXHAUSTIVE else 1)
 
@@ -73,12 +71,13 @@ def test_offsets_past_32_bits(arch, case, families):
 def test_portable_kernels_compile_for_amd(arch):
     """`compile_launch` also checks the arguments, and the shared memory against the device's."""
     offered = [candidate for _, candidate in share_out(LIBRARY, arch, turns=0)]
-    kernels = {each.kernel: each for each in offered if each.metadata["family"] in PORTABLE_FAMILIES}
-    assert {each.metadata["family"] for each in kernels.values()} == PORTABLE_FAMILIES
-    for name, turn in zip(sorted(kernels), cycle(AMD), strict=False):
-        if EXHAUSTIVE or turn == arch:
-            for launch in kernels[name].recipe().launches:
-                assert compile_launch(launch, find_target(arch)).scratch_bytes == 0, name
+    for family in PORTABLE_FAMILIES:
+        kernels = sorted((each for each in offered if each.metadata["family"] == family), key=attrgetter("kernel"))
+        # The archs take their turns from different parts of the family.
+        turn = kernels[len(kernels) * AMD.index(arch) // len(AMD)]
+        for candidate in kernels if EXHAUSTIVE else [turn]:
+            for launch in candidate.recipe().launches:
+                assert compile_launch(launch, find_target(arch)).scratch_bytes == 0, candidate.kernel
 
 
 @pytest.mark.usefixtures("nvrtc")

@@ -8,12 +8,14 @@ from ingestor.backends import find_device, find_target
 from ingestor.runtime.arrays import ArrayError
 from ingestor.runtime.launches import compile_launch
 from ingestor.trial import Harness, TrialProblem
+from tests.conftest import EXHAUSTIVE
 from tests.kernels.elementwise.cases import CASES, MORE_CASES, add_graph, check_every_kernel, operand, relu_graph
 from umd.files.errors import UkdError
 from umd.graph import GraphBuilder
 
 LIBRARY = Library(device="cpu")
 CPU = find_device("cpu")
+AMD = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 
 
 def kernels(graph, **options):
@@ -41,10 +43,12 @@ def test_the_best_kernel_is_right(name):
     assert (outcome.status, outcome.message) == ("verified", "")
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1100", "gfx1201", "sm_90"])
+@pytest.mark.parametrize("arch", [*AMD, "sm_90"])
 def test_every_kernel_compiles_without_spills(request, arch):
+    """NVRTC is quick, so it takes them all. The AMD archs share them out."""
     request.getfixturevalue("hiprtc" if "gfx" in arch else "nvrtc")
-    for recipe in recipes_by_kernel(arch).values():
+    recipes = [recipe for _, recipe in sorted(recipes_by_kernel(arch).items())]
+    for recipe in recipes[AMD.index(arch) :: len(AMD)] if arch in AMD and not EXHAUSTIVE else recipes:
         assert not compile_launch(recipe.launches[0], find_target(arch)).scratch_bytes, recipe.kernel
 
 
