@@ -115,7 +115,8 @@ def assert_agrees(
     rule = Rule.of(matcher)
     takes_kernel = kernels is not None or bool(matcher.kernel_fields)
     kernels = kernels or [{}]
-    constants = Constants(rule.exprs, [*_values(kernels), *_literals(getattr(predicate, "__code__", None))])
+    literals = list(_literals(getattr(predicate, "__code__", None)))
+    constants = Constants(rule.exprs, [*_values(kernels), *literals])
     setting = open_setting([rule], kernels, device or DeviceFacts())
     explorer = Explorer(rule, Space(rule.pattern, setting, constants), Random(seed))
 
@@ -133,7 +134,7 @@ def assert_agrees(
         reason = f"; the nearest was declined at {rule.why_declined(explorer.nearest[0])}" if explorer.nearest else ""
         raise AssertionError(f"no graph was found that the matcher accepts{reason}")
     # An accepted graph comes first, or a short search would try only near misses, which both sides decline.
-    cases = chain([start], islice(_around(explorer), graphs))
+    cases = chain([start], islice(_around(explorer, literals), graphs))
     for found in filter(differ, filter(None, cases)):
         case = shrink(explorer.space, found, differ)
         said = verdict(case)
@@ -145,8 +146,10 @@ def assert_agrees(
         raise AssertionError(f"{message}:\n{case.graph.to_json()}") from said if isinstance(said, Exception) else None
 
 
-def _around(explorer: Explorer) -> Iterator[Case | None]:
+def _around(explorer: Explorer, literals: Sequence[Any]) -> Iterator[Case | None]:
     rule, edges, neighbours = explorer.rule, explorer.edges(), explorer.neighbours()
+    items = [item for each in literals for item in (each if isinstance(each, tuple | frozenset) else [each])]
+    sized = explorer.at_sizes(sorted({each for each in items if type(each) is int and each > 2}))
     kernels = range(len(explorer.space.setting.kernels))
     elusive: set[Expr] = set()
     while True:
@@ -162,6 +165,7 @@ def _around(explorer: Explorer) -> Iterator[Case | None]:
                     goal = partial(rule.to_hold, clause=clause, condition=condition)
                     yield explorer.reach(goal, 1, {"kernel": kernel}, 2 * HASTY)
         yield from islice(edges, 200)
+        yield from islice(sized, 200)
         yield from islice(neighbours, 700)
 
 

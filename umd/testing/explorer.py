@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from itertools import count, cycle, islice
+from itertools import count, cycle, islice, product
 from random import Random
 from typing import Any
 
@@ -97,6 +97,13 @@ class Explorer(Climber):
         swept = ((self._host(name), {name: edge}) for name, edge in self._pins())
         for like, pin in map(next, cycle([swept, self._changes()])):
             yield self.space.make({**like.values, **pin}, self.random, like, 0)
+
+    def at_sizes(self, sizes: Iterable[int]) -> Iterator[Case | None]:
+        """Graphs with each axis in turn at each of these sizes, whether or not they are still accepted."""
+        names = [name for name, home in self._homes.items() if home.choices[name].options is SIZES]
+        for size, name in product(sizes, names):
+            like = self._host(name)
+            yield self.space.make({**like.values, name: size}, self.random, like, 0)
 
     def _to_accept(self, case: Case, condition: Expr | None = None) -> Gap:
         return all_of([self.to_rule(case, condition), self.demand(case)])
