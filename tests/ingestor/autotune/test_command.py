@@ -58,7 +58,9 @@ def test_the_model_ranks_a_kernel_that_failed_last(engine, tune):
         assert {each.kernel for each in library.select(negation((size,))).candidates[2:]} == {"first_half", "unbuilt"}
 
 
-def test_problems_span_the_built_in_engines(ukd, tmp_path):
+def test_problems_span_the_built_in_engines(ukd, tmp_path, monkeypatch):
+    # Its many kernels would each be compiled.
+    monkeypatch.setenv("UKD_DISABLE", "gemm")
     (tmp_path / "shapes.csv").write_text("n,c,h,w,k,r,s,bias,relu\n1,2,4,4,2,2,2,1,1\n")
     builder = GraphBuilder()
     builder.output(builder.relu(builder.tensor("x", (5, 3), strides=(4, 1))), "y")

@@ -190,7 +190,7 @@ def test_hipdnns_activation_graphs_verify(shared_data, ukd):
     for graph in map(Graph.load, paths):
         assert Harness(TrialProblem.prepare(graph), cpu).check(library.select(graph).best.recipe()).status == "verified"
     for name in ("sample_add", "sample_conv_fwd"):
-        status, printed = ukd("run", shared_data / "graphs" / f"{name}.json", "--json")
+        status, printed = ukd("run", shared_data / "graphs" / f"{name}.json", "--data", "ordinary", "--json")
         assert (status, json.loads(printed)["verified"]) == (0, True)
 
 

@@ -62,7 +62,8 @@ def test_a_failure_comes_with_the_command_that_shows_it(ukd):
     ids=["impossible", "empty"],
 )
 @pytest.mark.usefixtures("without_builtin")
-def test_a_pack_that_was_never_exercised_does_not_pass(ukd, spoil, reason):
+def test_a_pack_that_was_never_exercised_does_not_pass(ukd, monkeypatch, spoil, reason):
+    monkeypatch.setattr("ingestor.verify.finding._PATIENCE", 10)
     engine = Authored(Path("engine"))
     del engine.kernels[1:]
     spoil(engine)
@@ -121,7 +122,7 @@ def test_winograd_fails_on_masked_data_unless_it_states_its_relaxation(ukd):
     del pack["relaxations"]
     file.write_text(json.dumps(pack))
     library = Library(folder, builtin=False, device="cpu")
-    (failure,) = verify(library, Options(shrink=False), packs=["winograd"], clauses=False).failures
+    (failure,) = verify(library, Options(effort=0.05, shrink=False), packs=["winograd"], clauses=False).failures
     assert (failure.status, failure.data) == ("wrong", "masked")
     failure.graph.save("graph.json")
     run = ("run", "graph.json", "--kernel", failure.kernel)

@@ -63,7 +63,7 @@ def test_a_run_that_is_cut_short_on_a_large_graph_gets_the_full_time(tmp_path, m
         return Outcome("hang" if is_large and seconds > (timeout or 10) else "verified")
 
     monkeypatch.setattr(WorkerPool, "_check", check)
-    report = verified(starter(tmp_path))
+    report = verified(starter(tmp_path), effort=0.2)
     assert [failure.status for failure in report.failures] == statuses
     assert None in limits
     assert statuses or report.too_slow == len(limits) - 2

@@ -121,9 +121,10 @@ FAR_CASES = [
 ]
 
 
-def share_out(library, device, turns):
+def share_out(library, device, turns, most_families=None):
     """Pairs each case's name with up to `turns` kernels of each family, choosing those that have had the fewest.
 
+    A case keeps to the `most_families` that apply to the fewest cases, since it was likely written for those.
     Every kernel that applies to any case gets at least one turn.
     """
     offers = {name: library.select(case.graph(), device=device).candidates for name, case in CASES.items()}
@@ -131,7 +132,10 @@ def share_out(library, device, turns):
         name: [each for each in own if each.metadata["family"] not in TMA_FAMILIES] for name, own in offers.items()
     }
     used, pairs = Counter(), []
+    reach = Counter(family for own in offers.values() for family in {each.metadata["family"] for each in own})
     for name, candidates in offers.items():
+        rarest = sorted({each.metadata["family"] for each in candidates}, key=lambda family: (reach[family], family))
+        candidates = [each for each in candidates if each.metadata["family"] in rarest[:most_families]]
         families = Counter()
         for candidate in sorted(candidates, key=lambda each: (used[each.id], each.kernel)):
             families[candidate.metadata["family"]] += 1

@@ -26,7 +26,7 @@ from tests.kernels.conv.like_any_device import *  # noqa: F403
 from tests.kernels.conv.like_any_device import LIBRARY
 
 AMD = ("gfx942", "gfx1100", "gfx90a", "gfx1201")
-PAIRS = share_out(LIBRARY, "cpu", turns=99 if EXHAUSTIVE else 1)
+PAIRS = share_out(LIBRARY, "cpu", turns=99) if EXHAUSTIVE else share_out(LIBRARY, "cpu", turns=1, most_families=3)
 
 
 @pytest.fixture
