@@ -1,6 +1,7 @@
 """The options and the printing that commands share."""
 
 import json
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -102,6 +103,20 @@ def open_library(
         rest = f"\nand {len(errors) - 1} more; run `ukd check` for all" if len(errors) > 1 else ""
         say(f"{errors[0]}{rest}", to_stderr=True)
     return library
+
+
+def note_forgotten_engine(library: "Library", graph_file: Path) -> None:
+    """Without -d, a built-in kernel could pass for the one that `ukd new` put beside the graph."""
+    from ingestor.library import default_roots
+
+    folder = graph_file.parent
+    if ued := next(folder.glob("*.ued.json"), None):
+        roots = (Path(root).resolve() for root in (*library.roots, *default_roots()))
+        if not any(map(ued.resolve().is_relative_to, roots)):
+            say(
+                f"The engine beside this graph is not loaded. To use it, add: -d {shlex.quote(str(folder))}",
+                to_stderr=True,
+            )
 
 
 def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:

@@ -24,6 +24,7 @@ from ingestor.cli.common import (
     json_option,
     knobs_option,
     library_options,
+    note_forgotten_engine,
     open_library,
     parse_settings,
     refuse_overwriting,
@@ -75,6 +76,7 @@ def command(
     if every and (kernel is not None or output):
         raise UkdError(f"--all compiles many kernels, so it cannot go with {'--output' if output else '--kernel'}")
     library = open_library(roots, no_builtin, device)
+    note_forgotten_engine(library, graph_file)
     allowed = {*allow, *relaxations_of(kernel, library)}
     selection = library.select(Graph.load(graph_file), knobs=parse_settings(knobs), engine=engine, allow=allowed)
     target = selection.target

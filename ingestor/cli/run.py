@@ -17,6 +17,7 @@ from ingestor.cli.common import (
     json_option,
     knobs_option,
     library_options,
+    note_forgotten_engine,
     open_library,
     parse_settings,
     refuse_overwriting,
@@ -91,6 +92,7 @@ def command(
     where = find_device(device)
     device = where.name
     library = open_library(roots, no_builtin, device)
+    note_forgotten_engine(library, graph_file)
     allowed = {*allow, *relaxations_of(kernel, library)}
     selection = library.select(graph, knobs=parse_settings(knobs), engine=engine, allow=allowed)
     first: Data = data or ("special" if special_values else "ordinary")

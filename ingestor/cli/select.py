@@ -15,6 +15,7 @@ from ingestor.cli.common import (
     json_option,
     knobs_option,
     library_options,
+    note_forgotten_engine,
     open_library,
     parse_settings,
     say,
@@ -58,6 +59,7 @@ def command(
 ) -> None:
     """Rank the kernels that apply to a graph. Compiles nothing."""
     library = open_library(roots, no_builtin, device, trusted)
+    note_forgotten_engine(library, graph_file)
     order: EngineOrder | None = "score" if by_score else None
     selection = library.select(Graph.load(graph_file), None, parse_settings(knobs), engine, max_workspace, order, allow)
     if as_json:

@@ -134,6 +134,13 @@ def test_an_id_that_is_missing_points_to_the_file_that_cannot_be_read(ukd, engin
     assert ukd("select", graph, "-d", engine.folder)[1].count(f"{matcher}:") == 1
 
 
+@pytest.mark.parametrize("command", ["select", "run", "compile"])
+def test_an_engine_beside_the_graph_that_is_not_loaded_is_pointed_out(ukd, engine, command):
+    negation().save(graph := engine.write() / "graph.json")
+    assert f"add: -d {engine.folder}" in ukd(command, graph)[1]
+    assert "add: -d" not in ukd("select", graph, "-d", engine.folder.parent)[1]
+
+
 def test_the_one_error_that_a_command_shows_is_the_cause(ukd, engine, graph):
     engine.kmd["fields"][0]["type"] = "INT"
     printed = ukd("select", graph, "-d", engine.write())[1]
