@@ -16,12 +16,12 @@ UKD_INLINE void load_matrices(unsigned (&to)[4], const T* row) {
                  : "r"(unsigned(__cvta_generic_to_shared(row))));
 }
 
-// Before sm_90 a tie is rounded away from zero.
+// Before sm_90 a tie is rounded away from zero, and a NaN is truncated. The maximum keeps it from becoming infinite.
 UKD_INLINE unsigned round_to_tf32(unsigned bits) {
 #if __CUDA_ARCH__ >= 900
     asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #else
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    asm("{.reg .f32 x; max.NaN.f32 x, %1, %1; cvt.rna.tf32.f32 %0, x;}" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #endif
     return bits;
 }

@@ -125,12 +125,13 @@ def test_winograd_does_not_hide_a_read_of_memory_that_nothing_wrote(device):
     assert outcome.status == "wrong"
 
 
-def test_tf32_rounds_both_operands_to_nearest(device):
-    """A unit in TF32's last place is 4 here. Rounding the NaN as an integer would carry into its sign."""
+@pytest.mark.parametrize("nan", [0x7FFFFFFF, 0x7F800001])
+def test_tf32_rounds_both_operands_to_nearest(device, nan):
+    """A unit in TF32's last place is 4 here. Rounded as integers, these NaNs would become zero and infinity."""
     case = Case((1, 8, 4), (2, 8, 1), **PLAIN)
     x, w = np.zeros(case.x, np.float32), np.zeros(case.w, np.float32)
     x[0, 0], w[:, 0, 0] = [4097, -4099, 1, 0], [1, 4099]
-    x.view(np.uint32)[0, 0, 3] = 0x7FFFFFFF
+    x.view(np.uint32)[0, 0, 3] = nan
     y = assert_right(one_of_each_family(LIBRARY, case.graph(), device.name)["mma_tf32"], device, inputs={0: x, 1: w})
     np.testing.assert_array_equal(y[0], [[4096, -4100, 1, math.nan], [4096 * 4100, -4100 * 4100, 4100, math.nan]])
 
