@@ -81,7 +81,8 @@ class Library:
         """Picks up added, changed and removed files. Selections and plans made before keep working."""
         roots = [Root.at(path, rank) for rank, path in enumerate(self._paths)]
         disabled = [word for word in map(str.strip, os.environ.get("UKD_DISABLE", "").split(",")) if word]
-        self._loaded: tuple[Linked, dict[str, PackIndex]] = link(roots, disabled, self.trusted), {}
+        built_in = roots[-1] if self.builtin else None
+        self._loaded: tuple[Linked, dict[str, PackIndex]] = link(roots, disabled, self.trusted, built_in), {}
         self.clear_cache()
 
     def clear_cache(self) -> None:

@@ -25,9 +25,19 @@ MAX_VARIANTS_IN_A_ROOT = 1_000_000
 
 
 class Linked:
-    """The engines under some roots, less what is `disabled` by name or id, and what was wrong on the way."""
+    """The engines under some roots, less what is `disabled` by name or id, and what was wrong on the way.
 
-    def __init__(self, roots: Sequence[Root], disabled: Collection[str] = (), trusted: bool = False) -> None:
+    `known_sound` is one of the roots. A pack that is made of its files alone is read only as far as it is used.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Root],
+        disabled: Collection[str] = (),
+        trusted: bool = False,
+        known_sound: Root | None = None,
+    ) -> None:
+        self._known_sound = known_sound
         self.table = table = DescriptorTable(roots)
         self._faults = table.faults
         self._disabled = {*disabled, *(word.lower() for word in disabled)}
@@ -122,7 +132,9 @@ class Linked:
             kdp.sound = False
             return
         faults: list[Diagnostic] = []
-        pack = Pack(engine, kdp, matchers, udd, ukds, faults, self._faults)
+        parts: list[Entry[Any]] = [kdp, ued, engine.kmd, udd, *matchers, *ukds]
+        is_known_sound = all(part.root is self._known_sound for part in parts)
+        pack = Pack(engine, kdp, matchers, udd, ukds, faults, self._faults, is_known_sound)
         self._faults += faults
         self.pack_errors[place.document.file] = [fault for fault in faults if fault.severity == "error"]
         is_sound = kdp.sound and udd.sound and all(umd.sound for umd in matchers) and not has_errors(faults)
@@ -169,6 +181,8 @@ class Linked:
 
     def _settle_kernels(self, engine: Engine) -> None:
         """Keeps each key unique for each arch, and puts the kernels in the order that settles ties."""
+        if not self._disabled and all(pack.is_known_sound for pack in engine.packs):
+            return
         by_key: dict[tuple[Any, ...], list[Kernel]] = {}
         for pack in engine.packs:
             own, unique = set(pack.kernels), []
@@ -197,12 +211,12 @@ class Linked:
         return False
 
 
-def link(roots: Sequence[Root], disabled: Collection[str] = (), trusted: bool = False) -> Linked:
+def link(roots: Sequence[Root], disabled: Collection[str], trusted: bool, known_sound: Root | None) -> Linked:
     # Nearly all that loading allocates is kept, so collecting meanwhile finds nothing and takes a third of the time.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return Linked(roots, disabled, trusted)
+        return Linked(roots, disabled, trusted, known_sound)
     finally:
         if was_collecting:
             gc.enable()

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from uuid import UUID
 
+from ingestor.loading import archs
 from ingestor.loading.engine import Engine
 from ingestor.loading.kernel import Kernel
 from ingestor.loading.pack import Pack
@@ -202,8 +203,12 @@ class PackIndex(dict[Pack, KernelFilter]):
         self.ranker: Callable[[Engine], Ranker] = cache(Ranker)
         self._dependence = cache(dependence_of)
         self._by_opcode: dict[str | None, dict[Engine, None]] = {}
-        for engine in engines:
-            for pack in engine.packs:
+        self._packs = {
+            engine: [pack for pack in engine.packs if archs.closeness(pack.kdp.descriptor.arch, arch)]
+            for engine in engines
+        }
+        for engine, packs in self._packs.items():
+            for pack in packs:
                 for opcode in (pack.pattern.steps[0].opcodes or ()) if pack.pattern.steps else (None,):
                     self._by_opcode.setdefault(opcode, {})[engine] = None
 
@@ -237,7 +242,7 @@ class PackIndex(dict[Pack, KernelFilter]):
 
     def _matches(self, engine: Engine, query: Query) -> list[PackMatch]:
         matches = []
-        for pack in engine.packs:
+        for pack in self._packs[engine]:
             if pack.relaxations and query.not_allowed(pack):
                 continue
             verdict = self[pack].apply(query)

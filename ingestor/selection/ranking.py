@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -73,6 +73,16 @@ class Ranking(NamedTuple):
         return self.by.score(self.raw[position]) if self.by and self.raw else None
 
 
+class _Checkers:
+    """The checkers of some packs. Each is asked for only when it is reached, since that may read its pack."""
+
+    def __init__(self, packs: Sequence[Pack]) -> None:
+        self._packs = packs
+
+    def __iter__(self) -> Iterator[Checker]:
+        return (pack.checker for pack in self._packs)
+
+
 class Ranker:
     """The heuristics of one engine, with what they have worked out for the sets of kernels that they ranked last."""
 
@@ -117,7 +127,7 @@ class Ranker:
 
     @lazy
     def _heuristics(self) -> dict[Any, Heuristic]:
-        engine, packs = self._engine, [pack.checker for pack in self._engine.sound_packs]
+        engine, packs = self._engine, _Checkers(self._engine.sound_packs)
         return {
             entry.descriptor.id: heuristic_of(entry, packs, self.revisions, engine.trusted)
             for listed in engine.heuristics.values()
@@ -240,7 +250,7 @@ def kernel_at(matches: Sequence[PackMatch], position: int) -> tuple[PackMatch, K
 
 
 def heuristic_of(
-    entry: Entry[Uhd], packs: Sequence[Checker], revisions: TrainedAgainst | None = None, trusted: bool = False
+    entry: Entry[Uhd], packs: Iterable[Checker], revisions: TrainedAgainst | None = None, trusted: bool = False
 ) -> Heuristic:
     uhd = entry.descriptor
     native = partial(_native_score, uhd.native.symbol) if uhd.native else None

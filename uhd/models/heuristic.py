@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,7 @@ class Heuristic:
         self,
         uhd: Uhd,
         place: Place,
-        packs: Sequence[Checker],
+        packs: Iterable[Checker],
         loaded: TrainedAgainst | None = None,
         *,
         native: NativeScore | None = None,
@@ -57,7 +57,8 @@ class Heuristic:
         self._lowered = LoweredFunctions()
         self._checked: dict[tuple[object, ...], tuple[Expr, list[Diagnostic]]] = {}
         self._lets = cache(Checker.let_keys)
-        self._first_alike = cache(lambda pack: next(each for each in (*packs, pack) if each.scope == pack.scope))
+        self._met: list[Checker] = []
+        self._first_alike = cache(self._first_with_scope_of)
 
     def scorer(self, pack: Checker, kernels: Sequence[Metadata]) -> PackScorer:
         """A pack's scorer, with all the work done that needs no problem. It serves for just these kernels."""
@@ -220,6 +221,10 @@ class Heuristic:
             expr = check_feature(checker, self.uhd.features_signature[index], place, self.uhd.categorical_encoding)
             self._checked[key] = expr, checker.faults
         return self._checked[key]
+
+    def _first_with_scope_of(self, pack: Checker) -> Checker:
+        self._met.append(pack)
+        return next(each for each in self._met if each.scope == pack.scope)
 
     @lazy
     def _signature(self) -> list[Expression]:
