@@ -219,4 +219,8 @@ def link(roots: Sequence[Root], disabled: Collection[str], trusted: bool, known_
         return Linked(roots, disabled, trusted, known_sound)
     finally:
         if was_collecting:
+            if not gc.get_freeze_count():
+                # This makes it all old at once, where the next two collections would each walk it to do that.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
