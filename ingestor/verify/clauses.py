@@ -12,15 +12,21 @@ from umd.expr import Expr, infix, references
 from umd.testing.explorer import Explorer
 
 _NEIGHBOURS, _NEIGHBOURS_IN_A_STEP = 1000, 100
+# How many graphs the search measures in all: enough for a plain engine, and so many more for each unit of effort.
+_LEAST_GRAPHS, _GRAPHS_FOR_EFFORT = 10_000, 50_000
 
 
-def undecided_clauses(rules: Sequence[PackRule], pool: WorkerPool, seed: int, seconds: float) -> list[str]:
-    """The clauses that were never seen to decline a graph alone. A shared matcher need only decide in one pack."""
+def undecided_clauses(
+    rules: Sequence[PackRule], pool: WorkerPool, seed: int, seconds: float, effort: float
+) -> list[str]:
+    """The clauses that were never seen to decline a graph alone. A shared matcher need only decide in one pack.
+
+    Those of a pack that the effort did not reach are left out.
+    """
     decided: dict[str, bool] = {}
 
-    def examine(rule: PackRule) -> Iterator[bool]:
+    def examine(rule: PackRule, explorer: Explorer) -> Iterator[bool]:
         """Yields between steps, so that the search for trials gets its turns and keeps the compilers busy."""
-        explorer = Explorer(rule, rule.space, Random(seed))
         labelled = {_label(clause): clause for clause in rule.clauses if _may_decide(clause)}
         pending = {label: clause for label, clause in labelled.items() if not decided.get(label)}
         if not pending or not explorer.accepted(3):
@@ -46,9 +52,16 @@ def undecided_clauses(rules: Sequence[PackRule], pool: WorkerPool, seed: int, se
         seconds -= time.monotonic() - started
         return has_more
 
-    for steps in (examine(rule) for rule in rules if rule.is_usable):
+    graphs_left = _LEAST_GRAPHS + _GRAPHS_FOR_EFFORT * effort
+    for rule in (rule for rule in rules if rule.is_usable):
+        if graphs_left <= 0:
+            decided |= dict.fromkeys(map(_label, rule.clauses), True)
+            continue
+        explorer = Explorer(rule, rule.space, Random(seed))
+        steps = examine(rule, explorer)
         while seconds > 0 and pool.in_turn(partial(advance, steps)):
             pass
+        graphs_left -= explorer.tried
     return [label for label, has_decided in decided.items() if not has_decided]
 
 

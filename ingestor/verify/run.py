@@ -72,7 +72,8 @@ def verify(
     pool = WorkerPool([device.name] * workers, cores, timeout=timeout)
     with suppress(KeyboardInterrupt), _quick_switching(), ThreadPoolExecutor(_PACKS_AT_ONCE + 1) as threads, pool:
         examined = rules if clauses else []
-        undecided = threads.submit(undecided_clauses, examined, pool, options.seed, budget * _CLAUSE_SHARE)
+        effort = options.effort or (math.inf if options.budget else 1)
+        undecided = threads.submit(undecided_clauses, examined, pool, options.seed, budget * _CLAUSE_SHARE, effort)
         running: set[Future[Any]] = {undecided, *(threads.submit(verify_pack, index) for index in range(len(rules)))}
         while running:
             done, running = wait(running, 0.2, FIRST_EXCEPTION)
