@@ -12,7 +12,7 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -115,7 +115,7 @@ def test_a_failure_that_is_ignored_is_cleared_too(runtime):
     [({}, 1, "hip:1"), ({"HIP": "5,3"}, "3", "hip:1"), ({"ROCR": "1,0"}, "1", "hip:0"), ({"HIP": "5,3"}, "1", None)],
 )
 def test_an_actor_that_sees_every_gpu_takes_the_one_that_ray_gave_it(monkeypatch, variables, assigned, expected):
-    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "ray", Mock())
     from ingestor.autotune import cluster
 
     monkeypatch.setattr(cluster.ray, "get_gpu_ids", lambda: [assigned], raising=False)
