@@ -185,7 +185,7 @@ def replayed(path, contenders):
             stored[problem][row["kernel"]] = float(row["microseconds"])
     for problem, times in stored.items():
         peer = times.pop(PEER)
-        kernels = [each.kernel.name for each in contenders(problem, "sm_90")] if len(times) > 1 else times
+        kernels = [each.kernel for each in contenders(problem, "sm_90")] if len(times) > 1 else times
         yield Result(problem, peer, {kernel: times[kernel] for kernel in kernels})
 
 

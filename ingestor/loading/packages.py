@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.resources import files
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _log = logging.getLogger("ukd")
 
 
 def built_in_folder() -> Path:
-    return Path(str(files("ingestor.descriptors")))
+    return Path(next(iter(import_module("ingestor.descriptors").__path__)))
 
 
 def offered_folders() -> list[Path]:

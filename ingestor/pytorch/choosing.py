@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ingestor.backends import CompileError, Target, find_device, find_target
+from ingestor.backends.child import usable_cores
 from ingestor.bounded import remember
 from ingestor.loading.engine import Engine
 from ingestor.pytorch.costs import inductor_us, shortest_kernel_us
@@ -113,4 +114,4 @@ def _compile(launch: Any, target: Target) -> None:
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Each thread waits for a compiler in a process of its own. A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "ukd-compile")
+    return ThreadPoolExecutor(min(usable_cores(), 16), "ukd-compile")
