@@ -24,7 +24,8 @@ def compile_graph(module: Any, example_inputs: Sequence[Any], mode: str | None, 
         settings = msgspec.structs.replace(settings, measure=MAX_AUTOTUNE_KERNELS)
     engines = load_engines(settings)
     engines.library.checked_relaxations(settings.allow)
-    has_use_for_parts = any(have_room(engines.authored, [op]) for op in fused_layers.PARTS)
+    # A dump is how an author finds the parts to write a first engine for.
+    has_use_for_parts = settings.dump is not None or any(have_room(engines.authored, [op]) for op in fused_layers.PARTS)
     opened = fused_layers.DECOMPOSITIONS if has_use_for_parts else {}
 
     def rewrite(graph: Any) -> bool:

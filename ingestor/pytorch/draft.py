@@ -83,7 +83,7 @@ class GraphDraft:
         """A pointwise node. An input of lower rank gets leading axes of size 1."""
         rank = max(len(getattr(each, "dims", ())) for each in operands)
         tensors = [
-            self.read(each, "in", _padded(each.dims, rank) if isinstance(each, Input) else None) for each in operands
+            self.read(each, "in", padded(each.dims, rank) if isinstance(each, Input) else None) for each in operands
         ]
         return self.builder.pointwise(operation, *tensors, **attributes)
 
@@ -113,5 +113,5 @@ class GraphDraft:
         return name
 
 
-def _padded(dims: Ints, rank: int) -> Ints:
+def padded(dims: Ints, rank: int) -> Ints:
     return (1,) * (rank - len(dims)) + dims

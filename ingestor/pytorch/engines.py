@@ -32,8 +32,7 @@ class Engines:
     def __init__(self, settings: Settings, version: str) -> None:
         self.version = version
         self.library = Library(*settings.descriptors, trusted=settings.trusted, cache_size=4096)
-        built_in = Path(default_roots()[-1])
-        self.authored = [engine for engine in self.library.engines if engine.ued.root.folder != built_in]
+        self.authored = [engine for engine in self.library.engines if not engine.ued.root.is_built_in]
         self.relaxations = {
             name for engine in self.library.engines for pack in engine.packs for name in pack.relaxations
         }

@@ -68,8 +68,7 @@ class Findings:
         for offers in regions:
             is_last = accepted is not None and accepted.source.candidate is offers.candidate
             if offer := accepted if is_last else next(iter(offers), None):
-                graph = offer.graph
-                graph.save(self._folder / f"{graph.ordered_nodes[0].op}-{len(graph.nodes)}-{graph_id(graph)[:12]}.json")
+                offer.graph.save(self._folder / _file_name(offer.graph))
             if is_last:
                 break
 
@@ -82,9 +81,15 @@ class Findings:
             each.target.overloadpacket.__name__ for each in members if each.target is not getitem and not is_view(each)
         ]
         region = Region(ops, graph, reason, *kernel)
+        if self._folder and graph:
+            region.file = self._folder / _file_name(graph)
         self._covered.update(members)
         self._regions.append((self._places.get(members[0], len(self._places)), region))
         return region
+
+
+def _file_name(graph: Graph) -> str:
+    return f"{graph.ordered_nodes[0].op}-{len(graph.nodes)}-{graph_id(graph)[:12]}.json"
 
 
 def _why_declined(chooser: KernelChooser, largest: Graph, smallest: Graph) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from umd.graph import Graph
 from umd.lazy import lazy
@@ -26,6 +27,8 @@ class Region:
     ) -> None:
         self.ops, self.graph, self.engine, self.kernel, self._reason = tuple(ops), graph, engine, kernel, reason
         self.taken = engine is not None
+        # Where `dump` saved the graph.
+        self.file: Path | None = None
         self.choices: dict[tuple[tuple[int, ...], ...], str | None] = {}
 
     @lazy
@@ -37,6 +40,7 @@ class Region:
         shapes = " ".join(f"{each.dtype} {list(each.dims)}" for each in self.graph.outputs[:1]) if self.graph else ""
         kernel = f"{self.engine} / {self.kernel}: " if self.taken else ""
         lines = [f"{', '.join(self.ops)}{shapes and ' -> '}{shapes}", f"{kernel}{self.reason}"]
+        lines += [f"saved as {self.file}"] if self.file else []
         for dims, choice in list(self.choices.items()):
             if choice != f"{self.engine} / {self.kernel}":
                 lines.append(f"for {list(dims[0])}: {choice or 'no pack accepts it, so PyTorch runs it'}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import lt
 from typing import Any
 
-from ingestor.pytorch.draft import GraphDraft, Squeezed
+from ingestor.pytorch.draft import GraphDraft, Input, Squeezed, padded
 from ingestor.pytorch.mappings.pointwise import add, scaled
 from ingestor.pytorch.mappings.table import maps, require
 from umd.graph.layout import Ints
@@ -65,6 +65,8 @@ def matmul(draft: GraphDraft, a: Any, b: Any) -> Any:
 @maps("addmm baddbmm", "matmul")
 def linear(draft: GraphDraft, bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
     product = scaled(draft, matmul(draft, a, b), alpha)
+    if beta and isinstance(bias, Input):
+        bias = draft.read(bias, "bias", padded(bias.dims, product.rank))
     return add(draft, product, bias, beta) if beta else product
 
 

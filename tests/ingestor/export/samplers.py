@@ -69,7 +69,7 @@ def _tutorial(folder):
     page = REPOSITORY / "docs" / "tutorial.md"
     builder = GraphBuilder()
     product = builder.matmul(builder.tensor("a", (20, 48)), builder.tensor("b", (48, 80), layout=[1, 0]))
-    builder.output(builder.relu(builder.add(product, builder.tensor("in", (1, 80)))), "y")
+    builder.output(builder.relu(builder.add(product, builder.tensor("bias", (1, 80)))), "y")
     builder.build().save(folder / "layer.json")
     with chdir(folder), patch("ingestor.starter.texts.uuid4", (uid(str(n)) for n in itertools.count()).__next__):
         new(["acme:linear", "--from", "layer.json"], standalone_mode=False)

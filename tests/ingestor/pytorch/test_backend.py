@@ -82,9 +82,17 @@ def test_the_report_says_why_and_the_dump_holds_every_candidate(compiled, tmp_pa
     assert (pool.reason, dilated.reason) == ("no engine has the op resample_fwd", "hipDNN has no dilated pooling")
     graphs = [Graph.load(path) for path in sorted((tmp_path / "dump").iterdir())]
     assert [len(graph.nodes) for graph in graphs] == [1, 2, 3, 1]
-    assert conv.graph in graphs and Library().select(conv.graph)
+    assert Graph.load(conv.file) == conv.graph and Library().select(conv.graph)
+    assert f"saved as {pool.file}" in repr(report()) and dilated.file is None
     torch.compiler.reset()
     assert not report().regions
+
+
+def test_a_dump_opens_a_fused_layer_before_any_engine_has_its_ops(compiled, tmp_path):
+    layer, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 3, 8)
+    with torch.no_grad():
+        compiled(lambda x: layer(x, x, x, need_weights=False)[0], dump=tmp_path / "dump")(x)
+    assert {path.name.partition("-")[0] for path in (tmp_path / "dump").iterdir()} >= {"matmul", "sdpa_fwd"}
 
 
 def test_built_in_engines_stay_off_the_cpu(compiled):
