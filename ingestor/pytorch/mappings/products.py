@@ -7,6 +7,7 @@ from typing import Any
 from ingestor.pytorch.draft import GraphDraft, Input, Squeezed, padded
 from ingestor.pytorch.mappings.pointwise import add, scaled
 from ingestor.pytorch.mappings.table import maps, require
+from umd.graph import Tensor
 from umd.graph.layout import Ints
 
 
@@ -18,6 +19,12 @@ def per_axis(values: Sequence[int] | int, axes: int) -> Ints:
 
 def per_channel(dims: Ints) -> Ints:
     return tuple(size if axis == 1 else 1 for axis, size in enumerate(dims))
+
+
+def reduced(draft: GraphDraft, mode: str, x: Tensor, y: Tensor) -> Tensor:
+    require(y.dims != x.dims, "reduction over only axes of size 1")
+    draft.node("reduction", {"in": x}, {"out": y}, mode=mode)
+    return y
 
 
 @maps("convolution", "convolution_fwd")
@@ -52,8 +59,7 @@ def convolution_backward(draft: GraphDraft, dy: Any, x: Any, w: Any, bias_sizes:
         dw = draft.result(w.dims, dy)
         draft.node("convolution_bwd_filter", {"x": draft.read(x, "x"), "dy": dy}, {"dw": dw}, **attributes)
     if 2 in draft.used:
-        dbias = Squeezed(draft.result(per_channel(dy.dims)))
-        draft.node("reduction", {"in": dy}, {"out": dbias.tensor}, mode="ADD")
+        dbias = Squeezed(reduced(draft, "ADD", dy, draft.result(per_channel(dy.dims))))
     return dx, dw, dbias
 
 

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ingestor.pytorch.draft import GraphDraft, Squeezed
-from ingestor.pytorch.mappings.products import per_axis
+from ingestor.pytorch.mappings.products import per_axis, reduced
 from ingestor.pytorch.mappings.table import maps, require
 from umd.graph.shapes.norms import collapsed
 from umd.graph.shapes.resampling import pooled_dims
@@ -22,8 +22,7 @@ def reduction(mode: str, draft: GraphDraft, x: Any, dim: Any = None, keepdim: bo
     require(dtype is None or dtype.is_floating_point, "reduction in a type that is not floating-point")
     x = draft.read(x, "x")
     axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
-    y = draft.result(collapsed(x.dims, [axis % x.rank for axis in axes]), x)
-    draft.node("reduction", {"in": x}, {"out": y}, mode=mode)
+    y = reduced(draft, mode, x, draft.result(collapsed(x.dims, [axis % x.rank for axis in axes]), x))
     return y if keepdim else Squeezed(y)
 
 

@@ -150,6 +150,11 @@ def test_every_operator_that_runs_on_a_cpu_has_a_case():
         (("convolution", X, t(3, 2, 2), None, [1], [0], [2], True, [1], 1), "whole stride"),
         (("eq.Tensor", X, t().double()), "rounds an operand"),
         (("sum", X, {"dtype": torch.bool}), "not floating-point"),
+        (("mean.dim", t(2, 1, 4), [1], True), "only axes of size 1"),
+        (
+            ("convolution_backward", t(1, 2, 1), t(1, 3, 2), t(2, 3, 2), [2], [1], [0], [1], False, [0], 1, [True] * 3),
+            "only axes of size 1",
+        ),
         (("softplus", X, 1, 2), "threshold"),
         (("clamp", X, 2, 1), "out of order"),
         (("pow.Tensor_Scalar", X.abs(), 0.3), "power"),
