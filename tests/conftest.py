@@ -47,6 +47,8 @@ def pytest_configure(config):
         os.environ.setdefault("ROCM_PATH", str(REPOSITORY / ".rocm"))
     # Each core has a worker already, and the idle threads of NumPy, PyTorch and LightGBM spin.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # The tests have Inductor compile a few tiny loops, for which probing the compiler and precompiling never pay.
+    os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     # Many containers set this, and then each of hundreds of processes would compile all that it imports.
     if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
         sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(REPOSITORY / ".pytest_cache" / "bytecode")

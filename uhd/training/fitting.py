@@ -102,8 +102,9 @@ class FittingJob:
         problem = np.zeros(len(target), np.intp) if self.problem is None else self.problem[rows]
         if self.formula is not None:
             position = int(features.searchsorted(self.formula))
-            explained = target if self.problem is None else merit(target)
-            given = logarithm_as_trees(position, matrix[:, position], explained, problem)
+            # A speed grows no faster than the flops, whatever a few problems of nearly one size suggest.
+            fit = (target, problem, (0, 1)) if self.problem is None else (merit(target), problem)
+            given = logarithm_as_trees(position, matrix[:, position], *fit)
             start = Forest(given, len(features)).predict(matrix)
         if self.problem is None:
             target = target - start

@@ -11,14 +11,16 @@ _LEAVES = 63
 _REACH = 8
 
 
-def logarithm_as_trees(feature: int, values: Floats, target: Floats, problem: Indices) -> list[Tree]:
-    """Trees that sum to the multiple that best explains how the target differs between the rows of each problem.
+def logarithm_as_trees(
+    feature: int, values: Floats, target: Floats, problem: Indices, limits: tuple[float, float] = (-np.inf, np.inf)
+) -> list[Tree]:
+    """Trees that sum to the multiple, within limits, that best explains how the target differs in each problem.
 
     The trees' steps are staggered, so that their sum has steps of a few percent.
     """
     logs = np.log(values)
     spread = logs - (np.bincount(problem, logs) / np.bincount(problem).clip(1))[problem]
-    slope = (spread * target).sum() / ((spread * spread).sum() + 1e-6)
+    slope = np.clip((spread * target).sum() / ((spread * spread).sum() + 1e-6), *limits)
     ends = np.linspace(logs.min() - np.log(_REACH), logs.max() + np.log(_REACH), _TREES * _LEAVES)
     step, left, right = np.array(_splits(0, _LEAVES, 0)).T
     return [

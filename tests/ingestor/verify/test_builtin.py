@@ -38,8 +38,8 @@ def test_every_kernel_that_is_meant_for_a_device_with_little_shared_memory_is_re
 
 
 def test_every_kernel_is_reached_on_a_large_gpu_and_so_are_far_offsets():
-    # A pack for TF32 shares its matchers with one for 16 bits.
-    for pack in (pack for pack in PACKS if EXHAUSTIVE or not pack.name.endswith("_tf32")):
+    # A pack for TF32 shares its matchers with one for 16 bits. The two slowest searches are left to CI's verify.
+    for pack in (pack for pack in PACKS if EXHAUSTIVE or not pack.name.endswith(("_tf32", "tma", "band"))):
         target = find_target("gfx942" if pack.name == "amd_matrix" else "sm_90")
         rule = PackRule(pack, target)
         finder = GraphFinder(rule, size_limits(target, None, 2), seed=0)

@@ -15,6 +15,7 @@ from uhd.timings.columns import feature_matrix
 from uhd.timings.csv_files import write_csv
 from uhd.timings.table import read_timings
 from uhd.training.contests import contests
+from uhd.training.fitting import FittingJob
 from uhd.training.objective import merit, ranking_gradient
 from uhd.training.quality import Quality, best_static_order, picks
 from uhd.training.train import train
@@ -379,3 +380,11 @@ def test_a_model_knows_that_a_category_is_new_although_no_tree_reads_it(tmp_path
     engine.kernels.append(engine.kernel("new", block=64, family="c"))
     candidates = Library(tmp_path / "out", engine.write(), builtin=False).select(negation()).candidates
     assert [each.kernel for each in candidates if each.score is None] == ["new"]
+
+
+@pytest.mark.parametrize(("flops", "growth"), [((1e3, 1e6), 2**0.1), ((1000, 1001), 2)])
+def test_an_estimate_follows_the_flops_but_never_outgrows_them(flops, growth):
+    """The second problem is twice as fast as the first. `growth` is the gain from doubling the flops beyond both."""
+    job = FittingJob(np.array(flops, float)[:, None], np.log([1, 2]), None, np.ones(1), 5, 3, seed=0, formula=0)
+    large, larger = job.fit(np.ones(2, bool), 5).predict(np.array([[2.0], [4.0]]) * flops[1])
+    assert np.exp(larger - large) == pytest.approx(growth, rel=0.02)
