@@ -219,8 +219,7 @@ class PendingMeasurements:
         self._table = table
         self._index = PackIndex(request.engines, device_kind.target.arch)
         # Kernels that are not allowed are selected too, to tell whether their rows still hold.
-        packs = [pack for engine in request.engines for pack in engine.packs]
-        self._relaxations = frozenset(name for pack in packs for name in pack.relaxations)
+        self._relaxations = frozenset(name for engine in request.engines for name in engine.relaxations)
         # The rows of earlier runs, by problem and kernel id.
         self._rows: dict[str, dict[str, Row]] = defaultdict(dict)
         names = set()

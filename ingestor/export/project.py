@@ -61,7 +61,7 @@ def _engine_row(unit: Unit, engine: Engine, namespace: str) -> Code:
         c_string(engine.name),
         number(engine.id),
         unit.strings("notes", engine.name, engine.ued.descriptor.behavior_notes),
-        unit.strings("relaxations", engine.name, sorted({name for pack in engine.packs for name in pack.relaxations})),
+        unit.strings("relaxations", engine.name, sorted(engine.relaxations)),
         number(bool(kinds - {"hsaco"})),
         f"&{namespace}::tables",
     )

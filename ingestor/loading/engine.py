@@ -41,3 +41,8 @@ class Engine(EngineDefinition):
         near.sort(key=lambda each: -archs.closeness([each[0]], arch))
         near.sort(key=lambda each: each[1].root.rank if each[1].descriptor.attach else math.inf)
         return [uhd for _, uhd in near] + [uhd for key, uhd in listed if key == "default"]
+
+    @property
+    def relaxations(self) -> frozenset[str]:
+        """Those that any of its packs states."""
+        return frozenset(name for pack in self.packs for name in pack.relaxations)

@@ -33,9 +33,7 @@ class Engines:
         self.version = version
         self.library = Library(*settings.descriptors, trusted=settings.trusted, cache_size=4096)
         self.authored = [engine for engine in self.library.engines if not engine.ued.root.is_built_in]
-        self.relaxations = {
-            name for engine in self.library.engines for pack in engine.packs for name in pack.relaxations
-        }
+        self.relaxations = {name for engine in self.library.engines for name in engine.relaxations}
         for fault in self.library.diagnostics:
             if fault.severity == "error":
                 _log.error("%s", fault)

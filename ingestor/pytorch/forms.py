@@ -41,6 +41,11 @@ class Form(NamedTuple):
         steps = [self.strides[axis] for axis in order if self.dims[axis] != 1]
         return steps == sorted(steps, reverse=True)
 
+    def usual_order(self, prefers_channels_last: bool) -> Ints | None:
+        """The contiguous or the channels-last order, if the axes follow one. With axes of size 1, both may fit."""
+        orders = [tuple(range(len(self.dims))), channels_last(len(self.dims))]
+        return next(filter(self.follows, orders[::-1] if prefers_channels_last else orders), None)
+
     def dense(self, order: Ints) -> Self:
         return self.make(self.dtype, self.dims, dense_strides(self.dims, order))
 
@@ -54,9 +59,9 @@ class Form(NamedTuple):
 
     def full_strides(self, prefers_channels_last: bool) -> Ints:
         """The strides, with those on axes of size 1 that a dense tensor would have. Matchers read the order there."""
-        orders = [tuple(range(len(self.dims))), channels_last(len(self.dims))]
-        order = next(filter(self.follows, orders[::-1] if prefers_channels_last else orders), None)
-        order = order or tuple(sorted(self.order, key=lambda axis: self.dims[axis] != 1))
+        order = self.usual_order(prefers_channels_last) or tuple(
+            sorted(self.order, key=lambda axis: self.dims[axis] != 1)
+        )
         strides, step = list(self.strides), 1
         for axis in reversed(order):
             if self.dims[axis] == 1:

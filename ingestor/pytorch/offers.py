@@ -149,5 +149,4 @@ def _is_plainly_channels_last(form: Form) -> bool:
 
 
 def _order(form: Form, is_last: bool) -> Ints | None:
-    usual = [tuple(range(len(form.dims))), channels_last(len(form.dims))]
-    return None if form.is_broadcast else next(filter(form.follows, usual[::-1] if is_last else usual), form.order)
+    return None if form.is_broadcast else form.usual_order(is_last) or form.order

@@ -97,22 +97,27 @@ class FittingJob:
         return sizes[chosen], scores[chosen]
 
     def grow(self, rows: Mask, features: Indices, trees: int) -> Fitted:
-        matrix, target, given, gradient = self.rows[np.ix_(rows, features)], self.target[rows], [], None
-        start = np.zeros(len(target))
-        problem = np.zeros(len(target), np.intp) if self.problem is None else self.problem[rows]
-        if self.formula is not None:
-            position = int(features.searchsorted(self.formula))
-            # A speed grows no faster than the flops, whatever a few problems of nearly one size suggest.
-            fit = (target, problem, (0, 1)) if self.problem is None else (merit(target), problem)
-            given = logarithm_as_trees(position, matrix[:, position], *fit)
-            start = Forest(given, len(features)).predict(matrix)
+        matrix, target, gradient = self.rows[np.ix_(rows, features)], self.target[rows], None
         if self.problem is None:
+            # A speed grows no faster than the flops, whatever a few problems of nearly one size suggest.
+            given, start = self._start(matrix, features, target, np.zeros(len(target), np.intp), (0, 1))
             target = target - start
         else:
-            relaxations = self.relaxations and list(compress(self.relaxations, rows))
+            problem, relaxations = self.problem[rows], self.relaxations and list(compress(self.relaxations, rows))
+            given, start = self._start(matrix, features, merit(target), problem, (-np.inf, np.inf))
             gradient = ranking_gradient(contests(target, problem, relaxations), start, self.seed)
         grown = grow(matrix, target, gradient, trees, self.leaves, self.seed)
         return Fitted(features, given + grown.trees, grown.gains, len(given))
+
+    def _start(
+        self, matrix: Floats, features: Indices, target: Floats, problem: Indices, limits: tuple[float, float]
+    ) -> tuple[list[Tree], Floats]:
+        """The trees that stand for the formula, if there is one, and their score for each row."""
+        if self.formula is None:
+            return [], np.zeros(len(target))
+        position = int(features.searchsorted(self.formula))
+        trees = logarithm_as_trees(position, matrix[:, position], target, problem, limits)
+        return trees, Forest(trees, len(features)).predict(matrix)
 
 
 def folds(group: Indices, takes_part: Mask, seed: int) -> Indices:

@@ -12,7 +12,7 @@ _REACH = 8
 
 
 def logarithm_as_trees(
-    feature: int, values: Floats, target: Floats, problem: Indices, limits: tuple[float, float] = (-np.inf, np.inf)
+    feature: int, values: Floats, target: Floats, problem: Indices, limits: tuple[float, float]
 ) -> list[Tree]:
     """Trees that sum to the multiple, within limits, that best explains how the target differs in each problem.
 
